@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from synthehr.model.clock import MINUTE, PERIODS
+from synthehr.conventions import MINUTE
+from synthehr.model.clock import PERIODS
 from synthehr.model.generator import Generator
 from synthehr.model.heads import BARE, REPEAT
 from synthehr.model.lexicon import END, HIDDEN, SAME_INSTANT, START, Lexicon

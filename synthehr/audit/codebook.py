@@ -5,13 +5,13 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, ID, TIME, TRAIN, VALUE, Cohort
-from synthehr.cohort.strata import YEAR_SECONDS
+from synthehr.conventions import YEAR
 
 BATCH_EVENTS = 1_000_000
 QUARTILES = ("q25", "q50", "q75")
 _VALUES_SAMPLED = 2_000_000
 _TAIL = 0.005
-AGE = (TIME - pl.col("birth")).dt.total_seconds() / YEAR_SECONDS
+AGE = (TIME - pl.col("birth")).dt.total_seconds() / YEAR
 
 
 def with_role(events: pl.DataFrame, pattern: str) -> pl.DataFrame:

@@ -13,14 +13,13 @@ from synthehr.audit.evidence import Evidence, sampling_of
 from synthehr.audit.verdict import Check, Group, fail_if
 from synthehr.cohort.read import CODE, SCHEMA, Cohort, reading
 from synthehr.cohort.read import SPLITS as SPLIT_NAMES
-from synthehr.cohort.strata import POOLED_AGE, YEAR_SECONDS
+from synthehr.conventions import MADE_UP_YEARS, POOLED_AGE, YEAR
 
 CODES, SPLITS, DATASET = METADATA = (
     "metadata/codes.parquet",
     "metadata/subject_splits.parquet",
     "metadata/dataset.json",
 )
-MADE_UP_YEARS = (2050, 2060)  # in which synthehr's own records start
 _COLUMNS = {CODES: {"code", "description", "parent_codes"}, SPLITS: {"subject_id", "patient_id", "split"}}
 _EVENT_COLUMNS = {*SCHEMA, "patient_id", "text_value"}
 _DATASET_KEYS = {"dataset_name", "dataset_version", "etl_name", "etl_version", "meds_version", "created_at", "synthehr"}
@@ -109,7 +108,7 @@ def check_identifiers(evidence: Evidence) -> list[Check]:
     cohort, table, real = evidence.synthetic, evidence.synthetic_table, evidence.subject_table
     ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), _metadata_table(cohort, SPLITS, "subject_id")])
     collide = ids.is_in(real["subject_id"].cast(pl.String).implode()).any()
-    start, years = pl.col("start"), (pl.col("start") - pl.col("birth")).dt.total_seconds() / YEAR_SECONDS
+    start, years = pl.col("start"), (pl.col("start") - pl.col("birth")).dt.total_seconds() / YEAR
     first, last = real.select(start.min().dt.truncate("1d"), pl.col("end").max()).row(0)
     in_real_period = start.is_between(pl.lit(first, SCHEMA["time"]), pl.lit(last, SCHEMA["time"]))
     dated = table.filter(in_real_period & ~start.dt.year().is_between(*MADE_UP_YEARS)).height

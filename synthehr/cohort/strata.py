@@ -8,10 +8,9 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile, has_prefix, has_role, is_code
 from synthehr.cohort.read import ID, TIME, Cohort
+from synthehr.conventions import POOLED_AGE, YEAR
 from synthehr.errors import InputError
 
-YEAR_SECONDS = 31_557_600  # 365.25 days
-POOLED_AGE = 90  # every age over 89
 _RAKING_ROUNDS = 200
 
 
@@ -40,7 +39,7 @@ def record_starts(events: pl.DataFrame, profile: Profile) -> pl.DataFrame:
         .agg(start=TIME.min())
         .collect()
     )
-    years = (pl.col("start") - pl.col("birth")).dt.total_seconds() / YEAR_SECONDS
+    years = (pl.col("start") - pl.col("birth")).dt.total_seconds() / YEAR
     table = events.select(ID.unique().sort())
     for part in (births, starts):
         table = table.join(part, on="subject_id", how="left", maintain_order="left")

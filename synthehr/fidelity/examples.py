@@ -7,7 +7,8 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, ID, TIME, Cohort
-from synthehr.cohort.strata import POOLED_AGE, record_starts
+from synthehr.cohort.strata import record_starts
+from synthehr.conventions import POOLED_AGE
 from synthehr.run import Run
 from synthehr.storage import sha256
 

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MINUTE
 from synthehr.generate.sampler import Prompts, sample_all
 from synthehr.generate.step import Rules
-from synthehr.model.clock import MINUTE
 from synthehr.model.corpus import Corpus, corpus_of
 from synthehr.model.generator import Generator
 from synthehr.model.lexicon import AGE_BANDS, END, MAX_CONDITIONS, NO_BIN, OWED_BIT, SEX_BIT

@@ -7,6 +7,7 @@ from math import gcd
 
 import numpy as np
 
+from synthehr.conventions import DAY, MADE_UP_YEARS
 from synthehr.errors import InputError
 from synthehr.generate.quotas import Plan
 from synthehr.generate.rows import CAPPED
@@ -14,10 +15,9 @@ from synthehr.generate.sampler import Finished, Prompts, sample
 from synthehr.generate.settings import Request
 from synthehr.generate.step import Rules
 from synthehr.generate.trained import Trained
-from synthehr.model.clock import DAY
 from synthehr.model.tokens import Timelines
 
-FIRST_DAY, LAST_DAY = (np.datetime64(day).astype(np.int64) for day in ("2050-01-01", "2059-12-31"))
+FIRST_DAY, LAST_DAY = np.array([f"{MADE_UP_YEARS[0]}-01-01", f"{MADE_UP_YEARS[1]}-12-30"], "M8[D]").astype(np.int64)
 _GROUP = 16_384  # prompts at a time
 _SLACK, _SLACK_STEPS = 1.5, 16  # how far a timeline may stray from the length in its header
 _STRICT_ROUNDS, _ROUNDS = 3, 30

@@ -6,7 +6,8 @@ the privacy budget has already named, and so has enough people: a code, or a cel
 
 import numpy as np
 
-from synthehr.cohort.strata import POOLED_AGE, age_range
+from synthehr.cohort.strata import age_range
+from synthehr.conventions import POOLED_AGE
 from synthehr.errors import InputError
 from synthehr.generate.headers import POOLED
 from synthehr.generate.quotas import stratum_codes

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MINUTE, HOUR, DAY = 60, 3600, 86400
-YEAR = 31_557_600
+from synthehr.conventions import DAY, HOUR, MINUTE, YEAR
+
 MAX_CLOCK = 125 * YEAR
 PERIODS = (DAY, DAY, HOUR, HOUR, MINUTE, 1)
 SINCE_START, BEAT = 0, 2

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from synthehr.conventions import DAY, HOUR, POOLED_AGE, YEAR
 from synthehr.model import memory
-from synthehr.model.clock import DAY, HOUR, YEAR
 from synthehr.model.lexicon import END, HIDDEN, MAX_STAYS, NO_BIN, STAY_BITS, Lexicon
 from synthehr.model.transformer import linear
 from synthehr.model.windows import Moment, Past
 
-POOLED_AGE = 90
 _HOURS, _LATER = 96, 20  # elapsed time is known by the hour at first, then by half-octaves up to ten years
 _AGE_STEP = 3
 _OVERDUE = 1.1  # a timeline that outruns its length looks like the latest ones that training saw

@@ -17,12 +17,12 @@ from typing import Literal, get_args
 import numpy as np
 import torch
 
+from synthehr.conventions import DAY, HOUR
 from synthehr.errors import InputError
 from synthehr.generate.rows import CAPPED, ENDED, PAST_HORIZON
 from synthehr.generate.sampler import KEY_STRIDE, Finished, Prompts, sample
 from synthehr.generate.step import Rules, scramble
 from synthehr.generate.trained import Trained
-from synthehr.model.clock import DAY, HOUR
 from synthehr.model.lexicon import NO_BIN
 from synthehr.predict.estimates import Drawn, near
 from synthehr.predict.history import Histories

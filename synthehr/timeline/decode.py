@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.read import SCHEMA
-from synthehr.model.clock import DAY, MAX_CLOCK, YEAR
-from synthehr.model.embedding import POOLED_AGE
+from synthehr.conventions import DAY, POOLED_AGE, YEAR
+from synthehr.model.clock import MAX_CLOCK
 from synthehr.model.lexicon import NO_BIN
 from synthehr.model.tokens import Timelines, series
 from synthehr.timeline.tokenizer import Tokenizer

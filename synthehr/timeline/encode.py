@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from synthehr.model.clock import BEAT, DAY, MAX_CLOCK, MINUTE, PERIODS, SINCE_START, beats
+from synthehr.conventions import DAY, MINUTE
+from synthehr.model.clock import BEAT, MAX_CLOCK, PERIODS, SINCE_START, beats
 from synthehr.model.lexicon import END, NO_BIN, START
 from synthehr.model.tokens import RECORD, STEP, Timelines, series
 from synthehr.timeline.published import INTERVAL_SECONDS

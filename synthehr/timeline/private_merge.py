@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import DAY, MINUTE, POOLED_AGE
 from synthehr.errors import InputError
-from synthehr.model.clock import DAY, MAX_CLOCK, MINUTE, PERIODS
-from synthehr.model.embedding import POOLED_AGE
+from synthehr.model.clock import MAX_CLOCK, PERIODS
 from synthehr.model.lexicon import AGE_BANDS, MAX_STAYS
 from synthehr.timeline.bins import Bins, fit_bins
 from synthehr.timeline.fit import GAP_BINS, VALUE_BINS

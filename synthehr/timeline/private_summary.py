@@ -14,8 +14,9 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import MIN_PEOPLE, Cohort
+from synthehr.conventions import YEAR
 from synthehr.errors import InputError
-from synthehr.model.clock import PERIODS, YEAR
+from synthehr.model.clock import PERIODS
 from synthehr.model.lexicon import AGE_BANDS
 from synthehr.progress import track
 from synthehr.timeline.encode import lay_out, ticks

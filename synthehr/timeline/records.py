@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile
-from synthehr.model.clock import DAY, MAX_CLOCK, YEAR
-from synthehr.model.embedding import POOLED_AGE
+from synthehr.conventions import DAY, POOLED_AGE, YEAR
+from synthehr.model.clock import MAX_CLOCK
 
 GRACE = DAY  # a birth or death may be a bare date, so the same day's events can lie on its wrong side
 _NEVER = np.iinfo(np.int64).max // 2

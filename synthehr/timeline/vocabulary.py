@@ -8,8 +8,8 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import MIN_PEOPLE, Cohort
+from synthehr.conventions import YEAR
 from synthehr.errors import InputError
-from synthehr.model.clock import YEAR
 from synthehr.model.lexicon import AGE_BANDS, MAX_CONDITIONS, MAX_STAYS
 from synthehr.timeline.records import Records, last_of, matches, tidy
 from synthehr.timeline.tokenizer import DEATH, Entry, StayRules

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+from synthehr.conventions import DAY
 from synthehr.generate.sampler import Prompts, sample
 from synthehr.generate.step import Rules
-from synthehr.model.clock import DAY
 from synthehr.model.tokens import concatenate
 from synthehr.predict.estimates import Drawn, mean_and_error, risk_interval
 from synthehr.predict.futures import Simulation, keys_of, simulate, start_column

@@ -7,9 +7,9 @@ import polars as pl
 import pytest
 
 from synthehr.cohort.hospital import GLUCOSE
+from synthehr.conventions import DAY
 from synthehr.errors import InputError
 from synthehr.fidelity.resample import auc
-from synthehr.model.clock import DAY
 from synthehr.model.corpus import corpus_of
 from synthehr.predict.estimates import RISK
 from synthehr.predict.job import predict

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from synthehr.conventions import DAY, HOUR
 from synthehr.generate.rows import CAPPED, PAST_HORIZON
 from synthehr.generate.sampler import Prompts, sample
 from synthehr.generate.step import Rules
-from synthehr.model.clock import DAY, HOUR
 from synthehr.model.tokens import concatenate
 from synthehr.predict.futures import keys_of
 from synthehr.predict.history import encode_histories

@@ -11,8 +11,8 @@ from scipy import sparse
 from torch import Tensor
 
 from synthehr.cohort.read import MIN_PEOPLE, Cohort
+from synthehr.conventions import HOUR
 from synthehr.generate.source import without_codes
-from synthehr.model.clock import HOUR
 from synthehr.model.lexicon import HIDDEN, NO_BIN, Lexicon
 from synthehr.model.tokens import Timelines, series, take
 from synthehr.predict.labels import histories, in_parts, labels_of

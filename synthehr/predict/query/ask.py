@@ -8,8 +8,8 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from synthehr.conventions import HOUR
 from synthehr.errors import InputError
-from synthehr.model.clock import HOUR
 from synthehr.model.corpus import corpus_of
 from synthehr.predict.estimates import RISK
 from synthehr.predict.history import Histories

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from synthehr.model.clock import DAY, HOUR, MINUTE
+from synthehr.conventions import DAY, HOUR, MINUTE
 from synthehr.model.corpus import Corpus
 from synthehr.model.lexicon import END, SAME_INSTANT
 from synthehr.model.tokens import spans
