@@ -7,11 +7,11 @@ Each stage runs in a process of its own. With `--run`, sampling is measured too,
 
 import argparse
 import json
-import multiprocessing
-import resource
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from benchmarks.measure import measure
 
 EVENTS_A_PATIENT = 71
 
@@ -75,21 +75,9 @@ def sample(folder, patients, run):
     return {"tokens_a_second": round(sampled.tokens / sampled.sample_seconds)}
 
 
-def measured(stage, *arguments):
-    began, result = time.perf_counter(), stage(*arguments) or {}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return {
-        "stage": stage.__name__,
-        "patients": arguments[1],
-        "seconds": round(time.perf_counter() - began, 1),
-        "peak_gib": round(peak, 2),
-        **result,
-    }
-
-
-def report(stage, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(json.dumps(pool.apply(measured, (stage, *arguments))), flush=True)
+def report(stage, folder, patients, *more):
+    measured = measure(stage, folder, patients, *more)
+    print(json.dumps({"stage": stage.__name__, "patients": patients, **measured}), flush=True)
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,14 +16,13 @@ from synthehr.federate.synthesis.sample import synthetic_events
 from synthehr.federate.synthesis.summary import check_distinct
 from synthehr.federate.synthesis.vocabulary import carried_over, tokenizer_id
 from synthehr.generate.corpora import encoded
-from synthehr.generate.headers import cell_shares, cells_of
-from synthehr.generate.pretrain import PUBLISHED_SHAPE, pretrain, shape_of
+from synthehr.generate.fitting import Material, fit_generator
+from synthehr.generate.pretrain import PUBLISHED_SHAPE, shape_of
 from synthehr.generate.settings import DEFAULT_MINUTES, Training
 from synthehr.generate.trained import Trained
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
-from synthehr.model.likelihood import MemorisationWatch
 from synthehr.timeline.grammar import lexicon_of
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
@@ -62,8 +62,9 @@ def global_generator(
         shape = PUBLISHED_SHAPE if size == "published" else shape_of(int(size))
         model = Generator(lexicon_of(shared), shape).on(largest.model.device)
     log.info(f"Training the Global Generator on {len(train):,} synthetic patients, for up to {minutes:g} minutes.")
-    pretrain(model, train, MemorisationWatch(model, train, tuning), minutes, seed)
-    return Trained(model.eval(), shared, patients, cell_shares(cells_of(train, shared), np.arange(len(train))))
+    trained, _, fitted = fit_generator(model, shared, Material(train, np.arange(len(train)), tuning), minutes, seed)
+    log.info(f"Trained for {fitted.seconds:.0f} s.")
+    return replace(trained, patients=patients)
 
 
 def distil(
