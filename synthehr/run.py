@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from synthehr.errors import InputError
-from synthehr.storage import read_versioned, write_json
+from synthehr.storage import locked, read_versioned, write_json
 
 FORMAT_VERSION = 1
 DEFAULT_RUN = Path("synthehr-run")
@@ -49,7 +47,10 @@ class Run:
     @property
     def earlier(self) -> list[Path]:
         """The folders `earlier/N`, oldest first, each with a `release` and its `report`."""
-        return sorted((f.parent for f in self.path.glob("earlier/[0-9]*/release")), key=lambda f: int(f.name))
+        return [folder for folder in self._numbered() if (folder / "release").exists()]
+
+    def _numbered(self) -> list[Path]:
+        return sorted((f for f in self.path.glob("earlier/*") if f.name.isdecimal()), key=lambda f: int(f.name))
 
     def manifest(self) -> dict[str, Any]:
         return read_versioned(self.private / "manifest.json", FORMAT_VERSION)
@@ -64,12 +65,12 @@ class Run:
     def retire(self) -> None:
         """Make way for a new candidate: keep the release and its report under `earlier/`, drop stale reports."""
         if self.release.exists():
-            kept = self.path / "earlier" / str(max((int(f.name) for f in self.earlier), default=0) + 1)
-            kept.mkdir(parents=True, exist_ok=True)
-            # The report goes first, so that a crash between the two moves is finished by the next call.
-            if self.report.exists() and not (kept / "report").exists():
-                self.report.rename(kept / "report")
+            # A number is never used twice: a folder whose release was handed out still holds that release's report.
+            kept = self.path / "earlier" / str(max((int(f.name) for f in self._numbered()), default=0) + 1)
+            kept.mkdir(parents=True)
             self.release.rename(kept / "release")
+            if self.report.exists():
+                self.report.rename(kept / "report")
         for stale in [*self.report.glob("audit.*"), *self.report.glob("fidelity.*"), *self.report.glob("sweep.*")]:
             stale.unlink()
 
@@ -87,11 +88,7 @@ def open_run(path: str | Path, create: bool = False) -> Iterator[Run]:
         run.private.mkdir(parents=True, exist_ok=True)
     run.private.chmod(0o700)  # a copied folder may have lost its permissions
     lock.touch()
-    try:
-        held = FileLock(lock).acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another synthehr command is working on {run.path}; wait for it to end.") from None
-    with held:
+    with locked(lock, f"Another synthehr command is working on {run.path}; wait for it to end."):
         if not manifest.exists() and not any(f.exists() for f in (run.model, run.release, run.candidate)):
             write_json(manifest, {"format_version": FORMAT_VERSION, "attempts": []})
         run.manifest()  # refuses a damaged or newer run before any work starts

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from synthehr.errors import InputError
 
 
@@ -57,6 +59,17 @@ def whole_folder(path: Path, staging: Path | None = None) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Hold a lock that the operating system frees if the process dies. `busy` is the error if another has it."""
+    try:
+        held = FileLock(path).acquire(timeout=0)
+    except Timeout:
+        raise InputError(busy) from None
+    with held:
+        yield
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -11,31 +11,15 @@ import pyarrow.parquet as pq
 
 from synthehr.audit.evidence import Evidence, sampling_of
 from synthehr.audit.verdict import Check, Group, fail_if
-from synthehr.cohort.read import CODE, SCHEMA, Cohort, reading
-from synthehr.cohort.read import SPLITS as SPLIT_NAMES
+from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, SPLITS_FILE
+from synthehr.cohort.read import CODE, SCHEMA, SPLITS, Cohort, reading
 from synthehr.conventions import MADE_UP_YEARS, POOLED_AGE, YEAR
 
-CODES, SPLITS, DATASET = METADATA = (
-    "metadata/codes.parquet",
-    "metadata/subject_splits.parquet",
-    "metadata/dataset.json",
-)
-_COLUMNS = {CODES: {"code", "description", "parent_codes"}, SPLITS: {"subject_id", "patient_id", "split"}}
+_COLUMNS = {CODES_FILE: {"code", "description", "parent_codes"}, SPLITS_FILE: {"subject_id", "patient_id", "split"}}
 _EVENT_COLUMNS = {*SCHEMA, "patient_id", "text_value"}
 _DATASET_KEYS = {"dataset_name", "dataset_version", "etl_name", "etl_version", "meds_version", "created_at", "synthehr"}
 _PATH = re.compile(r"(?:^|[\s=\"'(])(?:~|\.\.?)?/[^/\s]|\b[A-Za-z]:[\\/]|\\\\\w")
 _RESAMPLE = "Sample a new candidate with `synthehr generate`, and do not edit it."
-
-
-def meds_files(root: Path) -> list[str]:
-    """Name the files that are audited and may be released: the shards and MEDS's own three metadata files."""
-    shards = (path.relative_to(root) for path in (root / "data").rglob("*.parquet"))
-    names = [shard.as_posix() for shard in shards if not any(part.startswith(".") for part in shard.parts)]
-    return sorted(name for name in (*names, *METADATA) if (root / name).is_file())
-
-
-def other_files(root: Path) -> int:
-    return sum(path.is_file() for path in root.rglob("*")) - len(meds_files(root))
 
 
 def _tables(cohort: Cohort) -> Iterator[tuple[Path, set[str]]]:
@@ -67,10 +51,10 @@ def _texts(content: Any) -> Iterator[str]:
 def rare_codes_in_metadata(evidence: Evidence) -> pl.Series:
     cohort, common = evidence.synthetic, evidence.common_codes
     rare = evidence.codebook.filter(~CODE.is_in(common.implode()))["code"]
-    listed = _metadata_table(cohort, CODES, "code")
-    texts = [*_texts(cohort.metadata()), *_metadata_table(cohort, CODES, "description")]
+    listed = _metadata_table(cohort, CODES_FILE, "code")
+    texts = [*_texts(cohort.metadata()), *_metadata_table(cohort, CODES_FILE, "description")]
     # A bare word can be both prose and a code, so only structured codes are looked for inside longer text.
-    mentioned = {*_texts(cohort.metadata()), *_metadata_table(cohort, CODES, "parent_codes")}
+    mentioned = {*_texts(cohort.metadata()), *_metadata_table(cohort, CODES_FILE, "parent_codes")}
     mentioned |= {word.strip(".,;") for text in texts for word in text.split() if "/" in word}
     # A code that begins a common one, as a parent or a stratum does, says nothing about its own few patients.
     named = [code for code in rare.filter(rare.is_in(list(mentioned))) if not common.str.starts_with(code).any()]
@@ -106,7 +90,7 @@ def check_contents(evidence: Evidence) -> list[Check]:
 def check_identifiers(evidence: Evidence) -> list[Check]:
     """Ids, dates, ages and paths: enforced on a run's own candidate, and advice on another generator's output."""
     cohort, table, real = evidence.synthetic, evidence.synthetic_table, evidence.subject_table
-    ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), _metadata_table(cohort, SPLITS, "subject_id")])
+    ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), _metadata_table(cohort, SPLITS_FILE, "subject_id")])
     collide = ids.is_in(real["subject_id"].cast(pl.String).implode()).any()
     start, years = pl.col("start"), (pl.col("start") - pl.col("birth")).dt.total_seconds() / YEAR
     first, last = real.select(start.min().dt.truncate("1d"), pl.col("end").max()).row(0)
@@ -124,7 +108,7 @@ def check_identifiers(evidence: Evidence) -> list[Check]:
 
 
 def _is_valid_meds(cohort: Cohort) -> bool:
-    if not all((cohort.root / name).exists() for name in (CODES, DATASET)):
+    if not all((cohort.root / name).exists() for name in (CODES_FILE, DATASET_FILE)):
         return False
     standard = meds.DataSchema.schema()
     for file in cohort.files:
@@ -140,10 +124,10 @@ def check_own_candidate(evidence: Evidence) -> list[Check]:
     """A run's own candidate holds nothing but what `synthehr generate` writes."""
     cohort, source = evidence.synthetic, evidence.real.descriptions()
     metadata = cohort.metadata()
-    foreign = bool(metadata.keys() - _DATASET_KEYS) or len(_metadata_table(cohort, CODES, "parent_codes")) > 0
+    foreign = bool(metadata.keys() - _DATASET_KEYS) or len(_metadata_table(cohort, CODES_FILE, "parent_codes")) > 0
     foreign |= any(source.get(code) != text for code, text in cohort.descriptions().items())
-    foreign |= _metadata_table(cohort, CODES, "code").is_duplicated().any()
-    foreign |= not set(_metadata_table(cohort, SPLITS, "split")) <= set(SPLIT_NAMES)
+    foreign |= _metadata_table(cohort, CODES_FILE, "code").is_duplicated().any()
+    foreign |= not set(_metadata_table(cohort, SPLITS_FILE, "split")) <= set(SPLITS)
     for file, _ in _tables(cohort):
         with reading(file):
             foreign |= bool((pq.read_metadata(file).metadata or {}).keys() - {b"ARROW:schema"})

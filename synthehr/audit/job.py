@@ -20,6 +20,7 @@ from synthehr.audit.result import AuditReport
 from synthehr.audit.sites import check_sites
 from synthehr.audit.summary import summarise
 from synthehr.audit.verdict import Check, Group, Verdict, fail_if
+from synthehr.cohort.layout import has_other_files
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort, reading
 from synthehr.cohort.split import with_people
@@ -78,7 +79,7 @@ def _audit_outside(run: Run, real: Cohort, synthetic: Cohort, profile: Profile, 
     checks += check_sites({}, sampling_of(synthetic), files)
     identifiers = guarded("ids and dates", Group.RARE, partial(contents.check_identifiers, found.evidence))
     advice = [f"{check.finding} {check.remedy}" for check in identifiers if check.verdict is not Verdict.PASS]
-    if contents.other_files(synthetic.root):
+    if has_other_files(synthetic.root):
         advice.append("The folder holds files that are no part of MEDS and were not audited. Do not pass them on.")
     if files != release.hashes(synthetic.root):
         raise InputError(f"{synthetic.root} changed while it was being audited; audit it again.")
@@ -95,7 +96,7 @@ def _audit_candidate(run: Run, policy: Policy) -> AuditReport:
     model, sampling = manifest.get("model", {}).get("id"), sampling_of(open_cohort(run.candidate, use_splits=False))
     if sampling.get("model", model) != model:
         raise InputError(f"The candidate in {run.path} is not from its present model; run `synthehr generate` again.")
-    if contents.other_files(run.candidate):
+    if has_other_files(run.candidate):
         log.warning("The candidate holds files that are no part of MEDS. They will not be released.")
     with release.snapshot(run) as audited:
         files, candidate = release.hashes(audited), open_cohort(audited, use_splits=False)

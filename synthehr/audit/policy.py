@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from synthehr.cohort.profile import explain, read_toml
+from synthehr.configuration import explain, read_toml
 
 _DEFAULTS = Path(__file__).with_name("policy.toml")
 _STRICTER_WHEN_HIGHER = {"min_people", "min_non_members", "false_alarm"}

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from synthehr.audit.contents import meds_files
 from synthehr.audit.result import FORMAT_VERSION
+from synthehr.cohort.layout import meds_files
 from synthehr.errors import InputError
 from synthehr.run import Run
 from synthehr.storage import read_versioned, sha256, whole_folder

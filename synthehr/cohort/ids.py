@@ -2,11 +2,11 @@
 
 import polars as pl
 
+from synthehr.cohort.layout import KEY_FILE
 from synthehr.cohort.read import ID, Cohort, reading
 from synthehr.cohort.tables import text
 from synthehr.errors import InputError
 
-KEY_FILE = "metadata/synthehr_ids.parquet"  # subject_id, source_id: kept with an imported data set, never released
 ID_COLUMNS = ("subject_id", "patient_id", "person_id", "mrn", "patient", "subject", "id")
 FIRST_ID = 1_000_000_001  # far from small source ids, so that the two kinds are not mistaken for each other
 SOURCE_ID = pl.col("source_id")

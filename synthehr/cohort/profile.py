@@ -1,17 +1,15 @@
 """Which codes mean sex, admission, death and so on at a given hospital."""
 
 import re
-import tomllib
 from collections.abc import Sequence
-from importlib.resources import files
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import polars as pl
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from synthehr.errors import InputError
+from synthehr.configuration import explain, read_toml
 
 
 def _compiles(pattern: str) -> str:
@@ -53,26 +51,9 @@ class Profile(BaseModel):
         return [code[: cut.start()] for cut in re.finditer(r"//|\|", code) if cut.start()] + [code]
 
 
-def read_toml(path: str | Path) -> dict[str, Any]:
-    """Read a user's TOML file: a profile, policy, mapping or task."""
-    try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not valid UTF-8 TOML: {error}.") from error
-
-
-def explain(error: ValidationError, source: object) -> InputError:
-    """Turn pydantic's complaint about a user's file into one sentence."""
-    first = error.errors()[0]
-    key = f"`{'.'.join(map(str, first['loc']))}`: " if first["loc"] else ""
-    return InputError(f"{source}: {key}{first['msg'].removeprefix('Value error, ')}.")
-
-
 def load_profile(path: str | Path | None = None) -> Profile:
     """Return the default profile, with the keys in the file at `path` laid over it."""
-    settings = tomllib.loads((files(__package__) / "profile.toml").read_text(encoding="utf-8"))
+    settings = read_toml(Path(__file__).with_name("profile.toml"))
     for key, value in (read_toml(path) if path else {}).items():
         both_tables = isinstance(value, dict) and isinstance(settings.get(key), dict)
         settings[key] = settings[key] | value if both_tables else value

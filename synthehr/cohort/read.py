@@ -4,7 +4,6 @@ Every batch has exactly the columns of `SCHEMA`. Its rows are sorted by subject 
 times are naive UTC, values are finite or null, and no subject spans two batches.
 """
 
-import glob
 import json
 import logging
 from collections.abc import Iterable, Iterator
@@ -15,13 +14,13 @@ from typing import Any
 
 import polars as pl
 
+from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, PEOPLE_FILE, parquet_files
 from synthehr.errors import InputError
 
 TRAIN, TUNING, HELD_OUT = SPLITS = ("train", "tuning", "held_out")
 MIN_PEOPLE = 11  # nothing that leaves private/ rests on fewer training people
 MAX_EVENTS_PER_SUBJECT = 1_000_000
 BATCH_EVENTS = 2_000_000
-PEOPLE_FILE = "metadata/synthehr_people.parquet"  # subject_id, person: kept with a run's copy of the real data
 SCHEMA = pl.Schema(
     {"subject_id": pl.Int64(), "time": pl.Datetime("us"), "code": pl.String(), "numeric_value": pl.Float32()}
 )
@@ -31,6 +30,13 @@ _SPLIT_SPELLINGS = {
     **dict.fromkeys(("tuning", "val", "valid", "validation"), TUNING),
     **dict.fromkeys(("held_out", "heldout", "holdout", "test"), HELD_OUT),
 }
+_KNOWN_SPLIT = (
+    pl.col("split")
+    .str.strip_chars()
+    .str.to_lowercase()
+    .str.replace_all("[- ]", "_")
+    .replace_strict(_SPLIT_SPELLINGS, default=None, return_dtype=pl.String)
+)
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +94,12 @@ class Cohort:
         return in_order(pl.concat(parts))
 
     def metadata(self) -> dict[str, Any]:
-        path = self.root / "metadata/dataset.json"
+        path = self.root / DATASET_FILE
         with reading(path):
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
     def descriptions(self) -> dict[str, str]:
-        path = self.root / "metadata/codes.parquet"
+        path = self.root / CODES_FILE
         with reading(path):
             if not path.exists() or "description" not in pl.read_parquet_schema(path):
                 return {}
@@ -116,12 +122,6 @@ def reading(path: str | Path) -> Iterator[None]:
         raise InputError(
             f"Cannot read {path}: it is missing, truncated or not in the expected format ({type(error).__name__})."
         ) from error
-
-
-def files_under(folder: Path) -> list[Path]:
-    """List the files that are not hidden. Unlike `Path.rglob`, follow linked folders: skipping one would lose data."""
-    paths = (folder / name for name in glob.iglob("**", root_dir=folder, recursive=True))  # noqa: PTH207
-    return sorted(path for path in paths if not path.is_dir())
 
 
 def _scan(file: Path) -> pl.LazyFrame:
@@ -165,19 +165,20 @@ def _listed_splits(root: Path) -> pl.DataFrame | None:
 
 def one_split_each(claims: pl.DataFrame, source: Path) -> pl.DataFrame:
     """Reduce rows of subject_id and split, however spelled, to one a subject. An unknown name counts as no split."""
-    name = pl.col("split").str.strip_chars().str.to_lowercase().str.replace_all("[- ]", "_")
-    known = name.replace_strict(_SPLIT_SPELLINGS, default=None, return_dtype=pl.String)
-    splits = claims.select(ID, known).drop_nulls().unique()
+    splits = claims.select(ID, _KNOWN_SPLIT).drop_nulls().unique()
     if torn := splits.filter(ID.is_duplicated())["subject_id"].n_unique():
         raise InputError(f"{torn} subject(s) of {source} are in two splits; fix the splits, or train with --resplit.")
     if unknown := claims.drop_nulls().join(splits, on="subject_id", how="anti")["subject_id"].n_unique():
-        log.warning("%d subject(s) of %s are in a split other than %s and count as unsplit.", unknown, source, SPLITS)
+        log.warning(
+            f"{unknown} subject(s) of {source} are in a split other than {', '.join(SPLITS)}. `train` may learn from "
+            "them; to prevent that, name their split held_out."
+        )
     return splits
 
 
 def _splits(root: Path, placed: pl.DataFrame) -> pl.DataFrame:
     """Take each subject's split from the metadata, and from the folder that holds its shard."""
-    folders = placed.select(ID, "split").filter(pl.col("split").str.to_lowercase().is_in(list(_SPLIT_SPELLINGS)))
+    folders = placed.select(ID, _KNOWN_SPLIT).drop_nulls()
     listed = _listed_splits(root)
     return one_split_each(folders if listed is None else pl.concat([folders, listed]), root)
 
@@ -191,7 +192,7 @@ def open_cohort(path: str | Path, use_splits: bool = True) -> Cohort:
         )
         raise InputError(f"{root} {problem}.")
     data = root / "data"
-    files = tuple(file for file in files_under(data) if file.suffix.lower() == ".parquet")
+    files = tuple(parquet_files(data))
     if not files:
         raise InputError(f"{root} has no parquet files under data/; convert other formats with `synthehr import`.")
     placed = pl.concat(

@@ -8,10 +8,10 @@ import meds
 import polars as pl
 import pyarrow.parquet as pq
 
-from synthehr.cohort.read import ID, PEOPLE_FILE, SCHEMA, TRAIN
+from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, PEOPLE_FILE, SPLITS_FILE, parquet_files
+from synthehr.cohort.read import ID, SCHEMA
 from synthehr.storage import write_json
 
-MEDS_VERSION = "0.4.1"
 ROW_GROUP = 250_000
 
 
@@ -23,25 +23,35 @@ def write_shard(root: Path, name: str, events: pl.DataFrame) -> None:
     pq.write_table(table, path, compression="zstd", row_group_size=ROW_GROUP)
 
 
+def write_by_split(root: Path, number: int, events: pl.DataFrame, splits: pl.DataFrame | None) -> None:
+    """Write a batch as one shard for each split. Subjects whose split is null stay outside the splits' folders."""
+    if splits is None:
+        write_shard(root, str(number), events)
+        return
+    for (name,), members in splits.group_by("split"):
+        if (part := events.filter(ID.is_in(members["subject_id"].implode()))).height:
+            write_shard(root, f"{name}/{number}" if name else str(number), part)
+
+
 def write_metadata(
     root: Path, metadata: Mapping[str, Any], descriptions: Mapping[str, str], splits: pl.DataFrame | None
 ) -> None:
     """Describe the shards under `root`. Only codes that occur in them are listed."""
     (root / "metadata").mkdir(exist_ok=True)
-    shards = sorted((root / "data").rglob("*.parquet"))
+    shards = parquet_files(root / "data")
     present = (pl.scan_parquet(f, glob=False).select(pl.col("code").unique()).collect() for f in shards)
     codes = pl.concat([pl.DataFrame(schema={"code": pl.String}), *present]).unique().sort("code")
     codes = codes.with_columns(
         description=pl.Series([descriptions.get(code) for code in codes["code"]], dtype=pl.String),
         parent_codes=pl.lit(None, pl.List(pl.String)),
     )
-    pq.write_table(meds.CodeMetadataSchema.align(codes.to_arrow()), root / "metadata/codes.parquet")
+    pq.write_table(meds.CodeMetadataSchema.align(codes.to_arrow()), root / CODES_FILE)
     if splits is not None:
-        table = meds.SubjectSplitSchema.align(splits.select(ID, "split").sort(ID).to_arrow())
-        pq.write_table(table, root / "metadata/subject_splits.parquet")
+        table = meds.SubjectSplitSchema.align(splits.select(ID, "split").drop_nulls().sort(ID).to_arrow())
+        pq.write_table(table, root / SPLITS_FILE)
         if "person" in splits.columns:
             pq.write_table(splits.select(ID, "person").to_arrow(), root / PEOPLE_FILE)
-    write_json(root / "metadata/dataset.json", {"etl_name": "synthehr", "meds_version": MEDS_VERSION, **metadata})
+    write_json(root / DATASET_FILE, {"etl_name": "synthehr", "meds_version": meds.__version__, **metadata})
 
 
 def write_cohort(
@@ -57,10 +67,5 @@ def write_cohort(
     """
     (root / "data").mkdir(parents=True, exist_ok=True)
     for number, events in enumerate(batches):
-        if splits is None:
-            write_shard(root, str(number), events)
-            continue
-        for (name,), members in splits.group_by(pl.col("split").fill_null(TRAIN)):
-            if (part := events.filter(ID.is_in(members["subject_id"].implode()))).height:
-                write_shard(root, f"{name}/{number}", part)
+        write_by_split(root, number, events, splits)
     write_metadata(root, metadata, descriptions or {}, splits)

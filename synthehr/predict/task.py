@@ -9,7 +9,8 @@ from typing import Annotated, Literal, Self
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationError, model_validator
 
-from synthehr.cohort.profile import Profile, explain, has_role, is_code, read_toml
+from synthehr.cohort.profile import Profile, has_role, is_code
+from synthehr.configuration import explain, read_toml
 from synthehr.errors import InputError
 from synthehr.fidelity.usefulness import duration
 

@@ -16,6 +16,7 @@ from synthehr.audit.evidence import Evidence
 from synthehr.audit.job import audit
 from synthehr.audit.release import verify
 from synthehr.cli.main import app
+from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, METADATA_FILES
 from synthehr.cohort.read import CODE, ID, TIME, open_cohort
 from synthehr.errors import InputError
 from synthehr.run import Run
@@ -31,7 +32,7 @@ def test_a_pass_releases_the_audited_bytes_and_nothing_else(released):
     run, report = released
     assert (report.verdict, report.weights_verdict) == ("PASS", "PASS")
     names = {path.relative_to(run / "release").as_posix() for path in (run / "release").rglob("*") if path.is_file()}
-    assert names == {SHARD, *contents.METADATA, "audit.json", "DATA_CARD.md", "SHA256SUMS"}
+    assert names == {SHARD, *METADATA_FILES, "audit.json", "DATA_CARD.md", "SHA256SUMS"}
     assert (run / "release" / SHARD).read_bytes() == (run / "private/candidate" / SHARD).read_bytes()
     meds.DataSchema.validate(pq.read_table(run / "release" / SHARD))
     assert verify(run / "release", run / "report/audit.json").intact
@@ -133,7 +134,7 @@ def edit_table(name, change):
 
 
 def edit_json(**entries):
-    return lambda root, case: (root / contents.DATASET).write_text(json.dumps(entries))
+    return lambda root, case: (root / DATASET_FILE).write_text(json.dumps(entries))
 
 
 def rare_code(case):
@@ -142,11 +143,11 @@ def rare_code(case):
 
 EDITS = [
     ("extra columns", edit_table(SHARD, lambda table, case: table.with_columns(hadm_id=7))),
-    ("extra columns", edit_table(contents.CODES, lambda table, case: table.with_columns(count=7))),
+    ("extra columns", edit_table(CODES_FILE, lambda table, case: table.with_columns(count=7))),
     ("text values", edit_table(SHARD, lambda table, case: table.with_columns(text_value=pl.lit("Mr X")))),
     (
         "rare codes in metadata",
-        edit_table(contents.CODES, lambda t, case: t.with_columns(code=pl.lit(rare_code(case)))),
+        edit_table(CODES_FILE, lambda t, case: t.with_columns(code=pl.lit(rare_code(case)))),
     ),
     ("rare codes in metadata", lambda root, case: edit_json(dataset_name=f"Has {rare_code(case)}.")(root, case)),
     ("ids", edit_table(SHARD, lambda table, case: table.with_columns(ID.replace(ID.min(), case.splits[0, 0])))),
@@ -156,9 +157,9 @@ EDITS = [
     ("foreign metadata", edit_json(notes="Mr X")),
     (
         "foreign metadata",
-        edit_table(contents.CODES, lambda table, case: table.with_columns(description=pl.lit("Mr X"))),
+        edit_table(CODES_FILE, lambda table, case: table.with_columns(description=pl.lit("Mr X"))),
     ),
-    ("valid MEDS", lambda root, case: (root / contents.CODES).unlink()),
+    ("valid MEDS", lambda root, case: (root / CODES_FILE).unlink()),
 ]
 
 

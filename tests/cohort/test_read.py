@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from synthehr.cohort import read
+from synthehr.cohort.layout import has_other_files, meds_files
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, open_cohort
 from synthehr.cohort.write import write_cohort
@@ -101,6 +102,21 @@ def test_splits_come_from_the_metadata_or_the_folders(tmp_path, column, caplog):
     cohort = open_cohort(save(tmp_path, {"test/0": EVENTS[:1], "0": EVENTS[1:]}, listed, f"{column}_splits"))
     assert cohort.subjects.sort(ID)["split"].to_list() == ["held_out", "tuning", None]
     assert "1 subject(s)" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["held-out", "Held Out", "TEST"])
+def test_a_folder_names_its_split_however_it_is_spelled(tmp_path, folder):
+    assert len(open_cohort(save(tmp_path, {f"{folder}/0": EVENTS})).split("held_out")) == 3
+
+
+def test_every_shard_that_is_read_is_one_that_would_be_hashed(tmp_path):
+    root = save(tmp_path / "meds", {"0": EVENTS[:1]})
+    (root / "data/0.parquet").rename(root / "data/0.PARQUET")
+    (root / "data/linked").symlink_to(save(tmp_path / "elsewhere", {"0": EVENTS[1:]}) / "data")
+    assert [root / name for name in meds_files(root)] == list(open_cohort(root).files)
+    assert len(meds_files(root)) == 2 and not has_other_files(root)
+    (root / "data/.notes").touch()
+    assert has_other_files(root)
 
 
 BROKEN = {

@@ -1,17 +1,15 @@
 """Mappings: TOML files that say how the rows of tables become events."""
 
 import re
-import tomllib
 from collections.abc import Callable, Collection, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import polars as pl
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from synthehr.cohort.profile import explain, read_toml
 from synthehr.cohort.tables import column_name
+from synthehr.configuration import explain, read_toml
 from synthehr.errors import InputError
 
 FORMATS = ("events", "omop", "synthea")
@@ -162,10 +160,7 @@ class Mapping(_Strict):
 
 def load_mapping(source: str | Path, **overrides: str | None) -> Mapping:
     """Load a shipped mapping by name, or a user's by path. Overrides that are not None replace its settings."""
-    if isinstance(source, Path):
-        settings = read_toml(source)
-    else:
-        settings = tomllib.loads((files(__package__) / f"{source}.toml").read_text(encoding="utf-8"))
+    settings = read_toml(source if isinstance(source, Path) else Path(__file__).with_name(f"{source}.toml"))
     try:
         mapping = Mapping.model_validate(settings | {key: value for key, value in overrides.items() if value})
         "".encode(mapping.encoding)

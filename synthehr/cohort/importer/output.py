@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
-from synthehr.cohort.ids import KEY_FILE, SOURCE_ID
+from synthehr.cohort.ids import SOURCE_ID
 from synthehr.cohort.importer.extract import Extraction
 from synthehr.cohort.importer.ledger import Ledger
-from synthehr.cohort.read import CODE, ID, TIME, TRAIN
-from synthehr.cohort.write import write_metadata, write_shard
+from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, KEY_FILE, SPLITS_FILE
+from synthehr.cohort.read import CODE, ID, TIME
+from synthehr.cohort.write import write_by_split, write_metadata
 from synthehr.errors import InputError
 from synthehr.progress import track
-from synthehr.storage import whole_folder
+from synthehr.storage import locked, whole_folder
 
 FORMAT_VERSION = 1
 _EVENTS = pl.col("events")
@@ -29,8 +29,8 @@ def _check_ours(out: Path) -> None:
     if out.is_file() or out == Path.cwd() or out.is_mount():
         raise InputError(f"--out {out} cannot be replaced; name a new folder.")
     try:
-        stamp = json.loads((out / "metadata/dataset.json").read_bytes())["synthehr"]["import"]
-        ours = {out / name for name in (*stamp["files"], "metadata/dataset.json")}
+        stamp = json.loads((out / DATASET_FILE).read_bytes())["synthehr"]["import"]
+        ours = {out / name for name in (*stamp["files"], DATASET_FILE)}
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
     ours |= {folder for file in ours for folder in file.parents}
@@ -42,11 +42,7 @@ def _check_ours(out: Path) -> None:
 def claimed(out: Path) -> Iterator[Path]:
     """Yield an owner-only folder that becomes `out` when whole. The system frees the lock if the process dies."""
     out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out.parent / f".{out.name}.synthehr-lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another import is writing {out}; wait for it to end.") from None
-    with lock:
+    with locked(out.parent / f".{out.name}.synthehr-lock", f"Another import is writing {out}; wait for it to end."):
         _check_ours(out)
         with whole_folder(out) as root:
             root.chmod(0o700)
@@ -66,21 +62,27 @@ def _without_dropped(events: pl.DataFrame, named: pl.DataFrame, number: str, led
     return events.filter(~dropped)
 
 
-def _write_shards(root: Path, number: int, events: pl.DataFrame, subjects: pl.DataFrame) -> None:
-    if not subjects["split"].count():
-        write_shard(root, str(number), events)
-        return
-    for (split,), members in subjects.group_by(pl.col("split").fill_null(TRAIN)):
-        if (part := events.filter(ID.is_in(members["subject_id"].implode()))).height:
-            write_shard(root, f"{split}/{number}", part)
+def _splits(subjects: pl.DataFrame) -> pl.DataFrame | None:
+    return subjects.select(ID, "split") if subjects["split"].count() else None
+
+
+def _count_carriers(events: pl.DataFrame, contested: pl.Series) -> np.ndarray:
+    """Count the subjects that have each contested code number."""
+    rows = events.select(ID, CODE).filter(contested.gather(events["code"]))
+    return np.bincount(rows.unique()["code"], minlength=len(contested))
 
 
 def write_events(
     root: Path, extraction: Extraction, subjects: pl.DataFrame, codes: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Sort and write the events. Return the rows of `subjects` and `codes` in use, each with its count of `events`."""
+    """Sort and write the events. Return the rows of `subjects` and `codes` in use, each with its count of `events`.
+
+    A code whose rows differ in their description also gets the number of `carriers`: the subjects with each.
+    """
     firsts = pl.Series(np.searchsorted(codes["kind"], np.arange(len(extraction.kinds))), dtype=pl.UInt32)
     by_subject, by_code = np.zeros(len(subjects), np.int64), np.zeros(len(codes), np.int64)
+    contested = codes.select(pl.col("description").n_unique().over(CODE) > 1).to_series()
+    carriers, splits = np.zeros(len(codes), np.int64), _splits(subjects)
     with track("Writing MEDS", max(extraction.spill.events, 1)) as update, ThreadPoolExecutor(1) as writer:
         writing = writer.submit(lambda: None)  # one shard is compressed while the next is sorted
         for number, events in enumerate(extraction.spill.drain(subjects["home"].to_numpy())):
@@ -91,21 +93,23 @@ def write_events(
             by_code += np.bincount(events["code"], minlength=len(codes))
             ids, places = subjects["subject_id"].gather(events["subject"]), codes["place"].gather(events["code"])
             events = events.select(ids, TIME, CODE, places, numeric_value="value")
+            carriers += _count_carriers(events, contested)
             events = events.sort(ID, TIME, "place", maintain_order=True)
             writing.result()
             if events.height:
                 events = events.with_columns(codes["code"].gather(events["code"]))
-                writing = writer.submit(_write_shards, root, number, events, subjects)
+                writing = writer.submit(write_by_split, root, number, events, splits)
             update(int(by_code.sum()))
         writing.result()
-    subjects, codes = subjects.with_columns(events=by_subject), codes.with_columns(events=by_code)
+    subjects, codes = subjects.with_columns(events=by_subject), codes.with_columns(events=by_code, carriers=carriers)
     return subjects.filter(_EVENTS > 0).unique("subject_id").sort(ID), codes.filter(_EVENTS > 0)
 
 
 def _descriptions(codes: pl.DataFrame) -> dict[str, str]:
-    """Keep a description that half of its code's events carry. A rarer one may be a note about one patient."""
-    texts = codes.group_by(CODE, "description").agg(_EVENTS.sum()).sort("description")
-    return dict(texts.filter(2 * _EVENTS >= _EVENTS.sum().over(CODE)).drop("events").drop_nulls().iter_rows())
+    """Keep a description that half of its code's patients carry. A rarer one may be a note about one of them."""
+    carriers = pl.col("carriers")
+    texts = codes.group_by(CODE, "description").agg(carriers.sum()).sort("description")
+    return dict(texts.filter(2 * carriers >= carriers.sum().over(CODE)).drop("carriers").drop_nulls().iter_rows())
 
 
 def describe(root: Path, subjects: pl.DataFrame, codes: pl.DataFrame, exclusions: dict[str, bool]) -> None:
@@ -113,8 +117,8 @@ def describe(root: Path, subjects: pl.DataFrame, codes: pl.DataFrame, exclusions
     (root / "metadata").mkdir(exist_ok=True)
     if subjects.select((SOURCE_ID != ID.cast(pl.String)).any()).item():
         pq.write_table(subjects.select(ID, SOURCE_ID).to_arrow(), root / KEY_FILE)
-    splits = subjects.select(ID, pl.col("split").fill_null(TRAIN)) if subjects["split"].count() else None
+    splits = _splits(subjects)
     written = [f.relative_to(root).as_posix() for part in ("data", "metadata") for f in (root / part).rglob("*.*")]
-    written += ["metadata/codes.parquet", *(["metadata/subject_splits.parquet"] if splits is not None else [])]
+    written += [CODES_FILE, *([SPLITS_FILE] if splits is not None else [])]
     stamp = {"format_version": FORMAT_VERSION, "files": sorted(written)}
     write_metadata(root, {"synthehr": {**exclusions, "import": stamp}}, _descriptions(codes), splits)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from synthehr.cohort.read import files_under
+from synthehr.cohort.layout import files_under
 from synthehr.cohort.tables import DECOMPRESSORS, Table, check_expansion, in_utf8, open_table, unpacked, unpacking
 from synthehr.errors import InputError
 

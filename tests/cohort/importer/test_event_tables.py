@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from synthehr.cohort import tables
-from synthehr.cohort.ids import KEY_FILE
 from synthehr.cohort.importer import extract, spill
 from synthehr.cohort.importer.job import import_tables
+from synthehr.cohort.layout import KEY_FILE
 from synthehr.cohort.read import ID, SCHEMA, TIME, open_cohort
 from synthehr.errors import InputError
 
@@ -149,9 +149,10 @@ def test_text_ids_get_a_key_and_exclusions_leave_no_trace(imported, tmp_path):
         imported(table, exclude_codes=["hiv"])
 
 
-def test_a_note_on_one_row_does_not_become_a_codes_description(imported):
-    summary, _ = imported("subject_id,time,code,description\n1,,A,Called the daughter\n2,,A,\n3,,A,\n")
-    assert open_cohort(summary.out).descriptions() == {}
+def test_a_note_on_one_patients_rows_does_not_become_a_codes_description(imported):
+    rows = "1,,A,Called the daughter\n" * 9 + "2,,A,\n3,,A,\n" + "1,,B,Pulse\n2,,B,Pulse\n3,,B,\n1,,C,Weight\n"
+    summary, _ = imported("subject_id,time,code,description\n" + rows)
+    assert open_cohort(summary.out).descriptions() == {"B": "Pulse", "C": "Weight"}
 
 
 def test_splits_exist_only_if_the_source_has_them(imported):
@@ -159,6 +160,12 @@ def test_splits_exist_only_if_the_source_has_them(imported):
     summary, _ = imported("subject_id,time,code,split\n1,,A,train\n2,,A,Test\n2,,B,\n")
     assert open_cohort(summary.out).split("held_out").frame()["code"].to_list() == ["A", "B"]
     meds.DataSchema.validate(pq.read_table(summary.out / "data/held_out/0.parquet"))
+
+
+def test_a_patient_in_no_known_split_does_not_become_a_member(imported):
+    summary, _ = imported("subject_id,time,code,split\n1,,A,train\n2,,A,\n3,,A,external\n")
+    assert open_cohort(summary.out).subjects.sort(ID)["split"].to_list() == ["train", None, None]
+    meds.SubjectSplitSchema.validate(pq.read_table(summary.out / meds.subject_splits_filepath))
 
 
 def test_a_meds_folder_keeps_its_events_and_splits(hospital, tmp_path):
