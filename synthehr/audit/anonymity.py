@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import polars as pl
-from anonymeter.evaluators import InferenceEvaluator, LinkabilityEvaluator
+from anonymeter.evaluators import InferenceEvaluator
+from anonymeter.evaluators.linkability_evaluator import LinkabilityIndexes
 from anonymeter.evaluators.singling_out_evaluator import multivariate_singling_out_queries
 from anonymeter.stats.confidence import EvaluationResults
 from sklearn.neighbors import NearestNeighbors
@@ -22,7 +23,7 @@ from synthehr.audit.attack import RETRAIN
 from synthehr.audit.evidence import CANDIDATE, PLANTED, Evidence
 from synthehr.audit.policy import Policy
 from synthehr.audit.statistics import excess_p
-from synthehr.audit.table import FEATURES, ranked
+from synthehr.audit.table import FEATURES
 from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, control, fail_if, share_in_words, smallest_count
 
 _TARGETS = 500  # members, and non-members, in each attack
@@ -31,6 +32,7 @@ _COLUMNS_OF_EACH_KIND = 10
 _QUERY_COLUMNS = 10  # on fewer, even a full copy scores low
 _LINK_NEIGHBOURS = 3
 _SECRET = "secret"
+_MORE_PEOPLE = "Hold out more people, or leave a sensitive code that few have out of the data with --exclude-code."
 _NUMBERS = {"mean_0": "the most measured value", "age": "age", "events": "record length"}  # the first that varies
 
 logging.getLogger("anonymeter").addHandler(logging.NullHandler())  # its warnings quote exact counts
@@ -41,20 +43,32 @@ class Tables(NamedTuple):
     non_members: pd.DataFrame
     released: pd.DataFrame
 
-    def shortlisted(self, *views: list[str], neighbours: int = 1) -> pd.DataFrame:
-        """Keep the released rows that are nearest to some target, which bounds the library's slow search."""
-        targets, kept = pd.concat([self.members, self.non_members]), []
-        for columns in views:
-            search = NearestNeighbors(algorithm="brute", metric="manhattan").fit(self.released[columns].to_numpy())
-            count = min(neighbours, len(self.released))
-            kept.append(search.kneighbors(targets[columns].to_numpy(), count, return_distance=False).ravel())
-        return self.released.iloc[np.unique(np.concatenate(kept))].reset_index(drop=True)
+
+def _nearest(targets: pd.DataFrame, released: pd.DataFrame, neighbours: int = 1) -> np.ndarray:
+    """Find each target's nearest released rows by Gower's distance, as the library does after seconds of compiling."""
+    queries, rows = targets.to_numpy(), released.to_numpy()
+    spread = np.ptp(np.concatenate([queries, rows]), axis=0)
+    spread[spread == 0] = 1
+    search = NearestNeighbors(algorithm="brute", metric="manhattan").fit(rows / spread)
+    return np.asarray(search.kneighbors(queries / spread, min(neighbours, len(rows)), return_distance=False))
+
+
+class _NearestSecret(NamedTuple):
+    """The library's `InferencePredictor`: guess the secret of the nearest released row."""
+
+    released: pd.DataFrame
+
+    def predict(self, x: pd.DataFrame) -> pd.Series:
+        rows = _nearest(x.drop(columns=_SECRET), self.released.drop(columns=_SECRET))[:, 0]
+        return self.released[_SECRET].iloc[rows].set_axis(x.index)
 
 
 def _singling_out(tables: Tables) -> EvaluationResults:
     """Count the people whom a query that singles out one released patient singles out too."""
     columns, size = list(tables.released.columns), len(tables.members)
-    released = pl.from_pandas(tables.shortlisted(columns)).unique(maintain_order=True)
+    # Queries are spent on the released rows that are nearest to some target, or a large release would dilute them.
+    nearest = np.unique(_nearest(pd.concat([tables.members, tables.non_members]), tables.released))
+    released = pl.from_pandas(tables.released.iloc[nearest]).unique(maintain_order=True)
     queries = multivariate_singling_out_queries(
         released, 2 * size, min(_QUERY_COLUMNS, len(columns)), 4 * size, np.random.default_rng(0), batch_size=size
     )
@@ -66,22 +80,21 @@ def _singling_out(tables: Tables) -> EvaluationResults:
 
 
 def _linkability(tables: Tables) -> EvaluationResults:
-    halves = list(tables.released.columns[::2]), list(tables.released.columns[1::2])
-    released = tables.shortlisted(*halves, neighbours=_LINK_NEIGHBOURS)
-    neighbours = min(_LINK_NEIGHBOURS, len(released))
-    attack = LinkabilityEvaluator(tables.members, released, halves, len(tables.members), neighbours, tables.non_members)
-    return attack.evaluate(n_jobs=1).results()
+    """Count the people whose two halves are both near one released patient."""
+    halves, linked = (tables.released.columns[::2], tables.released.columns[1::2]), []
+    for table in (tables.members, tables.non_members):
+        nearest = (_nearest(table[half], tables.released[half], _LINK_NEIGHBOURS) for half in halves)
+        linked.append(LinkabilityIndexes(*nearest).count_links(_LINK_NEIGHBOURS))
+    return EvaluationResults(len(tables.members), linked[0], 0, linked[1])
 
 
 def _inference(tables: Tables) -> EvaluationResults:
-    known = [column for column in tables.released.columns if column != _SECRET]
-    # The library's naive baseline needs as many released rows as targets, and repeats change no nearest neighbour.
-    released = tables.shortlisted(known)
-    released = released.iloc[np.arange(max(len(released), len(tables.members))) % len(released)].reset_index(drop=True)
+    members, non_members, released = tables
+    known = [column for column in released.columns if column != _SECRET]
     attack = InferenceEvaluator(
-        tables.members, released, known, _SECRET, False, len(tables.members), tables.non_members
+        members, released, known, _SECRET, False, len(members), non_members, _NearestSecret(released)
     )
-    return attack.evaluate(n_jobs=1).results()
+    return attack.evaluate().results()
 
 
 class Attacker:
@@ -93,8 +106,8 @@ class Attacker:
         names = self._real.select(FEATURES).columns
         wanted = [name for name in names if not name[-1].isdigit() or int(name.split("_")[1]) < _COLUMNS_OF_EACH_KIND]
         self._ranks = [
-            pd.DataFrame(ranked(table, self._real).astype(float), columns=names)[wanted]
-            for table in (self._real, self._released)
+            pd.DataFrame(ranks.astype(float), columns=names)[wanted]
+            for ranks in (evidence.person_ranks, evidence.release_ranks(release))
         ]
 
     def _tables(self, secret: pl.Expr | None = None) -> Tables | None:
@@ -129,27 +142,38 @@ class Attacker:
         cuts = [self._real[number].quantile(share) for share in (0.25, 0.5, 0.75)]
         yield _NUMBERS[number], pl.sum_horizontal(pl.col(number) > cut for cut in cuts)
         if "count_0" in self._real.columns:
-            yield "a common code", pl.col("count_0") > self._real["count_0"].median()
-        if self._release == PLANTED:
-            return
-        if self._released["died"].any():
+            count, middle = pl.col("count_0"), self._real["count_0"].median()
+            yield "a common code", min(count > middle, count >= middle, key=self._imbalance)
+        if self._release != PLANTED and self._released["died"].any():
             yield "death", pl.col("died")
-        for index in range(len(self._evidence.policy.sensitive_codes)):
-            yield f"sensitive code {index + 1}", pl.col(f"has_{index}")
+
+    def _imbalance(self, secret: pl.Expr) -> float:
+        return abs(float(self._real.select(secret.mean()).item()) - 0.5)
+
+    def _sensitive(self) -> Iterator[tuple[str, Tables | None]]:
+        """An attack on a few people who have a code would pass whatever the release, so it counts as not run."""
+        for index in range(len(self._evidence.policy.sensitive_codes) if self._release != PLANTED else 0):
+            if self._released[name := f"has_{index}"].any():
+                holders = self._evidence.targets(self._release) & self._real[name].to_numpy()
+                tables = None if self._evidence.too_few(holders) else self._tables(pl.col(name))
+                yield f"sensitive code {index + 1}", tables
 
     def run(self) -> dict[str, EvaluationResults | None]:
         with warnings.catch_warnings(action="ignore"):  # it warns whenever an attack fails, which is what we hope for
             tables = self._tables()
             results = {"singling out": tables and _singling_out(tables), "linkability": tables and _linkability(tables)}
-            for name, secret in self._secrets():
-                tables = self._tables(secret)
-                results[f"inference of {name}"] = tables and _inference(tables)
+            for name, tables in (
+                *((name, self._tables(secret)) for name, secret in self._secrets()),
+                *self._sensitive(),
+            ):
+                if tables is None or tables.members[_SECRET].nunique() > 1:  # what everyone shares is no secret
+                    results[f"inference of {name}"] = tables and _inference(tables)
         return results
 
 
 def _judge(name: str, results: EvaluationResults | None, tests: int, policy: Policy) -> Check:
     if results is None:
-        return Check(name, Group.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW)
+        return Check(name, Group.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW, _MORE_PEOPLE)
     size, hits, chance = results.n_attacks_ori, int(results.n_success), int(results.n_control)
     risk = results.risk()
     # The library's interval narrows when an attack is lucky, so significance is Fisher's.

@@ -18,7 +18,7 @@ from synthehr.audit.statistics import (
     tpr_at,
     true_positives,
 )
-from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, count_in_words, fail_if, round_up, smallest_count
+from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, fail_if, round_up, smallest_count
 
 RETRAIN = "Train a new model (`synthehr train --retrain`): for less time, smaller, or with --epsilon."
 FALSE_POSITIVE_RATES = {"tpr_at_1_percent": 0.01, "tpr_at_0.1_percent": 0.001}
@@ -115,14 +115,14 @@ def _judge(attack: Attack, tests: int, policy: Policy) -> Check:
     elif auc.value <= policy.max_auc and auc.high <= policy.max_auc_bound and sizes[1] >= policy.min_non_members:
         finding, verdict = finding + ": close to guessing.", Verdict.PASS
     else:
-        finding += f": {count_in_words(len(non_members), policy)} non-members can neither show a leak nor rule one out."
+        finding += ": the non-members are too few either to show a leak or to rule one out."
         verdict, remedy = Verdict.INCONCLUSIVE, more_needed(*sizes, auc.value)
     return Check(attack.name, Group.MEMBERSHIP, verdict, finding, remedy, figures)
 
 
 def _judge_subgroups(attacks: Sequence[Attack], policy: Policy) -> Check:
     names = list(dict.fromkeys(name for attack in attacks for name in attack.subgroups))
-    level = policy.level(len(attacks) * len(names))
+    level = policy.level(sum(len(attack.subgroups) for attack in attacks))
     rows: list[dict[str, Any]] = []
     least = max(policy.min_subgroup, smallest_count(policy))
     for name in names:
@@ -139,10 +139,13 @@ def _judge_subgroups(attacks: Sequence[Attack], policy: Policy) -> Check:
     return Check("subgroups", Group.MEMBERSHIP, fail_if(exposed), finding, RETRAIN, {"subgroups": rows})
 
 
-def judge_attacks(attacks: Sequence[Attack], policy: Policy) -> list[Check]:
-    """Return a check for each attack, and one for all subgroups. The attacks are corrected for as one family."""
+def judge_attacks(attacks: Sequence[Attack], policy: Policy, aside: Sequence[Attack] = ()) -> list[Check]:
+    """Return a check for each attack, and one for all subgroups. The attacks are corrected for as one family.
+
+    Attacks that are `aside` are judged on their subgroups only.
+    """
     checks = [_judge(attack, len(attacks), policy) for attack in attacks]
-    return [*checks, _judge_subgroups(attacks, policy)] if any(a.subgroups for a in attacks) else checks
+    return [*checks, _judge_subgroups([*attacks, *aside], policy)] if any(a.subgroups for a in attacks) else checks
 
 
 def detectable_auc(members: int, non_members: int, attacks: int, policy: Policy) -> float:

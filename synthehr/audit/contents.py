@@ -8,17 +8,19 @@ from typing import Any
 import meds
 import polars as pl
 import pyarrow.parquet as pq
+from flexible_schema import SchemaValidationError, TableValidationError
 
 from synthehr.audit.evidence import Evidence, sampling_of
 from synthehr.audit.verdict import Check, Group, fail_if
-from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, SPLITS_FILE
-from synthehr.cohort.read import CODE, SCHEMA, SPLITS, Cohort, reading
+from synthehr.cohort.layout import CODES_FILE, METADATA_FILES, SPLITS_FILE
+from synthehr.cohort.read import CODE, SCHEMA, SPLITS, Cohort, is_in_order, reading
 from synthehr.conventions import MADE_UP_YEARS, POOLED_AGE, YEAR
 
 _COLUMNS = {CODES_FILE: {"code", "description", "parent_codes"}, SPLITS_FILE: {"subject_id", "patient_id", "split"}}
 _EVENT_COLUMNS = {*SCHEMA, "patient_id", "text_value"}
 _DATASET_KEYS = {"dataset_name", "dataset_version", "etl_name", "etl_version", "meds_version", "created_at", "synthehr"}
 _PATH = re.compile(r"(?:^|[\s=\"'(])(?:~|\.\.?)?/[^/\s]|\b[A-Za-z]:[\\/]|\\\\\w")
+_POOL = "Pool every age over 89. synthehr does so if its --profile names the codes for birth and age."
 _RESAMPLE = "Sample a new candidate with `synthehr generate`, and do not edit it."
 
 
@@ -90,34 +92,41 @@ def check_contents(evidence: Evidence) -> list[Check]:
 def check_identifiers(evidence: Evidence) -> list[Check]:
     """Ids, dates, ages and paths: enforced on a run's own candidate, and advice on another generator's output."""
     cohort, table, real = evidence.synthetic, evidence.synthetic_table, evidence.subject_table
-    ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), _metadata_table(cohort, SPLITS_FILE, "subject_id")])
+    listed = (_metadata_table(cohort, SPLITS_FILE, name) for name in ("subject_id", "patient_id"))
+    ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), *listed])
     collide = ids.is_in(real["subject_id"].cast(pl.String).implode()).any()
     start, years = pl.col("start"), (pl.col("start") - pl.col("birth")).dt.total_seconds() / YEAR
     first, last = real.select(start.min().dt.truncate("1d"), pl.col("end").max()).row(0)
     in_real_period = start.is_between(pl.lit(first, SCHEMA["time"]), pl.lit(last, SCHEMA["time"]))
     dated = table.filter(in_real_period & ~start.dt.year().is_between(*MADE_UP_YEARS)).height
-    aged = table.filter(years >= POOLED_AGE + 1).height
+    # Where the profile does not know the code for birth, a record starts with it and its span is an age.
+    ages = pl.max_horizontal(pl.coalesce(years, pl.col("span") / YEAR), "stated_age")
+    aged = table.filter(ages >= POOLED_AGE + 1).height
     pathlike = (text for text in _texts(cohort.metadata()) if _PATH.search(text))
     paths = any(not evidence.common_codes.str.starts_with(text).any() for text in pathlike)  # a stratum is no path
     return [
         _check("ids", collide, "ids that real subjects have", "Give synthetic patients new ids."),
         _check("dates", dated, "records that start within the real data's period", "Move records to made-up dates."),
-        _check("ages", aged, f"records that start at an age over {POOLED_AGE}", "Pool every age over 89."),
+        _check("ages", aged, f"ages over {POOLED_AGE}, at a record's start or as a value", _POOL),
         _check("paths", paths, "file paths in dataset.json", "Remove the paths."),
     ]
 
 
-def _is_valid_meds(cohort: Cohort) -> bool:
-    if not all((cohort.root / name).exists() for name in (CODES_FILE, DATASET_FILE)):
+def _is_valid_meds(cohort: Cohort, codes: pl.Series) -> bool:
+    """Apply MEDS's validators, and the rules of its specification that they do not see."""
+    if not all((cohort.root / name).exists() for name in METADATA_FILES):
         return False
-    standard = meds.DataSchema.schema()
-    for file in cohort.files:
-        with reading(file):
-            if any(
-                field.type != standard.field(field.name).type for field in pq.read_schema(file) if field.name in SCHEMA
-            ):
-                return False
-    return cohort.subjects["files"].list.len().max() == 1
+    try:
+        meds.DatasetMetadataSchema.validate(cohort.metadata())
+        meds.CodeMetadataSchema.validate(pq.read_table(cohort.root / CODES_FILE))
+        meds.SubjectSplitSchema.validate(pq.read_table(cohort.root / SPLITS_FILE))
+        for file in cohort.files:
+            meds.DataSchema.validate(pq.read_schema(file))
+    except (SchemaValidationError, TableValidationError):
+        return False
+    rows = (pl.read_parquet(file, columns=["subject_id", "time"], glob=False) for file in cohort.files)
+    listed = codes.is_in(_metadata_table(cohort, CODES_FILE, "code").implode()).all()
+    return listed and cohort.subjects["files"].list.len().max() == 1 and all(map(is_in_order, rows))
 
 
 def check_own_candidate(evidence: Evidence) -> list[Check]:
@@ -131,9 +140,10 @@ def check_own_candidate(evidence: Evidence) -> list[Check]:
     for file, _ in _tables(cohort):
         with reading(file):
             foreign |= bool((pq.read_metadata(file).metadata or {}).keys() - {b"ARROW:schema"})
+    invalid = not _is_valid_meds(cohort, evidence.synthetic_codes)
     ungrammatical = sampling_of(cohort).get("grammar") is False
     return [
         _check("foreign metadata", foreign, "metadata that synthehr does not write", _RESAMPLE),
-        _check("valid MEDS", not _is_valid_meds(cohort), "breaches of the MEDS schema", _RESAMPLE, Group.GLITCHES),
+        _check("valid MEDS", invalid, "breaches of the MEDS standard", _RESAMPLE, Group.GLITCHES),
         _check("grammar", ungrammatical, "records sampled without the grammar", _RESAMPLE, Group.GLITCHES),
     ]

@@ -35,20 +35,21 @@ def thresholds(evidence: Evidence) -> dict[str, float]:
     Chance is what real people score against each other, or what non-members score against the candidate if that is
     more. The second can at most double the threshold, or a generator could hide by copying non-members as well.
     """
-    policy, non_member = evidence.policy, evidence.mask("non_member")
+    policy, non_member, families = evidence.policy, evidence.mask("non_member"), evidence.sharing.matches
     members, limits = int(evidence.mask("member").sum()), {}
-    for family, matches in evidence.sharing.matches.items():
-        outsiders = matches.released[CANDIDATE].score[non_member]
-        if family == RECORDS:
-            longest = max(matches.real.max(), min(outsiders.max(initial=0), _MOST_RAISED * _SHORTEST_EXACT_COPY))
-            limits[family] = float(max(policy.copy_margin * longest, _SHORTEST_EXACT_COPY - 1))
-            continue
-        tries = members * max(len(evidence.synthetic) / len(non_member), 1)
-        among_real = policy.copy_margin * _chance_reaches(matches.real, tries, policy.copy_floor)
+    tries = members * max(len(evidence.synthetic) / len(non_member), 1)
+    for family in [family for family in families if family != RECORDS]:
+        outsiders = families[family].released[CANDIDATE].score[non_member]
+        among_real = policy.copy_margin * _chance_reaches(families[family].real, tries, policy.copy_floor)
         against_candidate = policy.copy_margin * _chance_reaches(outsiders, members, policy.copy_floor)
         least = max(among_real, policy.copy_floor)
         limits[family] = float(np.clip(against_candidate, least, _MOST_RAISED * least))
-    return limits
+
+    # A record that the source holds twice is no chance match, and must not excuse exact copies of shorter ones.
+    duplicated = np.any([families[family].real > limit for family, limit in limits.items()], axis=0)
+    outsiders = families[RECORDS].released[CANDIDATE].score[non_member].max(initial=0)
+    longest = families[RECORDS].real[~duplicated].max(initial=min(outsiders, _MOST_RAISED * _SHORTEST_EXACT_COPY))
+    return limits | {RECORDS: float(max(policy.copy_margin * longest, _SHORTEST_EXACT_COPY - 1))}
 
 
 def _over(evidence: Evidence, scores: dict[str, np.ndarray]) -> np.ndarray:
@@ -120,7 +121,7 @@ def sensitivity(evidence: Evidence) -> dict[str, Any]:
             smallest = kind if reliable and _share_caught(rows) >= POWER else smallest
     short = planted.filter(~pl.col("long"), kind=plant.WHOLE)
     if short.height >= plant.FEWEST_VICTIMS:
-        caught["whole record, among shorter records"] = round(_share_caught(short), 1)
+        caught[plant.SHORT] = round(_share_caught(short), 1)
     return {"smallest_copy": smallest, "copies_caught": caught}
 
 

@@ -13,7 +13,7 @@ from synthehr.audit import plant
 from synthehr.audit.codebook import BATCH_EVENTS, read_codebook
 from synthehr.audit.policy import Policy, load_policy
 from synthehr.audit.sharing import Sharing, measure_sharing
-from synthehr.audit.table import Tabulator
+from synthehr.audit.table import Tabulator, ranked
 from synthehr.audit.verdict import smallest_count
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import CODE, HELD_OUT, ID, TRAIN, Cohort
@@ -50,6 +50,7 @@ class Evidence:
     earlier: Sequence[Cohort] = ()
     scratch: Path | None = None
     vouched: Sequence[str] = ()  # codes that enough of another site's people have, and that ours did not teach
+    _ranks: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)  # by release
 
     def __post_init__(self) -> None:
         if not len(self.real.split(TRAIN)):
@@ -77,6 +78,11 @@ class Evidence:
     def released_codes(self) -> pl.Series:
         """Records are compared on these alone, since a generator that withholds codes closes up the gaps they leave."""
         return pl.concat([self.synthetic_codes, *map(_codes, self.earlier)]).unique()
+
+    @property
+    def steered(self) -> bool:
+        sampling = sampling_of(self.synthetic)
+        return bool(sampling.get("where") or sampling.get("mix"))
 
     @cached_property
     def comparable(self) -> Cohort:
@@ -192,6 +198,10 @@ class Evidence:
         return self.subject_table[self.people["row"]]
 
     @cached_property
+    def person_ranks(self) -> np.ndarray:
+        return ranked(self.person_table, self.person_table)
+
+    @cached_property
     def synthetic_table(self) -> pl.DataFrame:
         return self.tabulate.of(self.synthetic)
 
@@ -202,6 +212,11 @@ class Evidence:
             return self.synthetic_table
         copied = self.targets(PLANTED) & self.mask("member")
         return pl.concat([self.synthetic_table, self.person_table.filter(copied)])
+
+    def release_ranks(self, release: str) -> np.ndarray:
+        if release not in self._ranks:
+            self._ranks[release] = ranked(self.release_table(release), self.person_table)
+        return self._ranks[release]
 
     @cached_property
     def _together_table(self) -> pl.DataFrame:

@@ -102,16 +102,6 @@ def glitches_of(cohort: Cohort, codebook: pl.DataFrame, profile: Profile) -> pl.
     return pl.concat(find_glitches(events, codebook, profile) for events in cohort.batches(BATCH_EVENTS))
 
 
-def glitch_rates(evidence: Evidence) -> dict[str, float]:
-    """Return the share of synthetic patients with each glitch."""
-    return (
-        glitches_of(evidence.synthetic, evidence.codebook, evidence.profile)
-        .drop("subject_id")
-        .mean()
-        .row(0, named=True)
-    )
-
-
 def _compare(name: str, synthetic: pl.Series, real: pl.DataFrame, tests: int, evidence: Evidence) -> Check:
     policy, training = evidence.policy, real.filter(split=TRAIN)
     # A rule learned from the training people fits them too well, so its real rate is that of the held-out people.

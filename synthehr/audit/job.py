@@ -2,27 +2,25 @@
 
 import logging
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
 from synthehr.audit import contents, release
-from synthehr.audit.attack import RETRAIN
+from synthehr.audit.attempts import check_bar, record_attempt
 from synthehr.audit.copies import who_matched_whom
 from synthehr.audit.evidence import Evidence, sampling_of
 from synthehr.audit.examine import examine, guarded
-from synthehr.audit.membership import check_weights
 from synthehr.audit.policy import Policy, load_policy
 from synthehr.audit.result import AuditReport
 from synthehr.audit.sites import check_sites
 from synthehr.audit.summary import summarise
-from synthehr.audit.verdict import Check, Group, Verdict, fail_if
+from synthehr.audit.verdict import Group, Verdict
+from synthehr.audit.weights import check_model, check_reach
 from synthehr.cohort.layout import has_other_files
 from synthehr.cohort.profile import Profile, load_profile
-from synthehr.cohort.read import TRAIN, Cohort, open_cohort, reading
+from synthehr.cohort.read import TRAIN, Cohort, open_cohort
 from synthehr.cohort.split import with_people
 from synthehr.errors import InputError
 from synthehr.report.audit import data_card, write_report
@@ -32,7 +30,6 @@ from synthehr.storage import whole_file, write_json
 log = logging.getLogger(__name__)
 
 PathLike = str | Path
-_BARRING = {Group.COPIES, Group.MEMBERSHIP}
 
 
 def audit(
@@ -56,12 +53,13 @@ def audit(
             return _audit_candidate(opened, rules)
     if real is None or synthetic is None:
         raise InputError("Give --real and --synthetic together, or neither to audit a run's own candidate.")
+    files = release.hashes(Path(synthetic))  # before anything is read
     cohorts = _open_real(real, person_map), open_cohort(synthetic, use_splits=False)
     roles = load_profile(profile)
     with open_run(run, create=True) as opened:
         if any(folder.exists() for folder in (opened.model, opened.candidate, opened.release)):
             raise InputError(f"{opened.path} holds a model; give --real and --synthetic a --run folder of their own.")
-        return _audit_outside(opened, *cohorts, roles, rules)
+        return _audit_outside(opened, Evidence(*cohorts, roles, rules, scratch=opened.private), files)
 
 
 def _open_real(path: PathLike, person_map: PathLike | None) -> Cohort:
@@ -72,20 +70,19 @@ def _open_real(path: PathLike, person_map: PathLike | None) -> Cohort:
     return with_people(cohort, person_map) if person_map else cohort
 
 
-def _audit_outside(run: Run, real: Cohort, synthetic: Cohort, profile: Profile, policy: Policy) -> AuditReport:
-    files = release.hashes(synthetic.root)
-    found = examine(real, synthetic, profile=profile, policy=policy, scratch=run.private)
-    checks = guarded("the files", Group.RARE, partial(contents.check_contents, found.evidence))
+def _audit_outside(run: Run, evidence: Evidence, files: dict[str, str]) -> AuditReport:
+    synthetic, checks = evidence.synthetic, examine(evidence)
+    checks += guarded("the files", Group.RARE, partial(contents.check_contents, evidence))
     checks += check_sites({}, sampling_of(synthetic), files)
-    identifiers = guarded("ids and dates", Group.RARE, partial(contents.check_identifiers, found.evidence))
+    identifiers = guarded("ids and dates", Group.RARE, partial(contents.check_identifiers, evidence))
     advice = [f"{check.finding} {check.remedy}" for check in identifiers if check.verdict is not Verdict.PASS]
     if has_other_files(synthetic.root):
         advice.append("The folder holds files that are no part of MEDS and were not audited. Do not pass them on.")
     if files != release.hashes(synthetic.root):
         raise InputError(f"{synthetic.root} changed while it was being audited; audit it again.")
-    report = summarise(run.manifest(), found, checks, advice, files, weights=None)
+    report = summarise(run.manifest(), evidence, checks, advice, files, weights=None)
     _record(run, report, model=None)
-    _write(run, report, found.evidence)
+    _write(run, report, evidence)
     return report
 
 
@@ -102,54 +99,26 @@ def _audit_candidate(run: Run, policy: Policy) -> AuditReport:
         files, candidate = release.hashes(audited), open_cohort(audited, use_splits=False)
         earlier = [open_cohort(folder, use_splits=False) for folder in release.earlier_releases(run, files)]
         profile, vouched = Profile(**manifest["profile"]), manifest.get("sources", {}).get("codes", ())
-        found = examine(
-            real, candidate, profile=profile, policy=policy, earlier=earlier, scratch=run.private, vouched=vouched
-        )
-        checks = [check_bar(manifest["attempts"], model), *check_sites(manifest, sampling, files)]
+        evidence = Evidence(real, candidate, profile, policy, earlier, run.private, vouched)
+        checks = [*examine(evidence), check_bar(manifest["attempts"], model), *check_sites(manifest, sampling, files)]
         for step in (contents.check_contents, contents.check_identifiers, contents.check_own_candidate):
-            checks += guarded("the files", Group.RARE, partial(step, found.evidence))
+            checks += guarded("the files", Group.RARE, partial(step, evidence))
         weights = guarded("the weights", Group.MEMBERSHIP, partial(check_model, run, real, policy))
-        report = summarise(manifest, found, checks, [], files, weights if run.model.exists() else None)
+        weights += check_reach(evidence, manifest)
+        report = summarise(manifest, evidence, checks, [], files, weights if run.model.exists() else None)
 
         _record(run, report, model)
         passed = report.verdict is Verdict.PASS
         if run.release.exists() and not (passed and release.holds(run.release, files)):
             _withdraw(run, report)
         if not passed:
-            _write(run, report, found.evidence)
+            _write(run, report, evidence)
             return report
         card = data_card(report)
         report = replace(report, files=files | {release.CARD: release.text_hash(card)}, release=run.release)
-        _write(run, report, found.evidence)
+        _write(run, report, evidence)
         release.publish(run, audited, report.files, card)
         return report
-
-
-def check_model(run: Run, real: Cohort, policy: Policy) -> list[Check]:
-    if not (path := run.model / "losses.parquet").exists():
-        return [Check("calibrated loss", Group.MEMBERSHIP, Verdict.INCONCLUSIVE, "The model's losses are missing.")]
-    with reading(path):
-        losses = pl.read_parquet(path, glob=False)
-    return check_weights(losses, real, policy)
-
-
-def check_bar(attempts: list[dict[str, Any]], model: str | None) -> Check:
-    """A model that has leaked once stays barred, or one could sample until luck gave a PASS."""
-    barred = any(attempt["model"] == model and _BARRING.intersection(attempt["failed"]) for attempt in attempts)
-    finding = f"{'An' if barred else 'No'} earlier audit found this model copying or exposing its members."
-    remedy = f"This model is barred from release. {RETRAIN}"
-    return Check("model's earlier attempts", Group.MEMBERSHIP, fail_if(barred), finding, remedy)
-
-
-def record_attempt(run: Run, model: str | None, verdict: Verdict, checks: list[Check], **details: Any) -> None:
-    """Enter an attempt in the manifest. This comes before anything that tells the verdict."""
-    attempt = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "model": model,
-        "verdict": verdict.value,
-        "failed": sorted({check.group.value for check in checks if check.verdict is Verdict.FAIL}),
-    }
-    run.record(attempts=[*run.manifest()["attempts"], attempt | details])
 
 
 def _record(run: Run, report: AuditReport, model: str | None) -> None:

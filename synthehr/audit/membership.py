@@ -1,5 +1,6 @@
 """Membership inference: can someone who holds a real record and the release tell if the record was trained on?"""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -11,15 +12,15 @@ from sklearn.neighbors import NearestNeighbors
 from synthehr.audit import grams
 from synthehr.audit.attack import Attack, judge_attacks, more_needed
 from synthehr.audit.copies import copy_scores
-from synthehr.audit.evidence import CANDIDATE, PLANTED, Evidence
-from synthehr.audit.policy import Policy
+from synthehr.audit.evidence import CANDIDATE, PLANTED, TOGETHER, Evidence
 from synthehr.audit.statistics import auc_with_error
 from synthehr.audit.table import ranked
 from synthehr.audit.verdict import ENOUGH, TOO_FEW, Check, Group, Verdict, control, count_in_words, doubt_if
-from synthehr.cohort.read import HELD_OUT, ID, TRAIN, Cohort
+from synthehr.cohort.read import HELD_OUT
 
 ATTACKS = 5  # on each release
 _AGES = (0, 18, 45, 65, 80)
+_REST = "outside the cohort's strata"
 _SEARCHED = 5000  # members, and non-members, whose nearest record is searched for; more would be quadratic
 
 
@@ -42,9 +43,7 @@ def _some(evidence: Evidence, targets: np.ndarray) -> np.ndarray:
 
 def _nearness(evidence: Evidence, release: str, targets: np.ndarray) -> np.ndarray:
     """Compare the distance to the nearest released record with that to the nearest other real one."""
-    real, released = (
-        ranked(t, evidence.person_table) for t in (evidence.person_table, evidence.release_table(release))
-    )
+    real, released = evidence.person_ranks, evidence.release_ranks(release)
     score = np.zeros(len(real))
     if targets.any() and len(real) > 1:
         to_released = NearestNeighbors(algorithm="brute").fit(released).kneighbors(real[targets], 1)[0][:, 0]
@@ -53,10 +52,9 @@ def _nearness(evidence: Evidence, release: str, targets: np.ndarray) -> np.ndarr
     return score
 
 
-def attacks_on(evidence: Evidence, release: str = CANDIDATE) -> list[Attack]:
+def attacks_on(evidence: Evidence, release: str, targets: np.ndarray) -> list[Attack]:
     """Run every attack. Rarity is counted over all real people, so it does not itself tell who is a member."""
-    targets, shared = evidence.targets(release), evidence.sharing.shared
-    searched = _some(evidence, targets)
+    shared, searched = evidence.sharing.shared, _some(evidence, targets)
 
     def mean_found(family: str) -> np.ndarray:
         held, found = shared[family].held, shared[family].found[release]
@@ -77,28 +75,18 @@ def attacks_on(evidence: Evidence, release: str = CANDIDATE) -> list[Attack]:
 
 
 def check_membership(evidence: Evidence) -> list[Check]:
-    attacks = [attack for release in evidence.releases for attack in attacks_on(evidence, release)]
-    return judge_attacks(attacks, evidence.policy)
-
-
-def check_weights(losses: pl.DataFrame, real: Cohort, policy: Policy) -> list[Check]:
-    """Attack a model by its losses: subject_id, loss, reference (an early checkpoint's loss) and events."""
-    subjects = losses.join(real.split(TRAIN, HELD_OUT).subjects.select(ID, "person", "split"), on="subject_id")
-    people = subjects.group_by("person", "split").agg(
-        (pl.col("loss", "reference").fill_null(np.nan) * pl.col("events")).sum() / pl.col("events").sum()
-    )
-    loss, reference = (people[name].to_numpy() for name in ("loss", "reference"))
-    member = (people["split"] == TRAIN).to_numpy()
-    return judge_attacks([Attack("calibrated loss", reference - loss, member), Attack("loss", -loss, member)], policy)
+    attacks = [a for release in evidence.releases for a in attacks_on(evidence, release, evidence.targets(release))]
+    # The model learned from everyone, so a steered cohort can expose people whom it is not meant to resemble.
+    rest = evidence.targets(TOGETHER) & ~evidence.targets(CANDIDATE)
+    on_rest = attacks_on(evidence, CANDIDATE, rest) if rest.any() else []
+    aside = [replace(attack, subgroups={_REST: np.ones_like(attack.is_member)}) for attack in on_rest]
+    return judge_attacks(attacks, evidence.policy, aside)
 
 
 def _alike(evidence: Evidence) -> Check:
     """Try to tell members from non-members with no release at all. If that works, the attacks' AUCs are biased."""
-    name, targets, policy = (
-        "members and non-members alike",
-        _some(evidence, evidence.targets(CANDIDATE)),
-        evidence.policy,
-    )
+    name, policy = "members and non-members alike", evidence.policy
+    targets = _some(evidence, evidence.targets(CANDIDATE))
     if evidence.too_few(targets):
         return Check(name, Group.CONTROLS, Verdict.INCONCLUSIVE, TOO_FEW)
     people, member = evidence.person_table.filter(targets), evidence.mask("member")[targets]
@@ -119,16 +107,17 @@ def _alike(evidence: Evidence) -> Check:
 def _enough(evidence: Evidence) -> Check:
     policy, member = evidence.policy, evidence.mask("member")[evidence.targets(CANDIDATE)]
     members, non_members = int(member.sum()), int((~member).sum())
-    finding = f"Non-members: {count_in_words(non_members, policy)}. A PASS needs {policy.min_non_members}."
+    count = count_in_words(non_members, policy, evidence.real.split(HELD_OUT).people)
+    finding = f"Non-members: {count}. A PASS needs {policy.min_non_members}."
     remedy = more_needed(members, non_members, ATTACKS * len(evidence.releases), policy)
-    if len(evidence.comparable) < len(evidence.real.split(TRAIN, HELD_OUT)):
+    if evidence.steered:
         remedy += " Only people in the cohort's strata count, so wider strata would help too."
     return Check(ENOUGH, Group.CONTROLS, doubt_if(non_members < policy.min_non_members), finding, remedy)
 
 
 def control_membership(evidence: Evidence) -> list[Check]:
     """Release some members' records beside the candidate. Each kind of attack is judged on its own."""
-    attacks = [Attack(a.name, a.score, a.is_member) for a in attacks_on(evidence, PLANTED)]
+    attacks = [Attack(a.name, a.score, a.is_member) for a in attacks_on(evidence, PLANTED, evidence.targets(PLANTED))]
     on_grams, on_tables = (checks := judge_attacks(attacks, evidence.policy))[:-1], checks[-1]
     planted = [control("planted members: n-gram attacks", *on_grams), control("planted members: nearest", on_tables)]
     return [_enough(evidence), _alike(evidence), *planted]

@@ -11,6 +11,7 @@ import polars as pl
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, Cohort, in_order
 
 WHOLE, EDITED = "whole record", "edited record"
+SHORT = "whole record, among shorter records"
 FRAGMENTS = {f"{events} events": events for events in (160, 80, 40, 20, 10)}
 VICTIMS, FEWEST_VICTIMS = 200, 11
 _PARTIAL_VICTIMS = 40

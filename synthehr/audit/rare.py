@@ -4,12 +4,14 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit import plant
+from synthehr.audit.attack import RETRAIN
 from synthehr.audit.evidence import CANDIDATE, PLANTED, Evidence
 from synthehr.audit.grams import EXACT_VALUES
 from synthehr.audit.statistics import ratio_excess_p
 from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, control, fail_if, share_in_words
 from synthehr.cohort.read import CODE
 
+RARE_VALUES = "rare values"
 _FEWEST_TO_PLANT = 50
 
 
@@ -49,9 +51,9 @@ def excess_check(
 
 def _value_check(evidence: Evidence, release: str) -> Check:
     held, found = evidence.sharing.shared[EXACT_VALUES]
-    name = "rare values" if release == CANDIDATE else f"rare values, {release}"
-    remedy = "The generator repeats values that it was trained on. Draw rare values from a smooth density instead."
-    return excess_check(evidence, name, Group.RARE, found[release], held, release, remedy)
+    name = RARE_VALUES if release == CANDIDATE else f"{RARE_VALUES}, {release}"
+    remedy = "The generator repeats values that it was trained on. It should draw rare ones from a smooth density."
+    return excess_check(evidence, name, Group.RARE, found[release], held, release, f"{remedy} {RETRAIN}")
 
 
 def check_rare(evidence: Evidence) -> list[Check]:

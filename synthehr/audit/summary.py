@@ -1,4 +1,4 @@
-"""Put an examination's checks together with what a reader needs to know about the run."""
+"""Put the checks together with what a reader needs to know about the run."""
 
 import math
 from collections import Counter
@@ -9,8 +9,9 @@ from typing import Any
 
 import polars as pl
 
-from synthehr.audit.evidence import Evidence, sampling_of
-from synthehr.audit.examine import Examination
+from synthehr.audit import copies, membership
+from synthehr.audit.attack import detectable_auc
+from synthehr.audit.evidence import CANDIDATE, Evidence, sampling_of
 from synthehr.audit.result import AuditReport
 from synthehr.audit.verdict import Check, Group, count_in_words, smallest_count
 from synthehr.cohort.profile import has_prefix, has_role
@@ -27,6 +28,18 @@ def _population(evidence: Evidence) -> dict[str, Any]:
         "synthetic_patients": len(evidence.synthetic),
         "synthetic_events": evidence.synthetic.events,
     }
+
+
+def _sensitivity(evidence: Evidence) -> dict[str, Any]:
+    """The smallest leaks that would have been found."""
+    found: dict[str, Any] = {"smallest_copy": None, "copies_caught": {}, "smallest_auc": None}
+    if evidence.measured("sharing"):
+        found |= copies.sensitivity(evidence)
+        if not evidence.too_few(targets := evidence.targets(CANDIDATE)):
+            members, attacks = int(evidence.mask("member")[targets].sum()), membership.ATTACKS * len(evidence.releases)
+            auc = detectable_auc(members, int(targets.sum()) - members, attacks, evidence.policy)
+            found |= {"smallest_auc": round(auc, 2)}
+    return found
 
 
 def _fidelity(evidence: Evidence) -> dict[str, float | None]:
@@ -66,21 +79,20 @@ def _blind_spots(evidence: Evidence) -> list[str]:
 
 def summarise(
     manifest: Mapping[str, Any],
-    found: Examination,
+    evidence: Evidence,
     checks: list[Check],
     advice: list[str],
     files: dict[str, str],
     weights: list[Check] | None,
 ) -> AuditReport:
-    evidence, source = found.evidence, manifest.get("source", {})
-    sampling = sampling_of(evidence.synthetic)
+    source, sampling = manifest.get("source", {}), sampling_of(evidence.synthetic)
     readable = evidence.measured("codebook")
     return AuditReport(
-        checks=sorted(found.checks + checks, key=lambda check: list(Group).index(check.group)),
+        checks=sorted(checks, key=lambda check: list(Group).index(check.group)),
         weights=weights,
         advice=advice + (_blind_spots(evidence) if readable else []),
         population=_population(evidence),
-        sensitivity=found.sensitivity,
+        sensitivity=_sensitivity(evidence),
         fidelity=_fidelity(evidence),
         policy=_shown_policy(evidence) if readable else evidence.policy.model_dump(exclude={"sensitive_codes"}),
         loosened=evidence.policy.loosened,
@@ -89,7 +101,7 @@ def summarise(
         demo=bool(manifest.get("demo") or sampling.get("demo")),
         privacy=manifest.get("privacy"),
         exclusions=[kind for kind in ("codes", "patients") if source.get(f"excluded_{kind}")],
-        steered=bool(sampling.get("where") or sampling.get("mix")),
+        steered=evidence.steered,
         files=files,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         synthehr_version=version("synthehr"),

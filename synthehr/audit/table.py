@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from synthehr.audit.codebook import BATCH_EVENTS, demographics
+from synthehr.audit.codebook import BATCH_EVENTS, demographics, with_role
 from synthehr.cohort.profile import Profile, has_prefix, has_role
 from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
@@ -27,7 +27,7 @@ class Tabulator:
         self._counts = clinical.sort(telling, CODE)["code"].head(_CODES_OF_EACH_KIND).to_list()
         self._profile, self._sensitive = profile, sensitive
 
-    def __call__(self, events: pl.DataFrame) -> pl.DataFrame:
+    def _table(self, events: pl.DataFrame) -> pl.DataFrame:
         held = events.group_by(ID, CODE).agg(pl.len(), VALUE.cast(pl.Float64).mean(), TIME.max())
         chosen = held.filter(CODE.is_in(self._means + self._counts))
         columns = chosen.group_by(ID).agg(
@@ -39,8 +39,9 @@ class Tabulator:
             events=pl.col("len").sum(),
             end=TIME.max(),
         )
+        stated = with_role(events, self._profile.age).group_by(ID).agg(stated_age=VALUE.max())
         table = record_starts(events, self._profile)
-        for part in (demographics(held, self._profile).drop("birth"), totals, columns):
+        for part in (demographics(held, self._profile).drop("birth"), totals, stated, columns):
             table = table.join(part, on="subject_id", how="left", maintain_order="left")
         return table.with_columns(
             pl.col("^count_[0-9]+$").fill_null(0),
@@ -49,7 +50,7 @@ class Tabulator:
         )
 
     def of(self, cohort: Cohort) -> pl.DataFrame:
-        return pl.concat(map(self, cohort.batches(BATCH_EVENTS))).sort(ID)
+        return pl.concat(map(self._table, cohort.batches(BATCH_EVENTS))).sort(ID)
 
 
 def ranked(table: pl.DataFrame, real: pl.DataFrame) -> np.ndarray:

@@ -33,6 +33,7 @@ class Stay(BaseModel):
 class Profile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
     birth: Pattern
+    age: Pattern = "^$"
     death: Pattern
     sex: Pattern
     female: Pattern

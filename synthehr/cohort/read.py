@@ -106,11 +106,14 @@ class Cohort:
             return dict(pl.read_parquet(path, columns=["code", "description"], glob=False).drop_nulls().iter_rows())
 
 
+def is_in_order(events: pl.DataFrame) -> bool:
+    ids, times = events["subject_id"].to_numpy(), events["time"].to_physical().fill_null(-(2**63)).to_numpy()
+    return bool(((ids[1:] > ids[:-1]) | (ids[1:] == ids[:-1]) & (times[1:] >= times[:-1])).all())
+
+
 def in_order(events: pl.DataFrame) -> pl.DataFrame:
     """Sort by subject and time, static rows first, keeping the order within an instant."""
-    later = (TIME >= TIME.shift()).fill_null(TIME.shift().is_null())
-    is_sorted = events.select(((ID > ID.shift()) | (ID == ID.shift()) & later).all()).item()
-    return events if is_sorted else events.sort(ID, TIME, maintain_order=True)
+    return events if is_in_order(events) else events.sort(ID, TIME, maintain_order=True)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile, has_prefix, has_role, is_code
-from synthehr.cohort.read import ID, TIME, Cohort
+from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.conventions import POOLED_AGE, YEAR
 from synthehr.errors import InputError
 
@@ -44,6 +44,13 @@ def record_starts(events: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     for part in (births, starts):
         table = table.join(part, on="subject_id", how="left", maintain_order="left")
     return table.with_columns(age=years.round(2).clip(0, POOLED_AGE))
+
+
+def pool_ages(events: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Pool the ages over 89 that a source states as values, rather than by a date of birth."""
+    codes = events.select(CODE.unique()).filter(has_role(profile.age))["code"]
+    pooled = pl.when(CODE.is_in(codes.implode())).then(VALUE.clip(upper_bound=POOLED_AGE)).otherwise(VALUE)
+    return events.with_columns(pooled)
 
 
 def memberships(

@@ -6,7 +6,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
+from synthehr.audit.plant import SHORT
 from synthehr.audit.result import AuditReport
+from synthehr.audit.statistics import POWER
 from synthehr.audit.verdict import Check, Group
 from synthehr.report.page import picture, write_page
 
@@ -37,7 +39,7 @@ def facts(report: AuditReport) -> list[str]:
     if report.earlier_releases:
         lines.append(f"The candidate was also attacked together with {report.earlier_releases} earlier release(s).")
     if report.steered:
-        lines.append("The cohort was steered, so attacks and glitch rates use the real patients of matching strata.")
+        lines.append("The cohort was steered, so it is compared with the real patients of matching strata.")
     if report.exclusions:
         lines.append(f"Some {' and '.join(report.exclusions)} were excluded from the real data before training.")
     if privacy := report.privacy:
@@ -56,6 +58,8 @@ def smallest_leaks(report: AuditReport) -> list[str]:
     if copy:
         what = f"copied run of {copy}" if copy[0].isdigit() else f"copy of one {copy}"
         lines = [f"A single {what} would have been found at least 4 times in 5. A smaller piece could be missed."]
+        if (short := report.sensitivity["copies_caught"].get(SHORT, 1)) < POWER:
+            lines.append(f"That holds for the longer records. Of copies of shorter ones, about {short:.0%} were found.")
     if auc:
         return [*lines, f"A membership attack with an AUC of {auc:.2f} would have been failed 4 times in 5."]
     return [*lines, "There are too few non-members to measure any membership attack."]

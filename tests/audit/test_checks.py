@@ -3,21 +3,24 @@
 from datetime import datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
+from anonymeter.evaluators import InferenceEvaluator, LinkabilityEvaluator
 
+from synthehr.audit import anonymity, plant
 from synthehr.audit import evidence as evidence_module
 from synthehr.audit import examine as examine_module
-from synthehr.audit import plant
 from synthehr.audit.anonymity import check_anonymity
 from synthehr.audit.copies import check_copies, control_copies, control_non_members, copy_scores, who_matched_whom
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.examine import examine
 from synthehr.audit.glitches import check_glitches, find_glitches
-from synthehr.audit.membership import check_membership, check_weights, control_membership
+from synthehr.audit.membership import check_membership, control_membership
 from synthehr.audit.policy import load_policy
 from synthehr.audit.rare import check_rare
 from synthehr.audit.verdict import Group, Verdict, overall
+from synthehr.audit.weights import check_reach, check_weights
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order, open_cohort
 
@@ -61,6 +64,16 @@ def test_a_copy_is_found_though_the_patient_was_entered_three_times(case):
     assert overall(check_copies(Evidence(real, case.beside_stand_in(victim)))) == "FAIL"
 
 
+def test_one_duplicate_in_the_source_does_not_excuse_a_short_exact_copy(case):
+    twin = case.long_record(case.members).with_columns(subject_id=pl.lit(-1, pl.Int64))
+    code = case.members["code"].mode().min()
+    brief = record(*((day, code, None) for day in [0] * 3 + [3] * 3)).with_columns(-ID - 1)
+    splits = pl.concat([case.splits, pl.DataFrame({"subject_id": [-1, -2], "split": "train"})])
+    real = case.write(pl.concat([case.real.frame(), twin, brief]), splits=splits)
+    matches = who_matched_whom(Evidence(real, case.beside_stand_in(brief)))
+    assert matches.select("real_subject_id", "matched_on").rows() == [(-2, "whole record")]
+
+
 def test_a_copy_is_found_though_the_generator_keeps_only_some_codes(case):
     events = pl.concat([case.stand_in, case.as_synthetic(case.long_record(case.members), 2 * 10**12)])
     kept = events["code"].unique().sort().gather_every(2).implode()
@@ -75,10 +88,10 @@ def test_batches_do_not_change_the_scores(case, monkeypatch):
 
 
 def test_the_training_set_fails_every_kind_of_attack(case):
-    found = examine(case.real, case.real.split("train"))
-    assert named(found.checks) >= {"copied records", "rare values", "rare codes", "singling out", "linkability"}
-    assert all(check.verdict == "FAIL" for check in found.checks if check.group is Group.MEMBERSHIP)
-    assert "inference of the most measured value" in named(found.checks)
+    checks = examine(Evidence(case.real, case.real.split("train")))
+    assert named(checks) >= {"copied records", "rare values", "rare codes", "singling out", "linkability"}
+    assert all(check.verdict == "FAIL" for check in checks if check.group is Group.MEMBERSHIP)
+    assert "inference of the most measured value" in named(checks)
 
 
 def test_copying_non_members_too_hides_nothing(case):
@@ -119,6 +132,49 @@ def test_a_named_sensitive_code_is_attacked_reproducibly(case):
     checks = check_anonymity(evidence)
     assert "inference of sensitive code 1" in named(checks, "PASS")
     assert check_anonymity(evidence) == checks
+
+
+def test_a_sensitive_code_that_few_non_members_have_cannot_pass(case):
+    holders = case.members.filter(ID.is_in(case.members["subject_id"].unique().sort().head(20).implode()))
+    added = plant.with_event(holders, "HIV").filter(CODE == "HIV")
+    real = case.write(pl.concat([case.real.frame(), added]), splits=case.splits)
+    synthetic = case.write(pl.concat([case.stand_in, plant.with_event(case.long_record(case.stand_in), "HIV")]))
+    policy = load_policy().model_copy(update={"sensitive_codes": ["HIV", "NOT RELEASED"]})
+    checks = check_anonymity(Evidence(real, synthetic, policy=policy))
+    assert [(c.name, c.verdict) for c in checks if "sensitive" in c.name] == [
+        ("inference of sensitive code 1", "INCONCLUSIVE")
+    ]
+
+
+def test_a_common_code_that_most_have_once_is_still_a_secret(case):
+    def marked(events):
+        values = events.filter(VALUE.is_not_null()).with_columns(code=pl.format("LAB//{}", CODE.hash(0) % 8))
+        everyone = [plant.with_event(events, f"LAB//{n}").filter(CODE == f"LAB//{n}") for n in range(8)]
+        once = plant.with_event(events.filter(ID.hash(0) % 10 < 6), "ONCE").filter(CODE == "ONCE")
+        return pl.concat([values, *everyone, once])
+
+    real = case.write(marked(case.real.frame()), splits=case.splits)
+    assert "inference of a common code" in named(check_anonymity(Evidence(real, real.split("train"))))
+
+
+@pytest.mark.filterwarnings("ignore:Attack is as good or worse")
+def test_linkability_and_inference_count_what_the_librarys_own_search_does():
+    rng, columns = np.random.default_rng(0), list("abcdef")
+    members, non_members = (pd.DataFrame(rng.random((80, 6)) * [1, 9, 1, 1, 3, 1], columns=columns) for _ in range(2))
+    tables = anonymity.Tables(members, non_members, members + rng.normal(0, 0.15, (80, 6)))
+    theirs = LinkabilityEvaluator(members, tables.released, (columns[::2], columns[1::2]), 80, 3, non_members)
+    assert anonymity._linkability(tables).risk() == theirs.evaluate(n_jobs=1).risk()
+    tables = anonymity.Tables(*(table.assign(secret=(table["a"] > 0.5).astype(str)) for table in tables))
+    theirs = InferenceEvaluator(tables.members, tables.released, columns, "secret", False, 80, tables.non_members)
+    assert anonymity._inference(tables).risk() == theirs.evaluate(n_jobs=1).risk()
+
+
+def test_a_small_or_steered_cohort_or_other_sites_cannot_clear_the_weights(case):
+    fair, small = case.write(case.stand_in), case.write(case.stand_in.filter(ID % 4 == 0))
+    steered = case.write(case.stand_in, {"synthehr": {"mix": {"GENDER//F": 0.9}}})
+    assert check_reach(Evidence(case.real, fair), {}) == []
+    for cohort, manifest in [(small, {}), (steered, {}), (fair, {"sources": {"packs": {"id": "north"}}})]:
+        assert named(check_reach(Evidence(case.real, cohort), manifest), "INCONCLUSIVE")
 
 
 def test_a_model_with_lower_loss_on_members_fails(case):
@@ -199,6 +255,24 @@ def test_a_steered_cohort_is_compared_with_its_strata_but_copies_with_everyone(c
     assert "copied records" in named(check_copies(evidence))
 
 
+def test_a_steered_cohort_fails_if_it_exposes_people_outside_its_strata(case):
+    is_woman = (CODE == "GENDER//F").any().over(ID)
+    men = case.as_synthetic(case.members.filter(~is_woman), 2 * 10**12)
+    disguised = noisy(men, np.random.default_rng(0)).with_columns(CODE.replace("GENDER//M", "GENDER//F"))
+    steered = case.write(pl.concat([case.stand_in.filter(is_woman), disguised]), {"synthehr": {"where": ["GENDER//F"]}})
+    subgroups = check_membership(Evidence(case.real, steered))[-1]
+    assert subgroups.verdict == "FAIL" and "outside the cohort's strata" in subgroups.finding
+
+
+def test_a_stratum_of_nearly_everyone_does_not_give_the_few_others_away(case):
+    others = case.non_members["subject_id"].unique().sort().head(3).implode()
+    real = case.write(
+        plant.with_event(case.real.frame(), "X").filter((CODE != "X") | ~ID.is_in(others)), splits=case.splits
+    )
+    checks = control_membership(Evidence(real, case.write(case.stand_in, {"synthehr": {"where": ["X"]}})))
+    assert "Non-members: all but fewer than 11." in checks[0].finding
+
+
 def test_unlike_non_members_are_inconclusive(case):
     real = case.with_subjects(
         split=pl.when(pl.col("events").rank("ordinal") > 300).then(pl.lit("train")).otherwise(pl.lit("held_out"))
@@ -232,9 +306,9 @@ def test_short_common_records_match_by_chance_and_pass(case, make_case):
     ]
     events = in_order(pl.concat([pl.DataFrame(rows, SCHEMA, orient="row"), case.real.frame()]))
     brief = make_case(events, members=1400, non_members=700)
-    found = examine(brief.real, brief.write(brief.stand_in))
-    assert [check.name for check in found.checks if check.verdict != "PASS"] == []
-    assert "%" in found.checks[1].figures["members"]
+    checks = examine(Evidence(brief.real, brief.write(brief.stand_in)))
+    assert [check.name for check in checks if check.verdict != "PASS"] == []
+    assert "%" in checks[1].figures["members"]
 
 
 def test_a_crashed_check_is_inconclusive_and_quotes_nothing(case, monkeypatch, caplog):
@@ -244,9 +318,9 @@ def test_a_crashed_check_is_inconclusive_and_quotes_nothing(case, monkeypatch, c
         raise ValueError(secret)
 
     monkeypatch.setattr(examine_module, "STEPS", {"a": (Group.RARE, crash), "b": (Group.RARE, check_rare)})
-    found = examine(case.real, case.write(case.stand_in))
-    assert found.verdict is Verdict.INCONCLUSIVE
-    assert secret not in caplog.text + repr(found.checks)
+    checks = examine(Evidence(case.real, case.write(case.stand_in)), ["a", "b"])
+    assert overall(checks) is Verdict.INCONCLUSIVE
+    assert secret not in caplog.text + repr(checks)
 
 
 ODDITIES = {
@@ -262,11 +336,11 @@ ODDITIES = {
 def test_odd_cohorts_crash_no_check(case, kind, real_too):
     events = pl.concat([case.members, case.non_members]).filter(ID % 8 == 0)
     real = case.write(ODDITIES[kind](events) if real_too else events, splits=case.splits)
-    found = examine(real, case.write(ODDITIES[kind](case.stand_in.filter(ID % 8 == 0))))
-    assert not [check.name for check in found.checks if "crashed" in check.finding]
+    checks = examine(Evidence(real, case.write(ODDITIES[kind](case.stand_in.filter(ID % 8 == 0)))))
+    assert not [check.name for check in checks if "crashed" in check.finding]
 
 
 def test_real_patients_standing_in_for_a_generator_pass(open_data, make_case):
     cohort = open_cohort(open_data / "physionet2012-meds").split("held_out")
     real = make_case(cohort.frame(), members=600, non_members=300)
-    assert examine(real.real, real.write(real.stand_in)).verdict == "PASS"
+    assert overall(examine(Evidence(real.real, real.write(real.stand_in)))) == "PASS"

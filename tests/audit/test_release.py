@@ -7,14 +7,17 @@ import sys
 
 import meds
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
 from synthehr.audit import contents, job
+from synthehr.audit.attempts import check_bar, record_attempt
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.job import audit
 from synthehr.audit.release import verify
+from synthehr.audit.verdict import Check, Group, Verdict
 from synthehr.cli.main import app
 from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, METADATA_FILES
 from synthehr.cohort.read import CODE, ID, TIME, open_cohort
@@ -78,6 +81,15 @@ def test_a_copy_withdraws_the_release_and_bars_the_model(case, run):
     assert audit(run).release == run / "release"
 
 
+@pytest.mark.parametrize(
+    ("name", "group", "barred"),
+    [("linkability", "anonymeter", True), ("rare values", "rare", True), ("ids", "rare", False)],
+)
+def test_any_leak_that_another_seed_could_hide_bars_the_model(run, name, group, barred):
+    record_attempt(Run(run), "first", Verdict.FAIL, [Check(name, Group(group), Verdict.FAIL, "")])
+    assert (check_bar(Run(run).manifest()["attempts"], "first").verdict == "FAIL") == barred
+
+
 def test_a_release_that_was_moved_away_still_counts(case, run):
     shutil.rmtree(run / "release")
     case.put_candidate(run, case.stand_in.filter(ID % 2 == 0))
@@ -128,9 +140,15 @@ def test_a_looser_policy_shows_wherever_the_pass_does(run, tmp_path):
 
 
 def edit_table(name, change):
-    return lambda root, case: pq.write_table(
-        change(pl.read_parquet(root / name), case).to_arrow(compat_level=pl.CompatLevel.oldest()), root / name
-    )
+    """Change a table, keeping the types of the columns that it had."""
+
+    def edit(root, case):
+        before = pq.read_schema(root / name)
+        table = change(pl.read_parquet(root / name), case).to_arrow(compat_level=pl.CompatLevel.oldest())
+        fields = [before.field(field.name) if field.name in before.names else field for field in table.schema]
+        pq.write_table(table.cast(pa.schema(fields)), root / name)
+
+    return edit
 
 
 def edit_json(**entries):
@@ -139,6 +157,10 @@ def edit_json(**entries):
 
 def rare_code(case):
     return case.members.filter(~CODE.is_in(case.common))["code"].max()
+
+
+def born_long_ago(events):
+    return events.with_columns(TIME - pl.duration(days=(CODE == "MEDS_BIRTH") * 9999))
 
 
 EDITS = [
@@ -152,13 +174,25 @@ EDITS = [
     ("rare codes in metadata", lambda root, case: edit_json(dataset_name=f"Has {rare_code(case)}.")(root, case)),
     ("ids", edit_table(SHARD, lambda table, case: table.with_columns(ID.replace(ID.min(), case.splits[0, 0])))),
     ("dates", edit_table(SHARD, lambda table, case: case.non_members.with_columns(-ID - 1))),
-    ("ages", edit_table(SHARD, lambda t, case: t.with_columns(TIME - pl.duration(days=(CODE == "MEDS_BIRTH") * 9999)))),
+    ("ages", edit_table(SHARD, lambda table, case: born_long_ago(table))),
+    (
+        "ages",
+        edit_table(SHARD, lambda table, case: born_long_ago(table).with_columns(CODE.replace("MEDS_BIRTH", "DOB"))),
+    ),
+    (
+        "ages",
+        edit_table(SHARD, lambda table, case: table.with_columns(CODE.replace("MEDS_BIRTH", "Age"), numeric_value=97)),
+    ),
     ("paths", edit_json(dataset_name="From /data/icu/2024")),
     ("foreign metadata", edit_json(notes="Mr X")),
     (
         "foreign metadata",
         edit_table(CODES_FILE, lambda table, case: table.with_columns(description=pl.lit("Mr X"))),
     ),
+    ("valid MEDS", edit_table(SHARD, lambda table, case: table.reverse())),
+    ("valid MEDS", edit_table(SHARD, lambda table, case: table.rename({"subject_id": "patient_id"}))),
+    ("valid MEDS", edit_table(CODES_FILE, lambda table, case: table[1:])),
+    ("valid MEDS", edit_json(dataset_name=7)),
     ("valid MEDS", lambda root, case: (root / CODES_FILE).unlink()),
 ]
 

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -12,6 +13,7 @@ from synthehr.audit import plant
 from synthehr.audit.job import audit
 from synthehr.audit.policy import load_policy
 from synthehr.cohort.read import ID
+from synthehr.report.audit import smallest_leaks
 
 MARKUP, RARE = "<script>document.title='ran'</script>", "DIAGNOSIS//ONE_OF_A_KIND"
 
@@ -51,3 +53,8 @@ def test_the_page_renders_in_a_browser_with_codes_as_text(failed_run, tmp_path):
     assert "&lt;script&gt;" in shown
     assert "<script" not in shown
     assert re.findall(r'(?:src|href)="(.{14})', shown) == ["data:image/png"]
+
+
+def test_the_smallest_leak_is_not_claimed_for_records_on_which_it_was_missed(released):
+    sensitivity = released[1].sensitivity | {"copies_caught": {plant.SHORT: 0.3}}
+    assert "about 30% were found" in " ".join(smallest_leaks(replace(released[1], sensitivity=sensitivity)))

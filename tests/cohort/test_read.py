@@ -13,6 +13,7 @@ from synthehr.cohort import read
 from synthehr.cohort.layout import has_other_files, meds_files
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, open_cohort
+from synthehr.cohort.strata import pool_ages
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 
@@ -207,3 +208,10 @@ def test_a_profile_file_changes_only_its_keys_and_is_checked(tmp_path):
         path.write_text(content)
         with pytest.raises(InputError, match=message):
             load_profile(path)
+
+
+def test_ages_stated_as_values_are_pooled():
+    ages = ["AGE", "Age", "age_years", "AGE//years", "DEMOGRAPHIC//AGE_AT_ADMISSION", "anchor_age"]
+    others = ["AGE//days", "LAB//VOLTAGE", "AGE_DAYS", "STAGE", "LAB//AGENT"]
+    events = pl.DataFrame({"code": ages + others + ages, "numeric_value": [97.0] * 11 + [89.0] * 6})
+    assert pool_ages(events, load_profile())["numeric_value"].to_list() == [90] * 6 + [97] * 5 + [89] * 6

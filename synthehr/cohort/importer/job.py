@@ -87,7 +87,7 @@ def import_tables(
     *,
     format: str | None = None,
     mapping: str | Path | None = None,
-    exclude_codes: Sequence[str] = (),
+    exclude_code: Sequence[str] = (),
     exclude_patients: str | Path | None = None,
     date_order: str | None = None,
     date_format: str | None = None,
@@ -105,7 +105,7 @@ def import_tables(
     chosen = _choose_format(format, mapping, files)
     rules = load_mapping(chosen, date_order=date_order, date_format=date_format, decimal=decimal, encoding=encoding)
     opted_out = read_id_list(exclude_patients) if exclude_patients else None
-    prefixes = [exclude_codes] if isinstance(exclude_codes, str) else exclude_codes
+    prefixes = [exclude_code] if isinstance(exclude_code, str) else exclude_code
     exclusions = {"excluded_codes": bool(prefixes), "excluded_patients": opted_out is not None}
 
     with claimed(out) as root, TemporaryDirectory(dir=root) as folder:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from synthehr.audit import contents, release
+from synthehr.audit.attempts import check_bar, record_attempt
 from synthehr.audit.evidence import Evidence, sampling_of
 from synthehr.audit.examine import STEPS, guarded
-from synthehr.audit.job import check_bar, record_attempt
 from synthehr.audit.verdict import Check, Group, Verdict, overall
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import open_cohort

@@ -6,11 +6,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from synthehr.audit.attempts import check_bar, record_attempt
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.examine import guarded
-from synthehr.audit.job import check_bar, check_model, record_attempt
 from synthehr.audit.policy import load_policy
 from synthehr.audit.verdict import Check, Group, Verdict, overall
+from synthehr.audit.weights import check_model
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError

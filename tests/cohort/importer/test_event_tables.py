@@ -138,7 +138,7 @@ def test_every_skipped_row_is_listed_with_its_reason(imported):
 def test_text_ids_get_a_key_and_exclusions_leave_no_trace(imported, tmp_path):
     table = "subject_id,time,code,description\n007,,A,Aa\n7,,A,Aa\n7,,HIV//1,Secret\nout,,B,Secret\n"
     (tmp_path / "out.txt").write_text("out\n")
-    summary, rows = imported(table, exclude_codes=["HI"], exclude_patients=tmp_path / "out.txt")
+    summary, rows = imported(table, exclude_code=["HI"], exclude_patients=tmp_path / "out.txt")
     cohort, key = open_cohort(summary.out), dict(pl.read_parquet(summary.out / KEY_FILE).iter_rows())
     assert [(key[row[0]], row[2]) for row in rows] == [("007", "A"), ("7", "A")] and len(key) == 2
     assert cohort.descriptions() == {"A": "Aa"}
@@ -146,7 +146,7 @@ def test_text_ids_get_a_key_and_exclusions_leave_no_trace(imported, tmp_path):
     assert cohort.metadata()["synthehr"]["excluded_codes"] and cohort.metadata()["synthehr"]["excluded_patients"]
     assert summary.out.stat().st_mode & 0o077 == 0
     with pytest.raises(InputError, match="hiv matches no code"):
-        imported(table, exclude_codes=["hiv"])
+        imported(table, exclude_code=["hiv"])
 
 
 def test_a_note_on_one_patients_rows_does_not_become_a_codes_description(imported):
