@@ -18,11 +18,12 @@ import numpy as np
 import polars as pl
 from scipy.stats import spearmanr, wilcoxon
 
+from synthehr.cohort.histories import WHEN, histories
 from synthehr.cohort.read import HELD_OUT, ID, SCHEMA, TIME
 from synthehr.fidelity.resample import auc
 from synthehr.predict.futures import Simulation, keys_of, simulate, start_column
 from synthehr.predict.history import Histories, encode_histories
-from synthehr.predict.labels import WHEN, histories, is_open, true_labels
+from synthehr.predict.labels import is_open, true_labels
 from synthehr.predict.query.ask import Answers, ask
 from synthehr.predict.query.model import QueryModel
 from synthehr.predict.query.pretrain import pretrain

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval, deal
+from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval, deal, on_both_sides
 from synthehr.fidelity.result import Reliance
 
 FOLDS = 3
 FEWEST_A_SIDE, MOST_A_SIDE = 30, 2000
 _LISTED, _LEAST_SHARE = 8, 0.02
+# Early stopping is off, as scikit-learn would split its rows at random and so test on people it trains on.
+TREES = {"max_leaf_nodes": 15, "max_bins": 63, "max_features": 0.3, "early_stopping": False, "random_state": 0}
 
 Scorer = Callable[[np.ndarray], np.ndarray]
 
@@ -19,10 +21,7 @@ Scorer = Callable[[np.ndarray], np.ndarray]
 def fit_boosting(features: np.ndarray, labels: np.ndarray) -> Scorer:
     """Fit gradient-boosted trees, and return the function that gives their log-odds."""
     known = ~np.isnan(features).all(0)
-    trees = HistGradientBoostingClassifier(
-        max_iter=100, max_leaf_nodes=15, max_bins=63, max_features=0.3, early_stopping=False, random_state=0
-    )
-    trees.fit(features[:, known], labels)
+    trees = HistGradientBoostingClassifier(**TREES).fit(features[:, known], labels)
     return lambda unseen: trees.decision_function(unseen[:, known])
 
 
@@ -42,7 +41,7 @@ class Contest:
         """Return the AUC among the patients that two masks choose, one mask a cohort."""
         chosen = np.concatenate([first[self.rows[~self.second]], second[self.rows[self.second]]])
         labels, people = self.second[chosen], self.people[chosen]
-        if min(len(np.unique(people[side])) for side in (labels, ~labels)) < FEWEST_A_SIDE:
+        if not on_both_sides(labels, people, FEWEST_A_SIDE):
             return None
         plain = bootstrap_interval(auc, labels, self.scores[chosen], people=people)
         # Each patient both trains and is tested, which doubles the variance that resampling the scores shows.

@@ -9,12 +9,13 @@ import numpy as np
 
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import MIN_PEOPLE, Cohort
+from synthehr.conventions import HOUR
+from synthehr.durations import duration
 from synthehr.errors import InputError
 from synthehr.fidelity import curves, frequencies
 from synthehr.fidelity.classifier import FEWEST_A_SIDE, Contest, contest, reliance
 from synthehr.fidelity.distances import each_ks
 from synthehr.fidelity.portrait import Portrait, Yardstick, fit_yardstick
-from synthehr.fidelity.records import HOUR
 from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval
 from synthehr.fidelity.result import (
     FEW,
@@ -27,7 +28,7 @@ from synthehr.fidelity.result import (
     ValueDistance,
     blurred,
 )
-from synthehr.fidelity.usefulness import auc_loss, duration, trained_scores
+from synthehr.fidelity.usefulness import auc_loss, trained_scores
 from synthehr.progress import track
 
 DEFAULT_AFTER = "24h"
@@ -53,7 +54,7 @@ class Reference:
     @cached_property
     def real_scores(self) -> np.ndarray | None:
         """The unseen patients' risks, from a model of the training patients."""
-        testable = self.unseen and self.unseen.cases.enough()
+        testable = self.unseen and self.unseen.cases.enough
         return trained_scores(self.training.cases, self.unseen.cases) if self.unseen and testable else None
 
     @property

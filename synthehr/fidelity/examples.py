@@ -8,7 +8,7 @@ import polars as pl
 from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, ID, TIME, Cohort
 from synthehr.cohort.strata import record_starts
-from synthehr.conventions import POOLED_AGE
+from synthehr.conventions import HOUR, POOLED_AGE
 from synthehr.run import Run
 from synthehr.storage import sha256
 
@@ -47,7 +47,7 @@ def _example(events: pl.DataFrame, profile: Profile) -> Example:
     stays = [pattern for stay in profile.stays.values() for pattern in (stay.start, stay.end)]
     landmark = pl.any_horizontal(map(has_role, [profile.death, *stays]))
     hours = pl.col("hours")
-    clinical = events.select(CODE, hours=(TIME - pl.lit(start, events.schema["time"])).dt.total_seconds() / 3600)
+    clinical = events.select(CODE, hours=(TIME - pl.lit(start, events.schema["time"])).dt.total_seconds() / HOUR)
     lanes = clinical.filter(hours >= 0).group_by(CODE).agg(hours)
     lanes = lanes.sort(landmark, hours.list.len(), CODE, descending=[True, True, False])
     shown = dict(lanes.head(LANES).sort(hours.list.first(), CODE).iter_rows())

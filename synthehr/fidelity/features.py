@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from synthehr.cohort.histories import WHEN, histories_in_parts
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import BATCH_EVENTS, ID, SCHEMA, TIME
-from synthehr.fidelity.records import HOUR, Codes, Draws, Records, read_records
+from synthehr.conventions import HOUR
+from synthehr.fidelity.records import Codes, Draws, Records, read_records
 
 MOST_COUNTED = 300
 RECORD = "record"
@@ -75,23 +76,11 @@ def feature_table(records: Records) -> pl.DataFrame:
 
 
 def history_features(events: pl.DataFrame, at: pl.DataFrame, codes: Codes, profile: Profile) -> pl.DataFrame:
-    """Return features for each row of `at` (subject_id, prediction_time), from events up to and including that time.
-
-    `events` holds whole, sorted patients. A subject may have many rows in `at`, and the rows keep their order.
-    """
-    when, row = pl.col("prediction_time"), pl.col("row")
-    sizes = events.group_by(ID).agg(size=pl.len().cast(pl.Int64))
-    at = at.select(ID.cast(pl.Int64), when.cast(SCHEMA["time"]), row=pl.int_range(pl.len()))
-    at = at.join(sizes, on="subject_id", how="left", maintain_order="left")
-    tables = []
-    for part in at.with_columns(part=pl.col("size").fill_null(0).cum_sum() // BATCH_EVENTS).partition_by("part") or [
-        at
-    ]:
-        history = part.select(ID, when, row).join(events, on="subject_id", maintain_order="left_right")
-        history = history.filter(TIME.is_null() | (when >= TIME)).with_columns(subject_id=row)
-        records = read_records(history.select(SCHEMA.names()), codes, profile)
-        known = feature_table(records).with_columns(row=records.patients["subject_id"], start=records.patients["start"])
-        table = part.select(row, when).join(known, on="row", how="left", maintain_order="left")
-        elapsed = ((when - pl.col("start")).dt.total_seconds() / HOUR).cast(pl.Float32)
+    """Return features for each row of `at` (subject_id, prediction_time), in order, from what was known by then."""
+    tables, elapsed = [], ((WHEN - pl.col("start")).dt.total_seconds() / HOUR).cast(pl.Float32)
+    for part, known in histories_in_parts(events, at, profile):
+        records = read_records(known, codes, profile)
+        found = records.patients.select("start", row="subject_id").hstack(feature_table(records))
+        table = part.select(WHEN, row=pl.int_range(pl.len())).join(found, on="row", how="left", maintain_order="left")
         tables.append(table.select(pl.exclude("row", "prediction_time", "start"), elapsed.alias(f"elapsed: {RECORD}")))
     return pl.concat(tables).fill_null(np.nan)

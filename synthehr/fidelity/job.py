@@ -11,11 +11,11 @@ from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.cohort.split import with_people
 from synthehr.cohort.strata import matching
+from synthehr.durations import duration
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare
 from synthehr.fidelity.examples import examples, is_released
 from synthehr.fidelity.result import FidelityReport
-from synthehr.fidelity.usefulness import duration
 from synthehr.report.fidelity import write_fidelity_page
 from synthehr.run import DEFAULT_RUN, open_run
 from synthehr.storage import write_json

@@ -10,10 +10,10 @@ from scipy import sparse
 from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, ID, MIN_PEOPLE, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
+from synthehr.conventions import HOUR
 
 SAMPLE_PATIENTS, SAMPLE_EVENTS = 20_000, 5_000_000
 MOST_MEASURED = 100
-HOUR = 3600
 
 
 def bounded(cohort: Cohort) -> Cohort:

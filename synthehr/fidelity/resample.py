@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from synthehr.cohort.read import MIN_PEOPLE
+
 REPLICATES = 200
 GROUPS = 100
 _AT_ONCE = 20  # replicates; bounds memory when there are many keys
@@ -34,24 +36,30 @@ def auc(labels: np.ndarray, scores: np.ndarray) -> float:
 
 
 def bootstrap_interval(
-    statistic: Callable[..., float],
-    *columns: np.ndarray,
-    people: np.ndarray | None = None,
-    replicates: int = REPLICATES,
-    seed: int = 0,
+    statistic: Callable[..., float], *columns: np.ndarray, people: np.ndarray | None = None
 ) -> Estimate:
     """Return `statistic(*columns)` with a percentile interval. Rows with one value in `people` are drawn together.
 
     Resamples on which the statistic is NaN are left out.
     """
-    rows, rng = np.arange(len(columns[0])), np.random.default_rng(seed)
+    rows, rng = np.arange(len(columns[0])), np.random.default_rng(0)
     distinct, person = np.unique(rows if people is None else people, return_inverse=True)
     values = []
-    for _ in range(replicates):
+    for _ in range(REPLICATES):
         times = np.bincount(rng.integers(len(distinct), size=len(distinct)), minlength=len(distinct))
         drawn = np.repeat(rows, times[person])
         values.append(statistic(*(column[drawn] for column in columns)))
     return _rounded(statistic(*columns), *np.nanquantile(values, [0.025, 0.975]))
+
+
+def auc_gap(labels: np.ndarray, first: np.ndarray, second: np.ndarray, people: np.ndarray) -> Estimate:
+    """Return the AUC of the first scores less that of the second, with a paired interval."""
+    return bootstrap_interval(lambda y, a, b: auc(y, a) - auc(y, b), labels, first, second, people=people)
+
+
+def on_both_sides(labels: np.ndarray, people: np.ndarray, least: int = MIN_PEOPLE) -> bool:
+    """Say whether enough people have a true label, and enough a false one, to publish a figure."""
+    return all(len(np.unique(people[side])) >= least for side in (labels, ~labels))
 
 
 def deal(people: np.ndarray, groups: int = GROUPS) -> np.ndarray:

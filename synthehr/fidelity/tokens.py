@@ -13,6 +13,7 @@ import polars as pl
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
+from synthehr.conventions import DAY, HOUR, MINUTE
 from synthehr.fidelity.published import COUNT, code_counts, with_share
 from synthehr.fidelity.resample import Totals, deal
 from synthehr.progress import Update
@@ -25,7 +26,7 @@ GROUP = KEY.str.split_exact(_JOIN, 1).struct[0]
 
 
 def _spoken(seconds: float) -> str:
-    size, unit = next((size, unit) for size, unit in ((86_400, "d"), (3600, "h"), (60, "min")) if seconds % size == 0)
+    size, unit = next((size, unit) for size, unit in ((DAY, "d"), (HOUR, "h"), (MINUTE, "min")) if seconds % size == 0)
     return f"{seconds // size:.0f} {unit}"
 
 

@@ -6,12 +6,13 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID, Cohort
 from synthehr.generate.trained import Trained
 from synthehr.predict.estimates import answers
 from synthehr.predict.futures import Estimator, Simulation, keys_of, simulate, start_column
 from synthehr.predict.history import Histories, read_histories
-from synthehr.predict.labels import START, WHEN
+from synthehr.predict.labels import START
 from synthehr.predict.query import ask
 from synthehr.predict.query.model import QueryModel
 from synthehr.predict.question import Question

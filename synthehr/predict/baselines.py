@@ -13,19 +13,18 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import ID, MIN_PEOPLE, Cohort
-from synthehr.fidelity.classifier import fit_boosting
+from synthehr.fidelity.classifier import TREES, fit_boosting
 from synthehr.fidelity.features import history_features
 from synthehr.fidelity.records import Codes, bounded, common_codes
 from synthehr.fidelity.resample import deal
 from synthehr.predict.cases import cases_in
-from synthehr.predict.labels import knowable
 from synthehr.predict.metrics import TOP_K
 from synthehr.predict.task import Task
 
 LINEAR, BOOSTING = "linear", "boosting"
 _MOST_CASES = 50_000
 _STRENGTHS = (0.003, 0.01, 0.03, 0.1, 0.3)  # scikit-learn's C
-_TREES = 1500  # for all classes together
+_CLASS_TREES = 1500  # for all classes together
 
 
 def _standardised(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
@@ -66,18 +65,16 @@ def _fit_and_predict(
     if task.answer == "probability":
         linear = _logistic(scaled, labels, people).predict_proba(scaled_test)[:, 1]
         return {LINEAR: pl.Series(linear), BOOSTING: pl.Series(expit(fit_boosting(train, labels)(test)))}
-    known, shape = ~np.isnan(train).all(0), {"max_leaf_nodes": 15, "max_bins": 63, "max_features": 0.3}
+    known = ~np.isnan(train).all(0)
     if task.answer == "number":
-        trees = HistGradientBoostingRegressor(loss="absolute_error", random_state=0, **shape)
+        trees = HistGradientBoostingRegressor(loss="absolute_error", **TREES)
         linear = RidgeCV(np.logspace(0, 5, 11)).fit(scaled, labels).predict(scaled_test)
         return {
             LINEAR: pl.Series(linear),
             BOOSTING: pl.Series(trees.fit(train[:, known], labels).predict(test[:, known])),
         }
-    rounds = int(np.clip(_TREES // len(np.unique(labels)), 10, 100))
-    trees = HistGradientBoostingClassifier(
-        max_iter=rounds, l2_regularization=1, early_stopping=False, random_state=0, **shape
-    )
+    rounds = int(np.clip(_CLASS_TREES // len(np.unique(labels)), 10, 100))
+    trees = HistGradientBoostingClassifier(max_iter=rounds, l2_regularization=1, **TREES)
     return {
         LINEAR: _top(_logistic(scaled, labels, people), scaled_test),
         BOOSTING: _top(trees.fit(train[:, known], labels), test[:, known]),
@@ -92,7 +89,7 @@ class Baselines:
 
     @cached_property
     def _events(self) -> pl.DataFrame:
-        return knowable(bounded(self.training).frame(), self.profile)
+        return bounded(self.training).frame()
 
     @cached_property
     def _codes(self) -> Codes:
@@ -103,7 +100,7 @@ class Baselines:
         for events in cohort.only(cases["subject_id"]).batches():
             at = numbered.filter(ID.is_in(events["subject_id"].unique().implode()))
             rows.append(at["place"].to_numpy())
-            parts.append(history_features(knowable(events, self.profile), at, self._codes, self.profile).to_numpy())
+            parts.append(history_features(events, at, self._codes, self.profile).to_numpy())
         return np.concatenate(parts)[np.argsort(np.concatenate(rows))]
 
     def predict(self, task: Task, cohort: Cohort, cases: pl.DataFrame) -> dict[str, pl.Series]:

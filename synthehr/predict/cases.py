@@ -6,11 +6,12 @@ from pathlib import Path
 
 import polars as pl
 
-from synthehr.cohort.profile import Profile, has_role
+from synthehr.cohort.histories import WHEN, history_sizes
 from synthehr.cohort.layout import files_under
+from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, HELD_OUT, ID, SCHEMA, SPLITS, TIME, TRAIN, TUNING, Cohort, reading
 from synthehr.errors import InputError
-from synthehr.predict.labels import START, WHEN, history_sizes, prediction_times, true_labels, with_starts
+from synthehr.predict.labels import START, prediction_times, true_labels, with_starts
 from synthehr.predict.task import Task
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.read import MIN_PEOPLE
-from synthehr.fidelity.resample import Estimate, bootstrap_interval
+from synthehr.fidelity.resample import Estimate, bootstrap_interval, on_both_sides
 from synthehr.fidelity.result import FEW
 from synthehr.predict.estimates import NUMBER, RISK
 from synthehr.predict.metrics import TOP_K, class_metrics, number_metrics, probability_metrics, risk_bins
@@ -63,10 +63,9 @@ class PredictionReport:
 
 
 def _enough(cases: pl.DataFrame, task: Task) -> bool:
-    sides = (
-        [cases.filter(pl.col(task.column) == side) for side in (True, False)] if task.answer == "probability" else []
-    )
-    return all(side["person"].n_unique() >= MIN_PEOPLE for side in sides or [cases])
+    if task.answer == "probability":
+        return on_both_sides(cases[task.column].to_numpy(), cases["person"].to_numpy())
+    return cases["person"].n_unique() >= MIN_PEOPLE
 
 
 def scorable(cases: pl.DataFrame, task: Task) -> pl.DataFrame | None:

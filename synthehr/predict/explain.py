@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from synthehr.cohort.histories import WHEN, histories, history_sizes
 from synthehr.cohort.profile import has_role
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE
 from synthehr.errors import InputError
@@ -19,16 +20,7 @@ from synthehr.predict.answering import answer_cases, by_futures
 from synthehr.predict.estimates import RISK, mean_and_error
 from synthehr.predict.futures import MOST_FUTURES, Simulation, keys_of, simulate, start_column
 from synthehr.predict.history import encode_histories
-from synthehr.predict.labels import (
-    START,
-    WHEN,
-    histories,
-    history_sizes,
-    is_open,
-    prediction_times,
-    true_labels,
-    with_starts,
-)
+from synthehr.predict.labels import START, is_open, prediction_times, true_labels, with_starts
 from synthehr.predict.output import check_destination
 from synthehr.predict.question import Question
 from synthehr.predict.setting import Codes, Setting, Span, TaskNames, choose_tasks, open_setting, possible_questions

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from synthehr.cohort.histories import WHEN, histories
 from synthehr.cohort.read import ID, SCHEMA, Cohort
 from synthehr.model.clock import MAX_CLOCK
 from synthehr.model.tokens import Timelines
-from synthehr.predict.labels import WHEN, histories
 from synthehr.timeline.encode import encode
 from synthehr.timeline.tokenizer import Tokenizer
 
@@ -38,7 +38,7 @@ class Histories:
 
 
 def encode_histories(known: pl.DataFrame, at: pl.DataFrame, tokenizer: Tokenizer) -> Histories:
-    """Encode `labels.histories`. A record with no event yet is read as one that is about to begin."""
+    """Encode `cohort.histories`. A record with no event yet is read as one that is about to begin."""
     blank = np.setdiff1d(np.arange(at.height), known["subject_id"].unique().to_numpy())
     if len(blank):
         placeholders = pl.DataFrame({"subject_id": blank}).with_columns(code=pl.lit(""))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
+from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID, TRAIN
 from synthehr.errors import InputError
 from synthehr.predict.answering import answer_cases, by_futures, by_query
@@ -16,7 +17,6 @@ from synthehr.predict.cases import choose_patients, find_cases, read_labels, see
 from synthehr.predict.evaluate import Evaluation, PredictionReport, evaluate, scorable
 from synthehr.predict.futures import Estimator, Simulation
 from synthehr.predict.history import read_histories
-from synthehr.predict.labels import WHEN
 from synthehr.predict.output import check_destination, write_predictions, write_private
 from synthehr.predict.query import ask
 from synthehr.predict.query.store import ensure_query_model

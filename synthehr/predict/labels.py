@@ -1,21 +1,18 @@
-"""Prediction times, histories and true answers, from a task's definition.
+"""Prediction times and true answers, from a task's definition.
 
 `events` is always one of `Cohort.batches`: whole, sorted patients.
 """
 
-from collections.abc import Iterator
-
-import numpy as np
 import polars as pl
 
+from synthehr.cohort.histories import WHEN
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import BATCH_EVENTS, CODE, ID, SCHEMA, TIME, VALUE
+from synthehr.cohort.read import CODE, ID, TIME, VALUE
 from synthehr.cohort.strata import record_starts
-from synthehr.model.tokens import spans
+from synthehr.conventions import DAY
 from synthehr.predict.task import Task, select_codes
 
-WHEN, START = pl.col("prediction_time"), pl.col("start_time")
-_DAY_MICROSECONDS = 86_400e6
+START = pl.col("start_time")
 
 
 def _among(events: pl.DataFrame, wanted: tuple[str, ...], profile: Profile) -> pl.DataFrame:
@@ -97,7 +94,7 @@ def true_labels(events: pl.DataFrame, at: pl.DataFrame, task: Task, profile: Pro
         time = pl.min_horizontal(time, pl.when(limit < pl.min_horizontal(end, last)).then(limit))
     happened = time.is_not_null()
     censored = ~happened & (last < end).fill_null(True) & pl.col("unless").is_null()
-    number = VALUE if task.measure == "value" else (outcome - START).dt.total_microseconds() / _DAY_MICROSECONDS
+    number = VALUE if task.measure == "value" else (outcome - START).dt.total_microseconds() / (DAY * 1e6)
     answer = {
         "probability": happened if task.within else pl.when(~censored).then(happened),
         "class": pl.when(happened).then(CODE),
@@ -109,37 +106,3 @@ def true_labels(events: pl.DataFrame, at: pl.DataFrame, task: Task, profile: Pro
 def labels_of(events: pl.DataFrame, task: Task, profile: Profile) -> pl.DataFrame:
     """Return every prediction time of the task with its true answer."""
     return true_labels(events, prediction_times(events, task, profile), task, profile)
-
-
-def _history_spans(events: pl.DataFrame, at: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Return the first row, and the number of rows, of each prediction time's history."""
-    rows = events.select(ID, TIME.fill_null(pl.lit(-(2**62)).cast(SCHEMA["time"]))).with_row_index("row")
-    instants = rows.unique(["subject_id", "time"], keep="last", maintain_order=True)
-    found = _nearest(at.select(ID, WHEN), instants, "time", later=False, columns=("row",))
-    first = np.searchsorted(events["subject_id"].to_numpy(), at["subject_id"].to_numpy())
-    return first, (found["row"].cast(pl.Int64).fill_null(-1).to_numpy() + 1 - first).clip(0)
-
-
-def knowable(events: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """Leave out deaths with no time: they would count as static, and so as known from the start."""
-    undated = events.filter(TIME.is_null())["code"].unique()
-    deaths = undated.filter(select_codes(["@death"], undated, profile))
-    return events.filter(TIME.is_not_null() | ~CODE.is_in(deaths.implode())) if len(deaths) else events
-
-
-def histories(events: pl.DataFrame, at: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """Return what was known at each row of `at`, as a subject whose id is the row's number. An empty one is absent."""
-    events = knowable(events, profile)
-    first, sizes = _history_spans(events, at)
-    return events[spans(first, sizes)].with_columns(subject_id=np.repeat(np.arange(at.height), sizes))
-
-
-def history_sizes(events: pl.DataFrame, at: pl.DataFrame) -> np.ndarray:
-    """Count the timed events up to each prediction time."""
-    return _history_spans(events.filter(TIME.is_not_null()), at)[1]
-
-
-def in_parts(events: pl.DataFrame, at: pl.DataFrame, most: int = BATCH_EVENTS) -> Iterator[pl.DataFrame]:
-    """Cut `at` into runs of rows whose histories hold about `most` events together."""
-    sizes = history_sizes(events, at)
-    yield from at.with_columns(part=(sizes.cumsum() - sizes) // most).partition_by("part", include_key=False)

@@ -6,10 +6,10 @@ from typing import Literal
 
 import polars as pl
 
+from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.predict.estimates import CLASS, NUMBER, RISK
-from synthehr.predict.labels import WHEN
 from synthehr.predict.task import Task
 from synthehr.run import Run
 from synthehr.storage import whole_file

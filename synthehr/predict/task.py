@@ -9,13 +9,13 @@ from typing import Annotated, Literal, Self
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationError, model_validator
 
+from synthehr.cohort.histories import dies
 from synthehr.cohort.profile import Profile, has_role, is_code
 from synthehr.configuration import explain, read_toml
+from synthehr.durations import duration
 from synthehr.errors import InputError
-from synthehr.fidelity.usefulness import duration
 
 SHIPPED = Path(__file__).parent / "tasks"
-_DIED = r"(?i)[/|](DIED|EXPIRED|DEATH|DECEASED)\b"  # as a discharge's destination
 
 
 def _signed_duration(text: object) -> timedelta:
@@ -77,9 +77,7 @@ class Task(BaseModel):
 
 def roles(profile: Profile) -> dict[str, pl.Expr]:
     stays = {f"@{name}.{side}": has_role(pattern) for name, stay in profile.stays.items() for side, pattern in stay}
-    discharged = pl.any_horizontal(has_role(stay.end) for stay in profile.stays.values())
-    death = has_role(profile.death) | discharged & has_role(_DIED)
-    return {"@death": death, "@drg": has_role(profile.drg), "@sofa": has_role(profile.sofa), **stays}
+    return {"@death": dies(profile), "@drg": has_role(profile.drg), "@sofa": has_role(profile.sofa), **stays}
 
 
 def selector(events: Sequence[str], profile: Profile) -> pl.Expr:

@@ -7,9 +7,9 @@ import numpy as np
 from synthehr.audit.verdict import overall
 from synthehr.federate.outcome.evaluate import Scores
 from synthehr.federate.outcome.result import Arm, OutcomeStudy
-from synthehr.report.fidelity_plots import panels, plain_style
-from synthehr.report.fidelity_tables import BLANK, Table, count, interval, number
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
+from synthehr.report.plots import panels, plain_style
+from synthehr.report.tables import BLANK, Table, count, interval, number
 
 RULE_NAMES = {
     "fedavg": "FedAvg",

@@ -9,10 +9,11 @@ from synthehr.fidelity.result import COUNT_STEP, FidelityReport
 from synthehr.report import fidelity_plots as plots
 from synthehr.report import fidelity_tables as tables
 from synthehr.report.page import write_page
+from synthehr.report.plots import plain_style
 
 
 def write_fidelity_page(path: Path, report: FidelityReport, examples: Sequence[Example]) -> None:
-    with plots.plain_style():
+    with plain_style():
         pictures = {
             "scatter": report.codes and plots.scatter(report.codes),
             "records": report.distributions and plots.distributions(report.distributions, report.survival, 3),

@@ -1,38 +1,16 @@
 """The pictures of the fidelity page. They are drawn from the report, so they show nothing that it does not hold."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from synthehr.fidelity.examples import Example
 from synthehr.fidelity.result import CodeShare, Histogram, Survival
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture
-
-WIDTH = 10  # inches
-
-
-@contextmanager
-def plain_style() -> Iterator[None]:
-    """Codes are the user's text: a dollar sign starts no formula, and a letter that the font lacks is no error."""
-    style: dict[Any, Any] = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9.5, "legend.frameon": False}
-    style |= {"axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
-
-
-def panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
-    rows = -(-count // columns)
-    figure = Figure((WIDTH, height * rows), layout="tight")
-    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+from synthehr.report.plots import panels
 
 
 def _clipped(text: str, length: int) -> str:
@@ -86,6 +64,12 @@ def _survival(axes: Axes, survival: Survival) -> None:
 
 def distributions(histograms: Sequence[Histogram], survival: Survival | None, columns: int) -> str:
     figure, axes = panels(len(histograms) + bool(survival), columns, 7.5 / columns)
+    # Fitting the layout to the labels would draw every panel twice, and most of a drawing's time goes to its ticks.
+    figure.set_layout_engine("none")
+    margin = 0.3 / figure.get_figheight()
+    figure.subplots_adjust(0.05, margin, 0.98, 1 - margin, wspace=0.26, hspace=0.11 * columns)
+    for panel in axes:
+        panel.locator_params(nbins=4)
     for panel, histogram in zip(axes, histograms, strict=False):
         _histogram(panel, histogram)
     if survival:

@@ -6,9 +6,9 @@ from matplotlib.figure import Figure
 
 from synthehr.predict.baselines import BOOSTING, LINEAR
 from synthehr.predict.evaluate import OURS, Evaluation, Group, PredictionReport
-from synthehr.report.fidelity_plots import plain_style
-from synthehr.report.fidelity_tables import BLANK, Table, count, interval, number
 from synthehr.report.page import REAL_COLOUR, picture, write_page
+from synthehr.report.plots import plain_style
+from synthehr.report.tables import BLANK, Table, count, interval, number
 
 _METRICS = {
     "auroc": "AUROC",

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 
 from synthehr.predict.estimates import RISK
 from synthehr.predict.stay import Course, Explanation
-from synthehr.report.fidelity_plots import panels, plain_style
-from synthehr.report.fidelity_tables import BLANK, Table
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
+from synthehr.report.plots import panels, plain_style
+from synthehr.report.tables import BLANK, Table
 from synthehr.storage import partial_of
 
 

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from synthehr.cohort.profile import is_code, load_profile
+from synthehr.durations import duration
 from synthehr.errors import InputError
 from synthehr.fidelity.features import feature_table, history_features
 from synthehr.fidelity.records import Codes, common_codes, read_records
 from synthehr.fidelity.resample import auc, bootstrap_interval
-from synthehr.fidelity.usefulness import duration, find_cases
+from synthehr.fidelity.usefulness import find_cases
 
 PROFILE = load_profile()
 CODES = Codes(common=("HR", "DRUG", "BAD"), measured=("HR",))
@@ -51,6 +52,13 @@ def test_history_features_never_see_the_future(events_of, rows, hours):
     whole, past = (events_of(kept) for kept in (rows, [row for row in rows if row[1] <= hours]))
     ours, theirs = (history_features(events, times, CODES, PROFILE).to_numpy() for events in (whole, past))
     assert np.array_equal(ours, theirs, equal_nan=True)
+
+
+def test_a_death_with_no_time_is_no_history(events_of):
+    codes, living = Codes(("MEDS_DEATH", "HR"), ()), [(1, 0, "HR", None)]
+    cohorts = events_of(living), events_of([*living, (1, None, "MEDS_DEATH", None)])
+    first, second = (history_features(events, at((1, 24)), codes, PROFILE) for events in cohorts)
+    assert first.equals(second)
 
 
 def test_codes_are_common_by_people_not_by_subjects(events_of):

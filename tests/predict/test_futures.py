@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from synthehr.cohort.histories import histories
 from synthehr.conventions import DAY
 from synthehr.generate.sampler import Prompts, sample
 from synthehr.generate.step import Rules
@@ -11,7 +12,7 @@ from synthehr.model.tokens import concatenate
 from synthehr.predict.estimates import Drawn, mean_and_error, risk_interval
 from synthehr.predict.futures import Simulation, keys_of, simulate, start_column
 from synthehr.predict.history import encode_histories
-from synthehr.predict.labels import histories, prediction_times, true_labels
+from synthehr.predict.labels import prediction_times, true_labels
 from synthehr.predict.question import Question
 from synthehr.predict.task import Task, load_task
 from synthehr.timeline.decode import decode

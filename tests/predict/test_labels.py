@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from synthehr.cohort.histories import histories, histories_in_parts
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
-from synthehr.predict.labels import histories, in_parts, labels_of, prediction_times
+from synthehr.predict.labels import labels_of, prediction_times
 from synthehr.predict.task import Task, code_task, load_task, selector
 
 PROFILE = load_profile()
@@ -89,10 +90,7 @@ def test_labels_and_histories_agree_with_a_plain_loop(events_from, hours, rows):
             size = sum(s == subject and h <= start + 1 for s, h, _ in rows)
             expected.append((subject, hours(start + 1), any(start + 1 < h <= end for h in outcomes), size))
     labels = labels_of(events, task, PROFILE)
-    sizes = [
-        histories(events, part, PROFILE).group_by("subject_id").len().sort("subject_id")["len"]
-        for part in in_parts(events, labels, 9)
-    ]
+    sizes = [known["subject_id"].unique_counts() for _, known in histories_in_parts(events, labels, PROFILE, 9)]
     found = labels.select("subject_id", "prediction_time", "boolean_value").rows()
     assert [(*row, size) for row, size in zip(found, (n for part in sizes for n in part), strict=True)] == expected
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from synthehr.cohort.histories import histories
 from synthehr.conventions import DAY, HOUR
 from synthehr.generate.rows import CAPPED, PAST_HORIZON
 from synthehr.generate.sampler import Prompts, sample
@@ -12,7 +13,7 @@ from synthehr.generate.step import Rules
 from synthehr.model.tokens import concatenate
 from synthehr.predict.futures import keys_of
 from synthehr.predict.history import encode_histories
-from synthehr.predict.labels import histories, prediction_times
+from synthehr.predict.labels import prediction_times
 from synthehr.predict.question import codes_of
 from synthehr.predict.task import load_task
 

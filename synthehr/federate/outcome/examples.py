@@ -10,12 +10,14 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from synthehr.cohort.histories import histories_in_parts
 from synthehr.cohort.read import MIN_PEOPLE, Cohort
 from synthehr.conventions import HOUR
+from synthehr.fidelity.resample import on_both_sides
 from synthehr.generate.source import without_codes
 from synthehr.model.lexicon import HIDDEN, NO_BIN, Lexicon
 from synthehr.model.tokens import Timelines, series, take
-from synthehr.predict.labels import histories, in_parts, labels_of
+from synthehr.predict.labels import labels_of
 from synthehr.predict.task import Task
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import lexicon_of
@@ -127,8 +129,7 @@ class Examples:
         return Examples(self.table, self.features @ sparse.diags_array(common.astype(np.float32)))
 
     def has_both_answers(self) -> bool:
-        """Say whether enough people have the outcome, and enough lack it, to publish a figure."""
-        return all(len(np.unique(self.people[side])) >= MIN_PEOPLE for side in (self.labels, ~self.labels))
+        return on_both_sides(self.labels, self.people)
 
 
 def examples_of(
@@ -140,8 +141,8 @@ def examples_of(
     for events in without_codes(cohort, list(exclude_code)):
         labels = labels_of(events, task, tokenizer.profile).select("subject_id", "prediction_time", "boolean_value")
         tables.append(labels.clear())
-        for at in in_parts(events, labels if unanswered else labels.drop_nulls()):
-            if (known := histories(events, at, tokenizer.profile)).height:
+        for at, known in histories_in_parts(events, labels if unanswered else labels.drop_nulls(), tokenizer.profile):
+            if known.height:
                 timelines = encode(known, tokenizer)
                 tables.append(at[timelines.records["id"]])
                 features.append(pooled(timelines, lexicon))

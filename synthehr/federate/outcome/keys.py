@@ -40,7 +40,7 @@ def site_key(site: Path) -> ec.EllipticCurvePrivateKey:
     except (FileNotFoundError, ValueError, TypeError):
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise InputError(f"{site} holds no site key; make one with `synthehr federate keygen --site {site}`.")
+        raise InputError(f"{site} holds no site key; make one with `synthehr federate keygen --site-folder {site}`.")
     return key
 
 

@@ -26,7 +26,7 @@ from synthehr.federate.outcome.result import Arm, OutcomeStudy
 from synthehr.federate.outcome.rounds import Coordinator, Progress
 from synthehr.federate.outcome.sites import deal_sites
 from synthehr.federate.outcome.sources import fresh_start, given_start, split_cohort
-from synthehr.fidelity.resample import auc, bootstrap_interval
+from synthehr.fidelity.resample import auc_gap
 from synthehr.predict.task import Task
 from synthehr.progress import track
 from synthehr.report.federated import RULE_NAMES, write_study_page
@@ -83,8 +83,7 @@ class _Study:
 
     def arm(self, name: str, model: Classifier, curve: list[float | None]) -> Arm:
         test, threshold = self.examples.split(HELD_OUT), evaluate.threshold_of(model, self.tuning)
-        columns = test.labels, self.central[0].logits(test), model.logits(test)
-        gap = bootstrap_interval(lambda y, a, b: auc(y, a) - auc(y, b), *columns, people=test.people)
+        gap = auc_gap(test.labels, self.central[0].logits(test), model.logits(test), test.people)
         scores, *by_site = (
             evaluate.scores_of(model, part.split(HELD_OUT), threshold) for part in (self.examples, *self.sites)
         )

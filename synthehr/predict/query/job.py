@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 import torch
 
+from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.predict.cases import choose_patients, find_cases, read_labels
 from synthehr.predict.estimates import RISK
 from synthehr.predict.history import Histories, read_histories
-from synthehr.predict.labels import WHEN
 from synthehr.predict.query import ask
 from synthehr.predict.query.store import ensure_query_model
 from synthehr.predict.question import Question

@@ -142,7 +142,9 @@ def test_three_site_processes_outlast_a_stranger_a_killed_site_and_a_killed_coor
         return (folder / f"{name}.log").read_text()
 
     def join(name, data):
-        return start(name, "join", "out/invitation.json", "--data", f"{data}-meds", "--site", name, "--epsilon", "8")
+        return start(
+            name, "join", "out/invitation.json", "--data", f"{data}-meds", "--site-folder", name, "--epsilon", "8"
+        )
 
     def latest_round(name):
         ledgers = list((folder / name).glob("private/*/ledger.safetensors"))
