@@ -42,6 +42,7 @@ def toy_lexicon(codes, bins):
         raises=raises,
         lowers=lowers,
         banned_by=banned_by,
+        outcome=0 * index,
         bare=index >= 0,
         valued=index >= first,
         bin_code=np.concatenate([[START], index[first:].repeat(bins)]),

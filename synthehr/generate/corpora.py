@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.read import HELD_OUT, SPLITS, TRAIN, Cohort
+from synthehr.cohort.read import HELD_OUT, SPLITS, TRAIN, TUNING, Cohort
+from synthehr.generate.fitting import Material
 from synthehr.generate.trained import TOKENIZER
-from synthehr.model.corpus import Corpus, write_corpus
+from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.model.tokens import Timelines
 from synthehr.progress import track
 from synthehr.timeline.encode import encode
@@ -43,6 +44,11 @@ def write_corpora(
             update(done := done + cohort.events)
     if synthetic is not None:
         write_corpus(work / MIXED, encoded(chain(own(real.split(TRAIN).batches()), synthetic), tokenizer), lexicon)
+
+
+def material_in(work: Path, real: Cohort) -> Material:
+    train, mixed = open_corpus(work / TRAIN), open_corpus(work / MIXED) if (work / MIXED).exists() else None
+    return Material(train, people_of(train, real), open_corpus(work / TUNING), mixed)
 
 
 def people_of(corpus: Corpus, real: Cohort) -> np.ndarray:

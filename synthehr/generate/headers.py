@@ -9,11 +9,12 @@ from synthehr.generate.sampler import Prompts, sample_all
 from synthehr.generate.step import Rules
 from synthehr.model.corpus import Corpus, corpus_of
 from synthehr.model.generator import Generator
-from synthehr.model.lexicon import AGE_BANDS, END, MAX_CONDITIONS, NO_BIN, OWED_BIT, SEX_BIT
+from synthehr.model.lexicon import AGE_BANDS, END, MAX_CONDITIONS, NO_BIN, OWED_BIT, SEX_BIT, Lexicon
 from synthehr.model.tokens import RECORD, STEP, Timelines
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
 
 POOLED = -1  # the cell that stands for all the small ones
+_AN_OUTCOME = 2**MAX_CONDITIONS * (AGE_BANDS + 1) * 4  # the cells below this hold any outcome
 
 
 def sample_headers(model: Generator, tokenizer: Tokenizer, count: int, temperature: float, seed: int) -> Timelines:
@@ -33,27 +34,29 @@ def sample_headers(model: Generator, tokenizer: Tokenizer, count: int, temperatu
     return headers
 
 
-def cells_of(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
-    """Number each timeline's cell: its sex, its decade of age at the start, and its conditions."""
+def cells_of(corpus: Corpus, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
+    """Number each timeline's cell: its sex, its decade of age at the start, its conditions and its outcome."""
     steps = np.asarray(corpus.steps)
-    state = steps["state"][steps["code"] == tokenizer.index["length", ""]]
+    state = steps["state"][steps["code"] == lexicon.first_event - 1]  # the header's last step
     decade = np.nan_to_num(corpus.records["age"] // 10, nan=AGE_BANDS).astype(np.int64)
     conditions = state >> OWED_BIT & 2**MAX_CONDITIONS - 1
-    return (conditions * (AGE_BANDS + 1) + decade) * 4 + (state >> SEX_BIT & 3)
+    outcome = Timelines(corpus.steps, corpus.records).outcomes(lexicon)
+    return outcome * _AN_OUTCOME + (conditions * (AGE_BANDS + 1) + decade) * 4 + (state >> SEX_BIT & 3)
 
 
 def cell_shares(cells: np.ndarray, person: np.ndarray) -> dict[int, float]:
-    """Return the training set's mix, with cells of too few people pooled, and the pool left out if it has too few."""
+    """Return the training set's mix. A cell of too few people loses its outcome, then is pooled, then is left out."""
     enough = pl.col("person").n_unique().over("cell") >= MIN_PEOPLE
     table = pl.DataFrame({"cell": cells, "person": person})
+    table = table.with_columns(cell=pl.when(enough).then("cell").otherwise(pl.col("cell") % _AN_OUTCOME))
     table = table.with_columns(cell=pl.when(enough).then("cell").otherwise(POOLED)).filter(enough)
     return dict(table["cell"].value_counts(normalize=True).sort("cell").iter_rows())
 
 
-def header_weights(headers: Timelines, model: Generator, tokenizer: Tokenizer, shares: dict[int, float]) -> np.ndarray:
+def header_weights(headers: Timelines, lexicon: Lexicon[np.ndarray], shares: dict[int, float]) -> np.ndarray:
     """Weight sampled headers so that they have the training set's mix."""
-    cells = cells_of(corpus_of(headers, model.lexicon), tokenizer)
-    cells, inverse, counts = np.unique(
-        np.where(np.isin(cells, list(shares)), cells, POOLED), return_inverse=True, return_counts=True
-    )
+    cells = cells_of(corpus_of(headers, lexicon), lexicon)
+    choices = [cells, cells % _AN_OUTCOME]
+    cells = np.select([np.isin(choice, list(shares)) for choice in choices], choices, POOLED)
+    cells, inverse, counts = np.unique(cells, return_inverse=True, return_counts=True)
     return (np.array([shares.get(cell, 1e-9) for cell in cells]) / counts)[inverse]

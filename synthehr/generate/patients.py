@@ -15,6 +15,7 @@ from synthehr.generate.sampler import Finished, Prompts, sample
 from synthehr.generate.settings import Request
 from synthehr.generate.step import Rules
 from synthehr.generate.trained import Trained
+from synthehr.model.generator import Generator
 from synthehr.model.tokens import Timelines
 
 FIRST_DAY, LAST_DAY = np.array([f"{MADE_UP_YEARS[0]}-01-01", f"{MADE_UP_YEARS[1]}-12-30"], "M8[D]").astype(np.int64)
@@ -71,6 +72,33 @@ def _failed(whole: Timelines, shard: Finished, unfinished_bits: int, strict: boo
     return np.asarray(failed | strays & strict)
 
 
+@dataclass(frozen=True)
+class Tried:
+    kept: Timelines
+    failed: np.ndarray  # their headers
+    capped: int  # of those kept
+
+
+def attempt(
+    model: Generator,
+    headers: Timelines,
+    groups: Iterable[np.ndarray],
+    rules: Rules,
+    rng: np.random.Generator,
+    strict: bool = True,
+    compiled: bool = False,
+    tick: Callable[[int], object] = lambda finished: None,
+) -> Iterator[Tried]:
+    """Continue each chosen header once. Unless `strict`, a timeline may stray from its header's length."""
+    tickets = _Tickets(headers, _SLACK if strict else 2 * _SLACK)
+    for shard in sample(model, tickets.issue(groups), rules, int(rng.integers(2**63)), compiled=compiled, tick=tick):
+        chosen = tickets.claim(shard.timelines.records["id"])
+        timelines = headers[chosen].followed_by(shard.timelines)
+        failed = _failed(timelines, shard, model.lexicon.end_banned_by * rules.grammar, strict and rules.grammar)
+        capped = int(np.count_nonzero((shard.status == CAPPED) & ~failed))
+        yield Tried(timelines[np.flatnonzero(~failed)], chosen[failed], capped)
+
+
 def sample_patients(
     trained: Trained,
     plan: Plan,
@@ -91,26 +119,20 @@ def sample_patients(
     total = int(counts.sum())
     stride = next(stride for stride in count(int(0.618 * total) + 1) if gcd(stride, total) == 1 or not total)
     steps = total * np.nan_to_num(plan.headers.records["length"]).mean()
-    for attempt in range(_ROUNDS):
-        strict, compiled = (
-            attempt < _STRICT_ROUNDS,
-            not attempt and model.device.type == "cuda" and steps > _COMPILE_FROM,
-        )
-        tickets, again = _Tickets(plan.headers, _SLACK if strict else 2 * _SLACK), [np.empty(0, np.int64)]
-        seed, progress = int(rng.integers(2**63)), lambda finished, before=tally.patients: tick(before + finished)
-        for shard in sample(model, tickets.issue(groups), rules, seed, compiled=compiled, tick=progress):
-            chosen = tickets.claim(shard.timelines.records["id"])
-            timelines = plan.headers[chosen].followed_by(shard.timelines)
-            failed = _failed(
-                timelines, shard, model.lexicon.end_banned_by * request.grammar, strict and request.grammar
-            )
-            again.append(chosen[failed])
-            timelines = timelines[np.flatnonzero(~failed)]
+    compiled = model.device.type == "cuda" and steps > _COMPILE_FROM
+    for number in range(_ROUNDS):
+        strict, again = number < _STRICT_ROUNDS, [np.empty(0, np.int64)]
+
+        def progress(finished: int, before: int = tally.patients) -> None:
+            tick(before + finished)
+
+        for tried in attempt(model, plan.headers, groups, rules, rng, strict, compiled and not number, progress):
+            timelines = tried.kept
+            again.append(tried.failed)
             timelines.records["id"] = first_id + (tally.patients + np.arange(len(timelines))) * stride % total
             timelines.records["origin"] = rng.integers(FIRST_DAY, LAST_DAY, len(timelines)) * DAY
             tally.patients, tally.tokens = tally.patients + len(timelines), tally.tokens + timelines.tokens
-            tally.capped += int(np.count_nonzero((shard.status == CAPPED) & ~failed))
-            tally.redrawn += int(failed.sum())
+            tally.capped, tally.redrawn = tally.capped + tried.capped, tally.redrawn + len(tried.failed)
             if len(timelines):
                 yield timelines
         if not len(left := np.concatenate(again)):

@@ -19,8 +19,8 @@ from synthehr.model.windows import Windows, read_windows
 
 PUBLISHED_SHAPE = Shape(layers=3, width=768, heads=12, context=1024, dropout=0.3)  # 2,048 tokens are ~1,024 events
 HIDDEN_SHARE = 0.15  # of the windows are read without hindsight, as prediction reads them
-MAX_EPOCHS = 12
 _STEPS_A_MINUTE = 2_000_000  # roughly, on two cores
+MAX_EPOCHS = 12
 
 
 def shape_of(size: int, dropout: float = 0.0) -> Shape:
@@ -35,11 +35,6 @@ def default_size(steps: int, minutes: float, device: torch.device) -> int:
     by_data = 3 + np.log2(max(steps, 1) / 1e6)
     by_time = 3 + np.log2(minutes * ranks() / 10) / 2 + (4 if device.type == "cuda" else 0)
     return int(np.clip(round(min(by_data, by_time)), 2, 12))
-
-
-def default_epochs(patients: int) -> float:
-    """Return fewer passes for fewer patients: each weighs more in what is learned, and so shows sooner in samples."""
-    return float(np.clip(patients / 400, 5, MAX_EPOCHS))
 
 
 def default_dropout(steps: int, minutes: float, device: torch.device) -> float:
@@ -75,9 +70,9 @@ def pretrain(
     train: Corpus,
     validate: Callable[[], Score],
     minutes: float,
+    epochs: float = MAX_EPOCHS,
     seed: int = 0,
     checkpoint: Path | None = None,
-    epochs: float = MAX_EPOCHS,
 ) -> Fitted:
     """Train on packed windows from anywhere in the corpus, for at most `minutes` and `epochs`."""
     device, total = model.device, int(train.offsets[-1])

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from synthehr.cohort.read import TRAIN, Cohort
 from synthehr.errors import InputError
 from synthehr.generate.corpora import people_of, write_corpora
 from synthehr.generate.headers import POOLED, cells_of
+from synthehr.generate.moments import Moments
 from synthehr.generate.pretrain import PUBLISHED_SHAPE, shape_of
 from synthehr.generate.private_loss import PersonLoss
 from synthehr.generate.private_pretrain import (
@@ -29,8 +31,9 @@ from synthehr.generate.private_pretrain import (
     private_shape,
     schedule,
 )
-from synthehr.generate.private_rates import Rates, hold_to_rates, private_rates
+from synthehr.generate.private_rates import Rates, private_moments, private_rates
 from synthehr.generate.settle import work_folder
+from synthehr.generate.tilting import tilt, tilting_minutes
 from synthehr.generate.trained import TOKENIZER, Trained
 from synthehr.model.corpus import open_corpus
 from synthehr.model.device import ranks
@@ -46,7 +49,7 @@ from synthehr.timeline.private_counts import Noisy
 from synthehr.timeline.private_merge import tokenizer_of
 from synthehr.timeline.private_summary import summarise
 from synthehr.timeline.private_values import SELECTIONS
-from synthehr.timeline.tokenizer import DEATH, LENGTH_BASE, Tokenizer, load_tokenizer
+from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +60,12 @@ SHARES = {
     "facts": 0.03,
     **dict.fromkeys(SELECTIONS, 0.018),
     "values": 0.025,
-    "strata": 0.01,
-    "rates": 0.02,
+    "strata": 0.02,
+    "rates": 0.01,
+    "moments": 0.1,
 }
-_DESCENT, _MATCHED_STEPS = 0.8, 25_000  # DP-SGD's share of the time; steps a round of matching samples, a minute
-_SETTLED = "settled.json"
+_TILTING = 0.3  # of the time. Clipping skews what DP-SGD learns, so there is much to correct.
+_SETTLED, _MOMENTS = "settled.json", "moments.npz"
 _THRESHOLDS = 0.25  # the share of δ that goes to the chance of naming a key at the edge of being rare
 
 
@@ -100,19 +104,13 @@ _JSON = TypeAdapter(Settled)
 def private_tokenizer(
     train: Cohort, profile: Profile, conditions: Sequence[str], gate: Noisy, scratch: Path
 ) -> tuple[Tokenizer, int]:
-    """Return the tokenizer and a noisy count of people.
-
-    The header tells no outcome unless asked to. Under noise a model cannot learn to fit a whole record to its
-    outcome, but it can learn the outcome from the record.
-    """
+    """Return the tokenizer and a noisy count of people."""
     summary = summarise(train, profile, gate, scratch)
     tokenizer = tokenizer_of([summary], conditions)
-    unasked = {("has", DEATH), ("lacks", DEATH)} if DEATH not in conditions else set()
-    entries = [e for e in tokenizer.entries if (e.kind, e.name) not in unasked and not (e.kind == "ending" and e.name)]
     known = set(tokenizer.names)
     descriptions = {code: text for code, text in train.descriptions().items() if code in known}
     log.info(f"Vocabulary: {len(summary.codes):,} codes are common enough to be named within the privacy budget.")
-    return replace(tokenizer, entries=entries, descriptions=descriptions), summary.people
+    return replace(tokenizer, descriptions=descriptions), summary.people
 
 
 def _cells(cells: np.ndarray, person: np.ndarray, people: int, gate: Noisy) -> dict[int, float]:
@@ -149,9 +147,11 @@ def _prepare(run: Run, real: Cohort, allowance: Allowance, device: torch.device)
         train, typical = open_corpus(work / TRAIN), _typical_steps(tokenizer)
         windows = int(np.clip(math.ceil(typical / shape.context), FEWEST_WINDOWS, MOST_WINDOWS))
         person = people_of(train, real)
-        cells = _cells(cells_of(train, tokenizer), person, people, gate)
-        rates = private_rates(Timelines(train.steps, train.records), person, lexicon_of(tokenizer), typical, gate)
-        minutes = _DESCENT * options["train_minutes"]
+        lexicon, timelines = lexicon_of(tokenizer), Timelines(train.steps, train.records)
+        cells = _cells(cells_of(train, lexicon), person, people, gate)
+        rates = private_rates(timelines, person, lexicon, typical, gate)
+        np.savez(work / _MOMENTS, **vars(private_moments(timelines, person, lexicon, rates, typical, gate)))
+        minutes = options["train_minutes"] - tilting_minutes(options["train_minutes"], _TILTING)
         rate, steps = schedule(_person_loss(tokenizer, shape, rates, device), windows, people, minutes)
         epsilon = allowance.epsilon - allowance.threshold_epsilon
         plan = Plan(calibrate(epsilon, allowance.noise_delta, rate, steps, [gate.mechanism]), windows, people)
@@ -191,12 +191,11 @@ def train_privately(run: Run, real: Cohort, device: torch.device) -> tuple[Train
     )
     torch.manual_seed(training["seed"])  # of the first weights, which are no secret
     loss = _person_loss(tokenizer, settled.shape, settled.rates, device)
-    fitted = pretrain_privately(
-        loss, train, people_of(train, real), plan, _DESCENT * minutes, early, work / "checkpoint.safetensors"
-    )
+    person, tilting = people_of(train, real), tilting_minutes(minutes, _TILTING)
+    fitted = pretrain_privately(loss, train, person, plan, minutes - tilting, early, work / "checkpoint.safetensors")
     reference = copy.deepcopy(loss.model)
     reference.load_state_dict(load_file(early))
     trained = Trained(loss.model.eval(), tokenizer, plan.people, settled.cells)
-    patients = int(np.clip(minutes * _MATCHED_STEPS / _typical_steps(tokenizer), 20, 2000))
-    hold_to_rates(trained, settled.rates, patients, 60 * minutes - fitted.seconds)
+    if tilting:
+        tilt(trained, Moments(**np.load(work / _MOMENTS)), time.monotonic() + 60 * tilting)
     return trained, reference, fitted, privacy

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from synthehr.generate.private_rates import Rates, lean
+from synthehr.generate.private_rates import Rates
 from synthehr.model.clock import PERIODS
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator
@@ -48,7 +48,8 @@ class PersonLoss(nn.Module):
         self.model, self.discharges = model, torch.as_tensor(discharges, device=model.device)
         self.gap_weights = _GAP_WEIGHT * tensor(_gap_weights(gap, model.lexicon)).clamp(max=_MOST_WEIGHT)
         self.code_weights = tensor(np.sqrt(code.max() / code)).clamp(max=_MOST_WEIGHT)
-        lean(model, np.log(gap / gap.max()), np.log(code / code.max()))
+        model.gap_head.out.bias.data[: len(gap)] += tensor(np.log(gap / gap.max()))
+        model.code_head.recency.data += tensor(np.log(code / code.max()))[:, None]
 
     def forward(self, windows: Windows, weights: Tensor) -> Tensor:
         """Return the loss of one person's windows, each with its weight."""

@@ -1,39 +1,28 @@
-"""How often each token comes, measured with noise: a private generator starts from these rates and is held to them."""
+"""How often each token comes, and each outcome's moments, measured with noise."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-import torch
 
 from synthehr.cohort.read import BATCH_EVENTS
-from synthehr.generate.patients import Tally, sample_patients
-from synthehr.generate.quotas import plan_cohort
-from synthehr.generate.settings import Request
-from synthehr.generate.trained import Trained
-from synthehr.model.generator import Generator
+from synthehr.generate.moments import Columns, Moments, amounts_of, longest_measured
 from synthehr.model.lexicon import Lexicon
-from synthehr.model.tokens import Timelines, concatenate, spans, take
-from synthehr.progress import track
-from synthehr.timeline.private_counts import Gate, bounded
+from synthehr.model.tokens import Timelines, spans, take
+from synthehr.timeline.private_counts import Noisy
 
-_ROUNDS, _FIRST_STRIDE = 10, 0.6
 _BALLAST = -1
-_REAL = pl.col("token") != _BALLAST
-_FEWEST_SAMPLED = 20  # events, below which a token's count in a sample says little
+_LEVEL_SPREAD = 1.8  # the standard deviation of logistic scores
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Each token's share of its kind, with every person counting alike. A share under `floor` is only a guess."""
+    """Each token's share of its kind, with every person counting alike. A private generator starts from them."""
 
     gap: list[float]
     code: list[float]
-    floor: float
-    ballast: int
 
 
 def _rows(timelines: Timelines, person: np.ndarray, ballast: int) -> Iterator[pl.DataFrame]:
@@ -51,53 +40,32 @@ def _rows(timelines: Timelines, person: np.ndarray, ballast: int) -> Iterator[pl
 
 
 def private_rates(
-    train: Timelines, person: np.ndarray, lexicon: Lexicon[np.ndarray], typical: float, gate: Gate
+    train: Timelines, person: np.ndarray, lexicon: Lexicon[np.ndarray], typical: float, gate: Noisy
 ) -> Rates:
     """`typical` is a public guess at a record's steps."""
-    ballast = math.ceil(typical / 4)
     sizes = {"gap": lexicon.gaps, "code": lexicon.codes}
     keys = pl.concat(
         pl.DataFrame({"family": family, "token": np.arange(_BALLAST, size)}) for family, size in sizes.items()
     )
-    counts = gate.count("rates", _rows(train, person, ballast), keys).filter(_REAL)["count"].to_numpy()
-    floor = gate.floor("rates")
-    gap, code = (part / part.sum() for part in np.split(counts.clip(min=floor / 6), [lexicon.gaps]))
-    return Rates(gap.tolist(), code.tolist(), floor / max(counts.sum() / 2, floor), ballast)
+    counts = gate.count("rates", _rows(train, person, math.ceil(typical / 4)), keys).filter(pl.col("token") != _BALLAST)
+    parts = np.split(counts["count"].to_numpy().clip(min=gate.floor("rates") / 6), [lexicon.gaps])
+    return Rates(*((part / part.sum()).tolist() for part in parts))
 
 
-@torch.no_grad()
-def lean(model: Generator, gap: np.ndarray, code: np.ndarray) -> None:
-    """Add these to each token's logit, wherever it is predicted."""
-    model.gap_head.out.bias[: len(gap)] += torch.as_tensor(gap, device=model.device)
-    model.code_head.recency.add_(torch.as_tensor(code, device=model.device)[:, None])
+def _scale(lexicon: Lexicon[np.ndarray], rates: Rates, typical: float) -> np.ndarray:
+    """Give every amount a like share of the budget, and a typical person a norm of about 1."""
+    at, codes, gaps = Columns.of(lexicon), typical * np.array(rates.code), typical * np.array(rates.gap)
+    scale = np.empty(len(at))
+    scale[at.has], scale[at.again], scale[at.gap] = 1, 0.7 / codes.clip(min=1.5), 0.4 / gaps.clip(min=1)
+    scale[at.first], scale[at.level] = 0.8 / _LEVEL_SPREAD, 1 / _LEVEL_SPREAD
+    scale[at.records], scale[at.steps] = 2, 2 / typical
+    held = codes[lexicon.first_event :].clip(max=1).sum()
+    return scale / math.sqrt(3 * held + 0.3 * gaps.clip(max=1).sum() + 8)
 
 
-def _sampled_rates(sample: Timelines, rates: Rates) -> np.ndarray:
-    """Measure a sample as the real people were measured, but with no noise. Gaps come first, then codes."""
-    found = pl.concat(map(bounded, _rows(sample, np.arange(len(sample)), rates.ballast))).filter(_REAL)
-    parts = ((found.filter(family=family), len(getattr(rates, family))) for family in ("gap", "code"))
-    counts = (np.bincount(own["token"], own["amount"], size) for own, size in parts)
-    return np.concatenate([part / part.sum() for part in counts])
-
-
-def hold_to_rates(trained: Trained, rates: Rates, patients: int, seconds: float) -> None:
-    """Sample, and lean towards the tokens that came too seldom, while `seconds` last. No real record is read.
-
-    Each person's gradient is clipped, which skews probabilities, and small errors feed on themselves in a long record.
-    """
-    began, plan = time.monotonic(), plan_cohort(trained, Request(), patients)
-    wanted, gaps = np.array([*rates.gap, *rates.code]), len(rates.gap)
-    stride, before = np.full(len(wanted), _FIRST_STRIDE), np.zeros(len(wanted))
-    with track("Matching rates", _ROUNDS) as update:
-        for done in range(1, _ROUNDS + 1):
-            shards = sample_patients(trained, plan, plan.counts, Request(seed=done), 0, Tally(), lambda _: None)
-            sample = concatenate(list(shards))
-            got, doubt = _sampled_rates(sample, rates), max(rates.floor / 3, _FEWEST_SAMPLED / len(sample.steps))
-            aim = np.where(wanted < rates.floor, np.minimum(got, rates.floor), wanted)
-            error = np.log((aim + doubt) / (got + doubt)).clip(-1, 1)
-            # How strongly a token's rate answers to its logit varies, so each finds its own stride.
-            stride, before = stride * np.select([error * before > 0, error * before < 0], [1.4, 0.5], 1), error
-            lean(trained.model, *np.split(stride.clip(max=2) * error, [gaps]))
-            update(done)
-            if (time.monotonic() - began) * (done + 1) / done > seconds:
-                break
+def private_moments(
+    train: Timelines, person: np.ndarray, lexicon: Lexicon[np.ndarray], rates: Rates, typical: float, gate: Noisy
+) -> Moments:
+    longest, scale = longest_measured(typical), _scale(lexicon, rates, typical)
+    sums = amounts_of(train, person, lexicon, longest, scale).sum(0).reshape(lexicon.outcomes, -1)
+    return Moments(gate.noised("moments", sums * scale) / scale, longest, scale, gate.noise["moments"] / scale)

@@ -23,6 +23,8 @@ class Rows(NamedTuple):
     summary: Tensor
     hidden: Tensor
     caches: list[Cache]
+    outcome: Tensor
+    lean: Tensor  # [rows, codes] the tilt that now holds for each code's logit
     gap: Tensor  # of the next step, already drawn
     arrival: Tensor  # its clock
     status: Tensor
@@ -61,4 +63,7 @@ def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, hide: bool) -
     past = read_past(corpus, corpus.offsets[prompts], stops, hidden_rows, model.lexicon, device)
     blank: Any = (torch.zeros_like(last) for _ in range(6))
     caches = model.transformer.rings(entries, last, moment.position)
-    return Rows(moment, past, model.embedding.summarise(past, model.tables), hidden[rows, last], caches, *blank)
+    seen, summary = past.seen_at > -torch.inf, model.embedding.summarise(past, model.tables)
+    outcome = (seen * model.tables.outcome).sum(1)
+    lean = torch.where(seen, model.tilt[outcome, :, 1], model.tilt[outcome, :, 0])
+    return Rows(moment, past, summary, hidden[rows, last], caches, outcome, lean, *blank)

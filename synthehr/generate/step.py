@@ -127,7 +127,7 @@ class Stepper:
 
     def gap_logits(self, rows: Rows) -> Tensor:
         moment = rows.moment
-        logits = self.model.gap_head(rows.hidden, moment, self.tables)
+        logits = self.model.gap_head(rows.hidden, moment, self.tables) + self.model.gap_tilt[rows.outcome]
         remaining = self.last_of_class >= self.tables.follow_from[moment.code, None]
         stuck = ~(self._permitted(rows, moment.clock) & remaining).any(-1)
         unfinished = moment.state & self.end_banned_by != 0
@@ -172,7 +172,7 @@ class Stepper:
         allowed = may_follow(rows.moment.code, rows.gap, self.tables)
         if len(self.bans) > 1:
             allowed &= self._permitted(rows, rows.arrival).index_select(1, self.ban_class)
-        return x, torch.where(allowed, logits / self.rules.temperature, BANNED)
+        return x, torch.where(allowed, logits.add_(rows.lean).div_(self.rules.temperature), BANNED)
 
     def _draw_value(
         self, values: Values, code: Tensor, last_bin: Tensor, uniforms: Sequence[Tensor | None]
@@ -203,6 +203,8 @@ class Stepper:
         recalled, last_bin = recall(memory, since, tables), memory[:, LAST_BIN].long()
         what = model.embedding.what(self.codes, code, recalled)
         values = model.value_head(x + what, rows.summary, code, recalled, last_bin, tables)
+        _, rows.lean[own], first, later = model.tilt[rows.outcome, code].unbind(-1)
+        values.centres.add_(torch.where(last_bin == NO_BIN, first, later)[:, None])
         bin, repeat = self._draw_value(values, code, last_bin, for_value)
 
         past.memory[own], past.seen_at[own] = remember(memory, bin, tables), clock.float()

@@ -3,7 +3,6 @@
 import logging
 import shutil
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,16 @@ import polars as pl
 import torch
 
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
-from synthehr.federate.synthesis.pack import read_pack, restraint
+from synthehr.cohort.read import HELD_OUT, TRAIN, Cohort, open_cohort
+from synthehr.federate.synthesis.pack import read_pack
 from synthehr.federate.synthesis.vocabulary import carried_over, extended, restricted
 from synthehr.generate.borrowed import Borrowed
-from synthehr.generate.corpora import ATTACKED, MIXED, people_of, write_corpora
-from synthehr.generate.headers import cell_shares, cells_of
+from synthehr.generate.corpora import ATTACKED, material_in, write_corpora
+from synthehr.generate.fitting import fit_generator
 from synthehr.generate.pretrain import (
     PUBLISHED_SHAPE,
     default_dropout,
-    default_epochs,
     default_size,
-    pretrain,
     shape_of,
 )
 from synthehr.generate.private import train_privately
@@ -33,12 +30,12 @@ from synthehr.model.corpus import Corpus, open_corpus
 from synthehr.model.device import once
 from synthehr.model.fit import Fitted
 from synthehr.model.generator import Generator
-from synthehr.model.likelihood import MAX_GAIN_AUC, MemorisationWatch, timeline_losses
+from synthehr.model.likelihood import timeline_losses
 from synthehr.run import Run
 from synthehr.storage import whole_folder
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.grammar import lexicon_of
-from synthehr.timeline.tokenizer import load_tokenizer
+from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +84,8 @@ def _adopt(run: Run, device: torch.device) -> None:
     run.record(model={"id": identity}, sources=borrowed.sources())
 
 
-def _first_model(run: Run, work: Path, steps: int, device: torch.device) -> Generator:
-    training, tokenizer = run.manifest()["training"], load_tokenizer(work / TOKENIZER)
+def _first_model(run: Run, tokenizer: Tokenizer, steps: int, device: torch.device) -> Generator:
+    training = run.manifest()["training"]
     options = training["options"]
     torch.manual_seed(training["seed"])
     if "start_from" in options:
@@ -104,23 +101,12 @@ def _train(run: Run, real: Cohort, device: torch.device) -> None:
     work, training = work_folder(run), run.manifest()["training"]
     options = training["options"]
     once(lambda: None if work.exists() else _tokenize(run, real, device))
-    train, minutes = open_corpus(work / TRAIN), options["train_minutes"]
-    material = open_corpus(work / MIXED) if "synthetic" in options else train
-    model = _first_model(run, work, len(material.steps), device)
-    shape = model.shape
+    material, tokenizer, minutes = material_in(work, real), load_tokenizer(work / TOKENIZER), options["train_minutes"]
+    model = _first_model(run, tokenizer, len((material.mixed or material.train).steps), device)
+    shape, shared = model.shape, "tokenizer" in options
     log.info(f"Training {shape.layers} layers of width {shape.width} on {device.type}, for up to {minutes:g} minutes.")
-    tuning = open_corpus(work / TUNING)
-    usual = default_epochs(len(train)), MAX_GAIN_AUC
-    epochs, limit = restraint(len(train), len(tuning)) if "tokenizer" in options else usual
-    watch = MemorisationWatch(model, train, tuning, work / "reference.safetensors", limit)
-    fitted = pretrain(model, material, watch, minutes, training["seed"], work / "checkpoint.safetensors", epochs)
-
-    def keep() -> None:
-        tokenizer = load_tokenizer(work / TOKENIZER)
-        trained = Trained(model, tokenizer, len(train), cell_shares(cells_of(train, tokenizer), people_of(train, real)))
-        _keep(run, trained, watch.reference, fitted, sources=Borrowed(run).sources())
-
-    once(keep)
+    trained, reference, fitted = fit_generator(model, tokenizer, material, minutes, training["seed"], shared, work)
+    once(lambda: _keep(run, trained, reference, fitted, sources=Borrowed(run).sources()))
     ending = ", stopping before it memorised patients" if fitted.stopped_early else ""
     log.info(f"Trained for {fitted.seconds:.0f} s{ending}. Loss on tuning patients: {fitted.best_loss:.3f} an event.")
 

@@ -45,6 +45,11 @@ def _own_steps(position: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Generator(nn.Module):
+    # Set after training and read by the sampler alone, for each outcome. A code has four: added to its logit before
+    # and after its first event, and to the level of its first and its later values.
+    tilt: Tensor
+    gap_tilt: Tensor
+
     def __init__(self, lexicon: Lexicon[np.ndarray], shape: Shape) -> None:
         super().__init__()
         self.lexicon, self.shape = lexicon, shape
@@ -54,6 +59,8 @@ class Generator(nn.Module):
         self.gap_head = GapHead(lexicon, shape.width)
         self.code_head = CodeHead(lexicon, shape.width)
         self.value_head = ValueHead(lexicon, shape.width)
+        self.register_buffer("tilt", torch.zeros(lexicon.outcomes, lexicon.codes, 4))
+        self.register_buffer("gap_tilt", torch.zeros(lexicon.outcomes, lexicon.gaps))
 
     @property
     def device(self) -> torch.device:

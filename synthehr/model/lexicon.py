@@ -48,6 +48,7 @@ class Lexicon(Generic[A]):
     raises: A  # [codes] bits that move up one place, if they are set
     lowers: A
     banned_by: A
+    outcome: A  # [codes] the sum of these over a header numbers how the record turns out; 0 without hindsight
     bare: A  # [codes] may come without a value
     valued: A  # [codes] may come with one
     bin_code: A  # [bins] bins are sorted by code, then by value; bin 0 is NO_BIN
@@ -65,6 +66,10 @@ class Lexicon(Generic[A]):
     @property
     def gaps(self) -> int:
         return len(self.gap_grid)
+
+    @property
+    def outcomes(self) -> int:
+        return int(self.outcome.max()) + 3  # the largest ending, a death, and having hindsight
 
     def on(self, device: torch.device) -> "Lexicon[torch.Tensor]":
         arrays: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}

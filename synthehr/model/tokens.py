@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synthehr.model.lexicon import NO_BIN
+from synthehr.model.lexicon import NO_BIN, Lexicon
 
 # A START step has the gap END, which closes the timeline before it. Header steps carry the start's clock.
 STEP = np.dtype([("gap", "i2"), ("code", "i4"), ("bin", "i4"), ("repeat", "?"), ("clock", "i8")])
@@ -56,6 +56,12 @@ class Timelines:
         """Count the tokens that a one-token-a-step model would have to sample: gaps, ends, codes and values."""
         gaps, values = np.count_nonzero(self.steps["gap"]), np.count_nonzero(self.steps["bin"] != NO_BIN)
         return int(gaps + len(self.steps) - len(self) + values)
+
+    def outcomes(self, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
+        code = np.asarray(self.steps)["code"]
+        told = np.flatnonzero(lexicon.is_hindsight(code))
+        owner = np.searchsorted(self.offsets, told, "right") - 1
+        return np.bincount(owner, lexicon.outcome[code[told]], len(self)).astype(np.int64)
 
     def __getitem__(self, index: np.ndarray) -> "Timelines":
         records = self.records[index]

@@ -7,7 +7,7 @@ import numpy as np
 
 from synthehr.model import lexicon as bits
 from synthehr.model.lexicon import END, HIDDEN, START, Lexicon
-from synthehr.timeline.tokenizer import Entry, Tokenizer
+from synthehr.timeline.tokenizer import DEATH, Entry, Tokenizer
 
 _GAP_DRAWS = 256
 _DEEPEST = 7
@@ -90,6 +90,15 @@ def _state_rules(tokenizer: Tokenizer) -> dict[str, Any]:
     return changes | {"banned_by": banned_by, "end_banned_by": end_banned_by, "wait_banned_by": wait_banned_by}
 
 
+def _outcome(tokenizer: Tokenizer) -> np.ndarray:
+    """An outcome is a record's last discharge, and whether it has a death."""
+    endings = tokenizer.of_kind("ending")
+    dies = [(entry.kind, entry.name) == ("has", DEATH) for entry in tokenizer.entries]
+    return np.asarray(
+        2 * endings * (endings.cumsum() - 1).clip(max=bits.MAX_ENDINGS) + dies + tokenizer.of_kind("length")
+    )
+
+
 def lexicon_of(tokenizer: Tokenizer) -> Lexicon[np.ndarray]:
     values, intervals = tokenizer.values, tokenizer.intervals
     first_event = tokenizer.index["length", ""] + 1
@@ -111,6 +120,7 @@ def lexicon_of(tokenizer: Tokenizer) -> Lexicon[np.ndarray]:
         may_wait=tokenizer.of_kind("event") & ~tokenizer.with_role(tokenizer.profile.death),
         may_end=tokenizer.of_kind("event", "length", "hidden"),
         **_state_rules(tokenizer),
+        outcome=_outcome(tokenizer),
         bare=np.array([entry.bare for entry in tokenizer.entries]),
         valued=np.array([entry.bins is not None for entry in tokenizer.entries]),
         bin_code=np.concatenate([[START], values.series]),

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+import numpy as np
 import polars as pl
 from scipy.stats import norm
 
@@ -89,21 +90,25 @@ class Noisy:
 
     def __init__(self, noise: float, shares: Mapping[str, float], delta: float) -> None:
         """`noise` is that of one query that spends the whole budget, and `shares` are the queries' parts of it."""
-        self._noise = {query: noise / math.sqrt(share) for query, share in shares.items()}
+        self.noise = {query: noise / math.sqrt(share) for query, share in shares.items()}
         self._unasked, self._rng = set(shares), secret_rng()
         self._margin = norm.isf(delta / len(shares) / _MOST_KEYS)
         self.mechanism = Gaussian(noise / math.sqrt(sum(shares.values())))  # all the queries as one
 
-    def _noised(self, query: str, counts: pl.DataFrame) -> pl.DataFrame:
+    def noised(self, query: str, sums: np.ndarray) -> np.ndarray:
+        """One person must move `sums` by a norm of at most 1."""
         self._unasked.remove(query)  # a second answer would be outside the budget
-        return counts.with_columns(pl.col("count") + self._rng.normal(0, self._noise[query], counts.height))
+        return sums + self._rng.normal(0, self.noise[query], sums.shape)
+
+    def _noised(self, query: str, counts: pl.DataFrame) -> pl.DataFrame:
+        return counts.with_columns(count=self.noised(query, counts["count"].to_numpy()))
 
     def people(self, exact: int) -> int:
         return max(MIN_PEOPLE, round(self._noised("people", pl.DataFrame({"count": [exact]})).item()))
 
     def select(self, query: str, rows: Rows) -> pl.DataFrame:
         counts = self._noised(query, _common(_totals(map(bounded, rows))))
-        return counts.filter(pl.col("count") > MIN_PEOPLE + self._margin * self._noise[query])
+        return counts.filter(pl.col("count") > MIN_PEOPLE + self._margin * self.noise[query])
 
     def count(self, query: str, rows: Rows, keys: pl.DataFrame) -> pl.DataFrame:
         asked = (bounded(table.join(keys, on=keys.columns, how="semi")) for table in rows)
@@ -111,4 +116,4 @@ class Noisy:
         return counts.with_columns(pl.col("count") * (pl.col("count") > self.floor(query)))
 
     def floor(self, query: str) -> float:
-        return _SIGNIFICANT * self._noise[query]
+        return _SIGNIFICANT * self.noise[query]

@@ -13,10 +13,10 @@ from synthehr.model.clock import MAX_CLOCK, PERIODS
 from synthehr.model.lexicon import AGE_BANDS, MAX_STAYS
 from synthehr.timeline.bins import Bins, fit_bins
 from synthehr.timeline.fit import GAP_BINS, VALUE_BINS
-from synthehr.timeline.private_summary import EVERYONE, GAP, Summary, arrange
+from synthehr.timeline.private_summary import DISCHARGED_AGAIN, EVERYONE, GAP, Summary, arrange
 from synthehr.timeline.private_values import CELLS_AN_OCTAVE, Distribution
 from synthehr.timeline.records import matches
-from synthehr.timeline.tokenizer import Entry, StayRules, Tokenizer
+from synthehr.timeline.tokenizer import DEATH, Entry, StayRules, Tokenizer
 
 _DRAWS = (2_000, 40_000)  # made-up values that a series' bins are fitted to: the fewest and the most
 _STEP_SHARE = 0.9
@@ -99,6 +99,8 @@ def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -
         parts = series.get((entry.kind, entry.name), [])
         entry = replace(entry, bins=_bins(entry.kind, parts), bare=not parts or any(part.bare for part in parts))
         entry = replace(entry, twice=facts["twice", entry.name, 0] > 0)
+        if entry.name and 0 in _never(facts, floor, "death", entry.name, 2):
+            entry = replace(entry, implies=(DEATH,))
         if entry.kind != "event" or any(matches(pattern, [entry.name])[0] for pattern in closing):
             return entry
         sexes, ages = (_never(facts, floor, family, entry.name, n) for family, n in (("sex", 2), ("decade", AGE_BANDS)))
@@ -110,4 +112,6 @@ def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -
         entries=[filled(entry) for entry in arrange(profile, codes, endings, list(conditions), several)],
         gaps=[_bins(GAP, series.get((GAP, str(grid)), [])) for grid in range(len(PERIODS))],
         stays={name: _stay_rules(facts, floor, name) for name in profile.stays},
+        one_discharge=facts["death", EVERYONE, 0] >= _CONSPICUOUS * floor
+        and not facts["stay", "hospital", DISCHARGED_AGAIN],
     )

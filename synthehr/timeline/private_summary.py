@@ -28,6 +28,7 @@ from synthehr.timeline.vocabulary import Survey, choose_entries, irregular_stays
 
 GAP = "gap"  # the kind of a series of gaps, whose name is its grid's number
 EVERYONE = ""  # the name under which the families `sex` and `decade` count people with any code
+DISCHARGED_AGAIN = 5  # the detail of the fact about hospital stays that counts people with several discharges
 TOO_FEW = "Too few training people share their codes and values; it takes more patients, or a larger --epsilon."
 _FACT = pl.Schema({"family": pl.String(), "name": pl.String(), "detail": pl.Int64()})
 
@@ -38,7 +39,8 @@ class Summary:
     people: int
     codes: list[tuple[str, str]]  # static or event, and name
     # Family, name, detail and count. The families: a code in a `sex` or a `decade`; a code as the `ending`, or
-    # `twice` in an instant; `several` static codes of one group; a kind of `stay` (0) and its irregularities (1-4).
+    # `twice` in an instant; `several` static codes of one group; a kind of `stay` (0) and its irregularities (1-4);
+    # a discharge without (0) and with (1) a `death` in its record.
     facts: list[tuple[str, str, int, float]]
     floor: float  # a fact with a lower count may be missing
     series: list[tuple[str, str, Distribution]]  # kind, name and values
@@ -90,8 +92,13 @@ def _facts(records: Records, person: np.ndarray, profile: Profile) -> pl.DataFra
         table = pl.DataFrame({"owner": owners})
         parts.append(table.with_columns(family=pl.lit(family), name=pl.lit(name, pl.String), detail=detail))
 
-    last = last_of(matches(profile.stays["hospital"].end, records.names)[code], owner)
+    discharges = matches(profile.stays["hospital"].end, records.names)[code]
+    last, dies = last_of(discharges, owner), records.having(matches(profile.death, records.names)[code])
     add("ending", owner[last], names.gather(code[last]))
+    add("stay", np.flatnonzero(np.bincount(owner[discharges]) > 1), "hospital", DISCHARGED_AGAIN)
+    for died in (0, 1):
+        own = discharges & (dies[owner] == died)
+        add("death", np.tile(owner[own], 2), names.gather(code[own]).extend_constant(EVERYONE, int(own.sum())), died)
     instants = events.select("owner", "code", time=records.time).filter(~records.static)
     again = instants.filter(instants.is_duplicated())
     add("twice", again["owner"], names.gather(again["code"]))
@@ -114,6 +121,8 @@ def _possible_facts(codes: list[tuple[str, str]], profile: Profile) -> pl.DataFr
         *product(["sex"], [EVERYONE, *events], range(2)),
         *product(["decade"], [EVERYONE, *events], range(AGE_BANDS)),
         *product(["ending"], endings, [0]),
+        *product(["death"], [EVERYONE, *endings], range(2)),
+        ("stay", "hospital", DISCHARGED_AGAIN),
         *product(["twice"], events, [0]),
         *product(["several"], {static_group(name, profile) for kind, name in codes if kind == "static"}, [0]),
         *product(["stay"], profile.stays, range(5)),

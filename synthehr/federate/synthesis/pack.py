@@ -1,6 +1,5 @@
 """A pack: a generator that may leave its site. A folder of safetensors and JSON, with nothing about any patient."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,12 @@ import torch
 from synthehr.audit.verdict import Verdict
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.files import read_message, write_message
-from synthehr.generate.pretrain import MAX_EPOCHS
 from synthehr.generate.trained import CONFIG, TOKENIZER, WEIGHTS, Trained, load_trained
-from synthehr.model.likelihood import MAX_SHARED_GAIN_AUC
 from synthehr.storage import sha256, whole_folder
 
 LABEL = "pack.json"
 FILES = (WEIGHTS, TOKENIZER, CONFIG)
 GLOBAL = "Global Generator"  # stands in for a site's name
-_PATIENTS_AN_EPOCH = 600
 
 
 @dataclass(frozen=True)
@@ -38,16 +34,6 @@ class Label:
     tokenizer: str  # the id of the shared tokenizer
     contributions: list[Contribution]  # whose real patients are behind the weights
     files: dict[str, str]  # SHA-256 by name
-
-
-def restraint(train: int, tuning: int) -> tuple[float, float]:
-    """Return the most epochs, and `MemorisationWatch`'s limit, for a generator that is to be packed.
-
-    The watch is noisy and is asked a dozen times, so under three standard errors it ends sound trainings at their
-    start. The epochs do most of the work: few patients show as members after a few passes over them.
-    """
-    epochs = min(max(train / _PATIENTS_AN_EPOCH, 1), MAX_EPOCHS)
-    return epochs, max(MAX_SHARED_GAIN_AUC, 0.5 + 3 / math.sqrt(6 * min(tuning, 500)))
 
 
 def write_pack(out: Path, trained: Trained, label: Label) -> None:

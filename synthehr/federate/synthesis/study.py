@@ -14,28 +14,26 @@ import polars as pl
 import torch
 
 from synthehr.cohort.profile import Profile, load_profile
-from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort, open_cohort
+from synthehr.cohort.read import HELD_OUT, ID, TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.distil import global_generator
 from synthehr.federate.synthesis.files import vacant, write_message
-from synthehr.federate.synthesis.pack import Label, restraint, write_pack
+from synthehr.federate.synthesis.pack import Label, write_pack
 from synthehr.federate.synthesis.sample import synthetic_events
 from synthehr.federate.synthesis.study_score import StudyReport
 from synthehr.federate.synthesis.study_sites import BIG, LITTLE, SMALL, deal_sites
 from synthehr.federate.synthesis.study_tasks import Exam
 from synthehr.federate.synthesis.summary import SiteSummary
 from synthehr.federate.synthesis.vocabulary import carried_over, extended, restricted
-from synthehr.generate.corpora import MIXED, people_of, write_corpora
-from synthehr.generate.headers import cell_shares, cells_of
-from synthehr.generate.pretrain import MAX_EPOCHS, default_size, pretrain, shape_of
+from synthehr.generate.corpora import material_in, write_corpora
+from synthehr.generate.fitting import fit_generator
+from synthehr.generate.pretrain import default_size, shape_of
 from synthehr.generate.settings import Training
 from synthehr.generate.source import take_in
 from synthehr.generate.trained import Trained
-from synthehr.model.corpus import open_corpus
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
-from synthehr.model.likelihood import MAX_GAIN_AUC, MemorisationWatch
 from synthehr.predict.futures import Simulation
 from synthehr.predict.setting import ALL, choose_tasks
 from synthehr.predict.task import Task, code_task
@@ -67,13 +65,7 @@ class _Lab:
     device: torch.device
 
     def _fit(self, work: Path, site: Cohort, model: Generator, tokenizer: Tokenizer, packed: bool = False) -> Trained:
-        train, tuning = open_corpus(work / TRAIN), open_corpus(work / TUNING)
-        epochs, limit = restraint(len(train), len(tuning)) if packed else (MAX_EPOCHS, MAX_GAIN_AUC)
-        material = open_corpus(work / MIXED) if (work / MIXED).exists() else train
-        watch = MemorisationWatch(model, train, tuning, limit=limit)
-        pretrain(model, material, watch, self.minutes, self.seed, epochs=epochs)
-        cells = cell_shares(cells_of(train, tokenizer), people_of(train, site))
-        return Trained(model.eval(), tokenizer, len(train), cells)
+        return fit_generator(model, tokenizer, material_in(work, site), self.minutes, self.seed, packed)[0]
 
     def _work(self, arm: str) -> Path:
         log.info(f"Training {arm}.")

@@ -24,7 +24,7 @@ def _small_groups(groups: pl.DataFrame, people: int, prefix: str) -> list[str]:
     """Choose the run of groups, in order of size, that comes nearest to the small site's share."""
     sizes = groups["code"].value_counts().sort("count", "code").rows()
     if len(sizes) < 2:
-        raise InputError(f"--split-by {prefix} must match at least two different codes; check its spelling.")
+        raise InputError(f"--by {prefix} must match at least two different codes; check its spelling.")
     runs = (
         (abs(total / people - _SMALL_SHARE), first, first + length)
         for first in range(len(sizes))

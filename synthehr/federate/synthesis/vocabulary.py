@@ -64,6 +64,7 @@ def _either(theirs: Entry, ours: Entry) -> Entry:
         bins=theirs.bins or ours.bins,
         group=theirs.group if ours.group else None,
         twice=theirs.twice or ours.twice,
+        implies=tuple(name for name in theirs.implies if name in ours.implies),
         never_in_sexes=tuple(sex for sex in theirs.never_in_sexes if sex in ours.never_in_sexes),
         never_at_ages=tuple(age for age in theirs.never_at_ages if age in ours.never_at_ages),
     )
@@ -99,7 +100,8 @@ def extended(theirs: Tokenizer, train: Cohort, conditions: Sequence[str] = ()) -
         name: StayRules(*map(max, astuple(rules), astuple(ours.stays[name]))) for name, rules in theirs.stays.items()
     }
     joined = _with_entries(theirs, entries.values(), conditions)
-    return Extension(replace(joined, stays=stays, descriptions=ours.descriptions), ours)
+    one_discharge = theirs.one_discharge and ours.one_discharge
+    return Extension(replace(joined, stays=stays, one_discharge=one_discharge, descriptions=ours.descriptions), ours)
 
 
 def _tables_by_code(model: Generator, tokenizer: Tokenizer) -> set[str]:
