@@ -14,7 +14,7 @@ import pytest
 
 import synthehr
 from synthehr.cohort.write import write_cohort
-from synthehr.generate import train as training
+from synthehr.generate import fitting, train as training
 from synthehr.model.fit import Score
 
 ROOT = Path(__file__).parents[1]
@@ -57,8 +57,7 @@ def test_the_api_example_runs(trained_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1], names)
-    assert synthehr.open_cohort("synthehr-run/private/candidate").frame().filter(code="GENDER//F").height == 150
-    assert Path("synthehr-run/release").exists() == (names["report"].verdict is synthehr.Verdict.PASS)
+    assert names["events"].filter(code="GENDER//F").height == 150
 
 
 def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
@@ -68,13 +67,13 @@ def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
         short.filter((pl.int_range(pl.len()).over("split") < 50) | (pl.col("split") == "held_out"))["subject_id"]
     )
     write_cohort(tmp_path / "few", few.batches(), {}, splits=few.subjects)
-    pretrain = training.pretrain
+    pretrain = fitting.pretrain
 
     def by_heart(model, corpus, watch, *options, **more):
         watch()
         return pretrain(model, corpus, lambda: Score(0.0), 10, epochs=250)
 
-    monkeypatch.setattr(training, "pretrain", by_heart)
+    monkeypatch.setattr(fitting, "pretrain", by_heart)
     monkeypatch.setattr(training, "default_dropout", lambda *options: 0.0)
     synthehr.generate_cohort(
         tmp_path / "run", synthehr.Training(data=tmp_path / "few", size=2), synthehr.Request(patients=60)

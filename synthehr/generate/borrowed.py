@@ -15,13 +15,13 @@ from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.pack import FILES, LABEL, read_label, read_pack
-from synthehr.federate.synthesis.sample import synthetic_events
-from synthehr.federate.synthesis.vocabulary import tokenizer_id
+from synthehr.generate.events import synthetic_events
+from synthehr.generate.pack import FILES, LABEL, read_label, read_pack
 from synthehr.generate.settings import Training
 from synthehr.generate.trained import TOKENIZER
 from synthehr.run import Run
 from synthehr.storage import whole_folder
+from synthehr.timeline.sharing import tokenizer_id
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

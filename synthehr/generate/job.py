@@ -14,7 +14,7 @@ import torch
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.cohort.write import write_metadata, write_shard
 from synthehr.generate.patients import Tally, sample_patients
-from synthehr.generate.private_strata import check_private_strata
+from synthehr.generate.private.strata import check_private_strata
 from synthehr.generate.quotas import check_strata, plan_cohort
 from synthehr.generate.settings import Request, Training
 from synthehr.generate.train import ensure_model

@@ -199,7 +199,9 @@ def sample(
     seeds = np.random.default_rng(seed)
     while True:
         # The caller's code runs between shards, and must neither see nor disturb these settings.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
+        # Inference mode would spoil a GPU's random state for the graphs that a later training captures.
+        gpus = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), torch.inference_mode(not gpus), torch.no_grad():
             torch.manual_seed(int(seeds.integers(2**63)))
             with mixed_precision(device, not rules.exact):
                 shard = next(shards, None)

@@ -86,7 +86,7 @@ def settle(run: Run, training: Training, seed: int, retrain: bool = False) -> No
     run.forget("model", "candidate", "sources", *["training", "site"] * new_data)
     for stale in (work_folder(run), run.candidate, run.model, *[run.private / "borrowed"] * new_data):
         shutil.rmtree(stale, ignore_errors=True)
-    source = take_in(training, run) if new_data else {}
+    source = take_in(training, Profile(**profile), run) if new_data else {}
     Borrowed(run).take_in(training)
     # Earlier attempts change the seed, so that retraining a barred model cannot bring it back.
     run.record(training={"options": options, "seed": seed + len(manifest["attempts"])}, profile=profile, **source)

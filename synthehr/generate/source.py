@@ -12,12 +12,14 @@ import polars as pl
 from synthehr.cohort.exclude import without_patients
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.importer.job import import_tables
-from synthehr.cohort.profile import has_prefix
+from synthehr.cohort.layout import parquet_files
+from synthehr.cohort.profile import Profile, has_prefix
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.cohort.split import split_people, with_people
+from synthehr.cohort.strata import pool_ages
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.pack import LABEL
+from synthehr.generate.pack import LABEL
 from synthehr.generate.settings import BASES, Training
 from synthehr.run import Run
 from synthehr.storage import sha256, whole_folder
@@ -34,7 +36,7 @@ def _hashes(path: Path) -> dict[str, str]:
         raise InputError(f"{path} does not exist.")
     if path.is_file():
         return {"file": sha256(path)}
-    files = [*(path / "data").rglob("*.parquet"), *path.glob("metadata/*_splits.parquet"), path / LABEL]
+    files = [*parquet_files(path / "data"), *path.glob("metadata/*_splits.parquet"), path / LABEL]
     return {file.relative_to(path).as_posix(): sha256(file) for file in sorted(filter(Path.is_file, files))}
 
 
@@ -79,7 +81,7 @@ def without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]
         raise InputError(f"--exclude-code {min(unmatched)} matches no code; check its spelling and letter case.")
 
 
-def take_in(training: Training, run: Run) -> dict[str, Any]:
+def take_in(training: Training, profile: Profile, run: Run) -> dict[str, Any]:
     """Write `run.real`, and return the manifest's entries about it."""
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
         cohort = _open(training, Path(scratch) / "meds")
@@ -93,7 +95,9 @@ def take_in(training: Training, run: Run) -> dict[str, Any]:
         earlier = cohort.metadata().get("synthehr", {})
         with whole_folder(run.real) as folder:
             batches = without_codes(cohort, list(training.exclude_code or ()))
-            write_cohort(folder, batches, {}, cohort.descriptions(), cohort.subjects)
+            write_cohort(
+                folder, (pool_ages(events, profile) for events in batches), {}, cohort.descriptions(), cohort.subjects
+            )
     return {
         "demo": training.data is None or bool(earlier.get("demo")),
         "source": {

@@ -14,7 +14,7 @@ from synthehr.model.clock import MAX_CLOCK, PERIODS, next_beat, until_grids
 from synthehr.model.device import has_bfloat16
 from synthehr.model.embedding import current_age
 from synthehr.model.generator import Generator
-from synthehr.model.heads import BANNED, BARE, REPEAT, Values, may_follow
+from synthehr.model.heads import BANNED, BARE, REPEAT, Values, may_follow, stage_of
 from synthehr.model.lexicon import AGE_BIT, END, NO_BIN, SAME_INSTANT
 from synthehr.model.memory import LAST_BIN, recall, remember
 
@@ -125,9 +125,14 @@ class Stepper:
         decade = torch.where(age.isnan(), 0, 1 << (AGE_BIT + age.nan_to_num(0).long() // 10))
         return (rows.moment.state | decade)[:, None] & self.bans == 0
 
+    def _stage(self, rows: Rows) -> Tensor:
+        return stage_of(rows.moment.code, rows.moment.position, rows.moment.length, self.tables)
+
     def gap_logits(self, rows: Rows) -> Tensor:
         moment = rows.moment
-        logits = self.model.gap_head(rows.hidden, moment, self.tables) + self.model.gap_tilt[rows.outcome]
+        logits = (
+            self.model.gap_head(rows.hidden, moment, self._stage(rows), self.tables) + self.model.gap_tilt[rows.outcome]
+        )
         remaining = self.last_of_class >= self.tables.follow_from[moment.code, None]
         stuck = ~(self._permitted(rows, moment.clock) & remaining).any(-1)
         unfinished = moment.state & self.end_banned_by != 0
@@ -167,7 +172,7 @@ class Stepper:
 
     def code_logits(self, rows: Rows, when: Tensor) -> tuple[Tensor, Tensor]:
         x, logits = self.model.code_head(
-            rows.hidden + when, self.weights, rows.arrival.float()[:, None] - rows.past.seen_at
+            rows.hidden + when, self.weights, rows.arrival.float()[:, None] - rows.past.seen_at, self._stage(rows)
         )
         allowed = may_follow(rows.moment.code, rows.gap, self.tables)
         if len(self.bans) > 1:

@@ -11,18 +11,18 @@ import torch
 
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import HELD_OUT, TRAIN, Cohort, open_cohort
-from synthehr.federate.synthesis.pack import read_pack
-from synthehr.federate.synthesis.vocabulary import carried_over, extended, restricted
 from synthehr.generate.borrowed import Borrowed
+from synthehr.generate.carry import carried_over
 from synthehr.generate.corpora import ATTACKED, material_in, write_corpora
 from synthehr.generate.fitting import fit_generator
+from synthehr.generate.pack import read_pack
 from synthehr.generate.pretrain import (
     PUBLISHED_SHAPE,
     default_dropout,
     default_size,
     shape_of,
 )
-from synthehr.generate.private import train_privately
+from synthehr.generate.private.train import train_privately
 from synthehr.generate.settings import Training
 from synthehr.generate.settle import settle, work_folder
 from synthehr.generate.trained import TOKENIZER, Trained
@@ -35,6 +35,7 @@ from synthehr.run import Run
 from synthehr.storage import whole_folder
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.sharing import extended, restricted
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from synthehr.model.embedding import Embedding
-from synthehr.model.heads import BANNED, CodeHead, GapHead, ValueHead, Values, may_follow
+from synthehr.model.heads import BANNED, CodeHead, GapHead, ValueHead, Values, may_follow, stage_of
 from synthehr.model.lexicon import END, Lexicon
 from synthehr.model.memory import LAST_BIN, recall
 from synthehr.model.transformer import Cache, Shape, Transformer
@@ -102,10 +102,11 @@ class Generator(nn.Module):
     def forecast(self, windows: Windows) -> Forecast:
         tables, now, embedded = self.tables, between(windows.moment, 1, -1), self.embed(windows)
         hidden, _ = self.read(windows, embedded)
-        x, codes = self.code_head(hidden + embedded.when[:, 1:], self.code_head.weights(tables), self._since(windows))
+        stage, weights = stage_of(now.code, now.position, now.length, tables), self.code_head.weights(tables)
+        x, codes = self.code_head(hidden + embedded.when[:, 1:], weights, self._since(windows), stage)
         code, last_bin = windows.moment.code[:, 2:], windows.memory[:, 2:, LAST_BIN]
         return Forecast(
-            self.gap_head(hidden, now, tables),
+            self.gap_head(hidden, now, stage, tables),
             torch.where(may_follow(now.code, windows.gap[:, 2:], tables), codes, BANNED),
             self.value_head(
                 x + embedded.what[:, 1:], embedded.summary[:, :-1], code, embedded.recalled[:, 1:], last_bin, tables

@@ -15,6 +15,13 @@ BANNED = -1e9  # finite, so that a row with every token banned still has a distr
 BARE, REPEAT, FRESH = range(3)  # kinds of value
 _SPANS = 48  # half-octaves of time from a minute up; the last stands for "never"
 _COMPONENTS = 4
+STAGES = 4
+
+
+def stage_of(code: Tensor, position: Tensor, length: Tensor, lexicon: Lexicon) -> Tensor:
+    """Say how near its header's length a timeline is: 0 not known, 1 too early to close, 2 near it, 3 past it."""
+    stage = 1 + (position + 5 >= 0.87 * length).long() + (position >= length)
+    return stage * ((code >= lexicon.first_event) & (length > 0))
 
 
 def _span(seconds: Tensor) -> Tensor:
@@ -28,18 +35,19 @@ class GapHead(nn.Module):
     def __init__(self, lexicon: Lexicon, width: int) -> None:
         super().__init__()
         self.out = zeroed(nn.Linear(width, lexicon.gaps + _SPANS + 1))
+        self.pace = nn.Parameter(torch.zeros(STAGES, lexicon.gaps))
         ticks, grid = torch.as_tensor(lexicon.gap_ticks), torch.as_tensor(lexicon.gap_grid)
         typical = (ticks[:, ticks.shape[1] // 2] - 1) * torch.tensor(PERIODS)[grid]
         self.register_buffer("reach", typical.float(), persistent=False)
 
-    def forward(self, hidden: Tensor, moment: Moment, lexicon: Lexicon[Tensor]) -> Tensor:
+    def forward(self, hidden: Tensor, moment: Moment, stage: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
         """Score each gap by itself, by the time it would take from here, and by whether it skips a day's turn."""
         logits, by_span, skipping = self.out(hidden).float().split([lexicon.gaps, _SPANS, 1], -1)
         until = until_grids(moment.clock, moment.start, moment.beat).float()
         wait = until[..., lexicon.gap_grid] + self.reach
         timed = by_span.gather(-1, _span(wait)) + skipping * (wait > until[..., SINCE_START, None])
         gap = torch.arange(lexicon.gaps, device=hidden.device)
-        logits = logits + torch.where(gap > END, timed, 0)
+        logits = logits + F.embedding(stage, self.pace) + torch.where(gap > END, timed, 0)
         ends = torch.where(gap == END, lexicon.may_end[moment.code, None], lexicon.may_wait[moment.code, None])
         goes_on = (lexicon.follow_from < lexicon.follow_to)[moment.code, None]
         return torch.where(torch.where(gap == SAME_INSTANT, goes_on, ends), logits, BANNED)
@@ -62,12 +70,13 @@ class CodeHead(nn.Module):
         self.part = nn.Parameter(torch.zeros(int(lexicon.parts.max()) + 1, width))
         self.rhythm = nn.Parameter(torch.zeros(_SPANS, width))
         self.recency = nn.Parameter(torch.zeros(lexicon.codes, _SPANS))
+        self.pace = nn.Parameter(torch.zeros(lexicon.codes, STAGES))
 
     def weights(self, lexicon: Lexicon[Tensor]) -> Tensor:
         shared = F.embedding(lexicon.parts, self.part).mul(lexicon.parts[..., None] > 0).sum(1)
         return torch.cat([self.code + shared, self.rhythm]) * self.code.shape[1] ** -0.5
 
-    def forward(self, x: Tensor, weights: Tensor, since: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, weights: Tensor, since: Tensor, stage: Tensor) -> tuple[Tensor, Tensor]:
         """Return x for the value head, and logits. `since` is [..., codes], the seconds since each code last came.
 
         Once-only events, daily labs and a patient's own drugs all show in `since`, beyond attention's reach.
@@ -76,7 +85,9 @@ class CodeHead(nn.Module):
         hidden, span = norm(x), _span(since)
         logits, by_span = (F.linear(hidden, part) for part in weights.split([len(self.code), _SPANS]))
         own = self.recency.T.gather(0, span.flatten(0, -2)).view(span.shape)
-        return x, by_span.float().gather(-1, span).add_(own).add_(logits)
+        return x, by_span.float().gather(-1, span).add_(own).add_(logits).add_(
+            F.embedding(stage, self.pace.T.contiguous())
+        )
 
 
 class Values(NamedTuple):

@@ -11,16 +11,20 @@ from torch.utils._pytree import tree_map
 from synthehr.audit.job import audit
 from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
-from synthehr.generate import private, private_loss, private_pretrain, private_rates
+from synthehr.generate import tilting
 from synthehr.generate.job import generate, train
-from synthehr.generate.private_loss import PersonLoss
-from synthehr.generate.private_pretrain import People, clipped_together
-from synthehr.generate.private_rates import Rates
+from synthehr.generate.private import descent
+from synthehr.generate.private import loss as private_loss
+from synthehr.generate.private import train as private
+from synthehr.generate.private.descent import People, clipped_together
+from synthehr.generate.private.loss import PersonLoss
+from synthehr.generate.private.rates import Rates
 from synthehr.generate.settings import Request, Training
 from synthehr.generate.trained import load_trained
 from synthehr.model import fit
 from synthehr.model.corpus import corpus_of
 from synthehr.model.dp import Gaussian, PrivateGradients, epsilon_spent
+from synthehr.model.heads import STAGES
 from synthehr.timeline.encode import encode
 
 
@@ -41,7 +45,7 @@ def private_run(tmp_path_factory, hospital):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(private, "schedule", lambda *given: (0.02, 20))
-        patch.setattr(private_rates, "_ROUNDS", 1)
+        patch.setattr(tilting, "_ROUNDS", 1)
         patch.setattr(fit, "_SECONDS_BETWEEN_SAVES", -1)
         patch.setattr(PrivateGradients, "__call__", lambda self, rng: counted(self, rng, 0))
         with pytest.raises(KeyboardInterrupt):
@@ -65,7 +69,7 @@ def reading(private_run, monkeypatch):
     trained = load_trained(private_run[0] / "private/model", torch.device("cpu"))
     tokenizer, lexicon = trained.tokenizer, trained.model.lexicon
     rates = Rates(
-        *(np.random.default_rng(0).dirichlet(np.ones(n)).tolist() for n in (lexicon.gaps, lexicon.codes)), 0, 0
+        *(np.random.default_rng(0).dirichlet(np.ones(n), STAGES).tolist() for n in (lexicon.gaps, lexicon.codes))
     )
     loss = PersonLoss(trained.model, rates, tokenizer.with_role(tokenizer.profile.stays["hospital"].end))
     return loss, encode(open_cohort(private_run[0] / "private/real").sample(8).frame(), tokenizer)
@@ -92,15 +96,13 @@ def test_a_gradient_owes_nothing_to_the_neighbouring_timelines(reading):
     for order in ([0, 1, 2], [3, 1, 4], [5, 1]):
         people = People(loss.model, corpus_of(timelines[np.array(order)], loss.model.lexicon), np.arange(len(order)), 3)
         people.rng = np.random.default_rng(0)
-        gradients.append(
-            torch.cat([part.flatten() for part in private_pretrain.sum_of(loss, people, np.array([1]), 1.0)])
-        )
+        gradients.append(torch.cat([part.flatten() for part in descent.sum_of(loss, people, np.array([1]), 1.0)]))
     assert float(gradients[0].norm()) == pytest.approx(1, rel=1e-4)
     assert all((gradient - gradients[0]).norm() < 1e-5 for gradient in gradients[1:])
 
 
 def test_a_schedule_stops_at_a_hundred_passes_however_long_the_time(reading):
-    rate, steps = private_pretrain.schedule(reading[0], windows=3, people=1000, minutes=10**6)
+    rate, steps = descent.schedule(reading[0], windows=3, people=1000, minutes=10**6)
     assert rate * steps == pytest.approx(100) and 0 < rate < 1
 
 
@@ -114,10 +116,12 @@ def test_weighting_rare_tokens_skews_no_probability():
 def test_a_resumed_training_keeps_its_plan_and_its_budget(private_run):
     run, taken, planned = private_run
     privacy = manifest_of(run)["privacy"]
-    descent = Gaussian(privacy["noise_multiplier"], privacy["sampling_rate"], privacy["steps"])
-    assert list(descent) == planned["plan"]["mechanism"]
-    assert sum(taken) == manifest_of(run)["model"]["steps"] <= descent.steps
-    assert epsilon_spent([Gaussian(privacy["statistics_noise"]), descent], privacy["delta"]) <= privacy["epsilon"] <= 8
+    mechanism = Gaussian(privacy["noise_multiplier"], privacy["sampling_rate"], privacy["steps"])
+    assert list(mechanism) == planned["plan"]["mechanism"]
+    assert sum(taken) == manifest_of(run)["model"]["steps"] <= mechanism.steps
+    assert (
+        epsilon_spent([Gaussian(privacy["statistics_noise"]), mechanism], privacy["delta"]) <= privacy["epsilon"] <= 8
+    )
     assert (privacy["delta"], privacy["unit"]) == (1e-5, "subject")
     assert not (run / "private/training").exists()
 

@@ -10,13 +10,13 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.files import as_json
-from synthehr.generate.private import Allowance, private_tokenizer
+from synthehr.generate.private.train import Allowance, private_tokenizer
+from synthehr.messages import as_json
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
-from synthehr.timeline.private_counts import Noisy, Suppressed, bounded
-from synthehr.timeline.private_merge import tokenizer_of
-from synthehr.timeline.private_summary import summarise
+from synthehr.timeline.summary.facts import summarise
+from synthehr.timeline.summary.gates import Noisy, Suppressed, bounded
+from synthehr.timeline.summary.merge import tokenizer_of
 from tests.records import frame
 
 ODD_VALUE = 98765.43
@@ -114,3 +114,19 @@ def test_too_few_people_for_the_budget_are_refused(tmp_path):
         private_tokenizer(
             cohort_of(patients(20), tmp_path / "few"), load_profile(), [], Allowance(1, 1e-5).gate(), tmp_path
         )
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
+    def patient(number):
+        codes = [
+            "ADMIT",
+            *(["HOSPITAL_DISCHARGE//DIED", "MEDS_DEATH"] if number % 3 == 0 else ["HOSPITAL_DISCHARGE//HOME"]),
+        ]
+        codes = ["HOSPITAL_DISCHARGE//HOME"] * (again and number < 20) + codes
+        return [(number, datetime(2020, 1, 1 + day), code, None) for day, code in enumerate(codes)]
+
+    cohort = cohort_of([patient(number) for number in range(300)], tmp_path / "site")
+    shared = tokenizer_of([summarise(cohort, load_profile(), Suppressed(), tmp_path)])
+    assert shared.one_discharge != again
+    assert {entry.name for entry in shared.entries if entry.implies} == {"HOSPITAL_DISCHARGE//DIED"}

@@ -3,19 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
 from synthehr.cohort.exclude import without_patients
-from synthehr.cohort.read import Cohort, open_cohort
+from synthehr.cohort.profile import Profile
+from synthehr.cohort.read import TRAIN, Cohort, open_cohort
 from synthehr.cohort.split import split_people, with_people
+from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.plan import Federation, Plan
-from synthehr.federate.synthesis.pack import LABEL, read_pack
+from synthehr.generate.pack import LABEL, read_pack
+from synthehr.generate.source import without_codes
 from synthehr.generate.trained import Trained, load_trained
 from synthehr.predict.task import Task, code_task, load_task
 from synthehr.run import Run
+from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -38,6 +43,15 @@ def split_cohort(
     cohort = open_cohort(data, use_splits=not resplit)
     cohort = with_people(cohort, person_map) if person_map else cohort
     return split_people(without_patients(cohort, exclude_patients) if exclude_patients else cohort, seed=0)
+
+
+def pooled_tokenizer(cohort: Cohort, profile: Profile, exclude_code: Sequence[str], private: Path) -> Tokenizer:
+    """Fit a tokenizer to the training split. It is saved with the models, so it must not learn an excluded code."""
+    with TemporaryDirectory(prefix=".scratch-", dir=private) as scratch:
+        if exclude_code:
+            write_cohort(Path(scratch), without_codes(cohort, list(exclude_code)), {}, splits=cohort.subjects)
+            cohort = open_cohort(scratch)
+        return fit_tokenizer(cohort.split(TRAIN), profile)
 
 
 def _generator(path: Path, leaves: bool) -> Trained:

@@ -10,20 +10,21 @@ import numpy as np
 import torch
 
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.files import vacant
-from synthehr.federate.synthesis.pack import GLOBAL, Label, read_label, read_pack, write_pack
-from synthehr.federate.synthesis.sample import synthetic_events
 from synthehr.federate.synthesis.summary import check_distinct
-from synthehr.federate.synthesis.vocabulary import carried_over, tokenizer_id
+from synthehr.generate.carry import carried_over
 from synthehr.generate.corpora import encoded
+from synthehr.generate.events import synthetic_events
 from synthehr.generate.fitting import Material, fit_generator
+from synthehr.generate.pack import GLOBAL, Label, read_label, read_pack, write_pack
 from synthehr.generate.pretrain import PUBLISHED_SHAPE, shape_of
 from synthehr.generate.settings import DEFAULT_MINUTES, Training
 from synthehr.generate.trained import Trained
+from synthehr.messages import vacant
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
 from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.sharing import tokenizer_id
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -15,12 +15,12 @@ from synthehr.audit.weights import check_model
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.clearance import check_leaks
-from synthehr.federate.synthesis.files import site_name, vacant
-from synthehr.federate.synthesis.pack import Contribution, Label, write_pack
+from synthehr.federate.synthesis.clearing import check_leaks
 from synthehr.generate.job import write_synthetic
+from synthehr.generate.pack import Contribution, Label, write_pack
 from synthehr.generate.settings import Request
 from synthehr.generate.trained import WEIGHTS, load_trained
+from synthehr.messages import site_name, vacant
 from synthehr.model.device import pick_device
 from synthehr.run import DEFAULT_RUN, Run, open_run
 from synthehr.storage import sha256

@@ -18,20 +18,20 @@ from synthehr.cohort.read import HELD_OUT, ID, TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.distil import global_generator
-from synthehr.federate.synthesis.files import vacant, write_message
-from synthehr.federate.synthesis.pack import Label, write_pack
-from synthehr.federate.synthesis.sample import synthetic_events
 from synthehr.federate.synthesis.study_score import StudyReport
 from synthehr.federate.synthesis.study_sites import BIG, LITTLE, SMALL, deal_sites
 from synthehr.federate.synthesis.study_tasks import Exam
 from synthehr.federate.synthesis.summary import SiteSummary
-from synthehr.federate.synthesis.vocabulary import carried_over, extended, restricted
+from synthehr.generate.carry import carried_over
 from synthehr.generate.corpora import material_in, write_corpora
+from synthehr.generate.events import synthetic_events
 from synthehr.generate.fitting import fit_generator
+from synthehr.generate.pack import Label, write_pack
 from synthehr.generate.pretrain import default_size, shape_of
 from synthehr.generate.settings import Training
 from synthehr.generate.source import take_in
 from synthehr.generate.trained import Trained
+from synthehr.messages import vacant, write_message
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
 from synthehr.predict.futures import Simulation
@@ -41,9 +41,10 @@ from synthehr.report.study import write_study
 from synthehr.run import open_run
 from synthehr.storage import whole_folder
 from synthehr.timeline.grammar import lexicon_of
-from synthehr.timeline.private_counts import Suppressed
-from synthehr.timeline.private_merge import tokenizer_of
-from synthehr.timeline.private_summary import summarise
+from synthehr.timeline.sharing import extended, restricted
+from synthehr.timeline.summary.facts import summarise
+from synthehr.timeline.summary.gates import Suppressed
+from synthehr.timeline.summary.merge import tokenizer_of
 from synthehr.timeline.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -122,7 +123,7 @@ def study(
     code: Sequence[str] = (),
     after: str | None = None,
     within: str | None = None,
-    split_by: str | None = None,
+    by: str | None = None,
     futures: int = Simulation.futures,
     seed: int = 0,
     device: str = "auto",
@@ -138,8 +139,8 @@ def study(
         raise InputError("The study takes a --size from 1 to 24.")
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".scratch-", dir=out.parent) as folder, open_run(folder, create=True) as run:
-        demo, real, scratch = take_in(training, run)["demo"], open_cohort(run.real), run.private
-        sites = deal_sites(real, split_by, seed)
+        demo, real, scratch = take_in(training, profile, run)["demo"], open_cohort(run.real), run.private
+        sites = deal_sites(real, by, seed)
         shared, sent = _agree(sites, profile, scratch)
         exam = Exam.of(real.split(HELD_OUT), tasks, shared, notes)
         size = int(training.size or default_size(sites[BIG].events, minutes, chosen))
@@ -163,7 +164,7 @@ def study(
         }
         downstream = {name: exam.mark(own, (LITTLE, LITTLE_MIXED, BIG)) for name, own in answers.items()}
         people = {name: cohorts[name].people for name in sites} | {HELD_OUT: exam.cohort.people}
-    report = StudyReport(ARMS, downstream, people, sent, split_by, minutes, futures, demo, notes)
+    report = StudyReport(ARMS, downstream, people, sent, by, minutes, futures, demo, notes)
     with whole_folder(out) as folder_out:
         write_study(folder_out, report)
     return report

@@ -34,7 +34,7 @@ class StudyReport:
     downstream: dict[str, Downstream]
     people: dict[str, int]  # in each site's training split, and in the test set
     bytes_sent: dict[str, dict[str, int]]  # by sender and kind of file
-    split_by: str | None
+    by: str | None
     train_minutes: float
     futures: int
     demo: bool

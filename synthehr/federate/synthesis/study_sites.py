@@ -34,17 +34,17 @@ def _small_groups(groups: pl.DataFrame, people: int, prefix: str) -> list[str]:
     return [code for code, _ in sizes[first:stop]]
 
 
-def deal_sites(cohort: Cohort, split_by: str | None, seed: int) -> dict[str, Cohort]:
+def deal_sites(cohort: Cohort, by: str | None, seed: int) -> dict[str, Cohort]:
     """Deal the training and tuning people at random, or give small whole groups of those with a code."""
     cohort, rng = cohort.split(TRAIN, TUNING), np.random.default_rng(seed)
     people = cohort.subjects.select("person", "split").unique().sort("person")
     lot = (pl.col("lot").rank("ordinal") / pl.len()).over("split")
     people = people.with_columns(lot=rng.random(people.height))
-    if split_by is None:
+    if by is None:
         small = people.filter(lot <= _SMALL_SHARE)
     else:
-        groups = _groups(cohort, split_by)
-        inside = groups.filter(CODE.is_in(_small_groups(groups, people.height, split_by)))
+        groups = _groups(cohort, by)
+        inside = groups.filter(CODE.is_in(_small_groups(groups, people.height, by)))
         small = people.join(inside, on="person", how="semi")
     dealt = {BIG: people.join(small, on="person", how="anti"), SMALL: small, LITTLE: small.filter(lot <= 0.5)}
     sites = {

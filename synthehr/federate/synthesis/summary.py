@@ -9,13 +9,13 @@ from pathlib import Path
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.files import read_message, site_name, vacant, write_message
 from synthehr.generate.settings import Training
 from synthehr.generate.settle import settle
+from synthehr.messages import read_message, site_name, vacant, write_message
 from synthehr.run import DEFAULT_RUN, open_run
-from synthehr.timeline.private_counts import Suppressed
-from synthehr.timeline.private_merge import tokenizer_of
-from synthehr.timeline.private_summary import Summary, summarise
+from synthehr.timeline.summary.facts import Summary, summarise
+from synthehr.timeline.summary.gates import Suppressed
+from synthehr.timeline.summary.merge import tokenizer_of
 
 log = logging.getLogger(__name__)
 

@@ -13,20 +13,22 @@ from synthehr.audit.verdict import Verdict
 from synthehr.cohort.read import CODE, ID, TRAIN, in_order, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.clearance import accept_clearances, clear_cohort
+from synthehr.federate.synthesis.clearance import accept_clearances
+from synthehr.federate.synthesis.clearing import clear_cohort
 from synthehr.federate.synthesis.distil import distil
-from synthehr.federate.synthesis.files import write_message
-from synthehr.federate.synthesis.pack import read_label, read_pack
 from synthehr.federate.synthesis.packing import pack_generator
 from synthehr.federate.synthesis.summary import merge_summaries, summarise_site
-from synthehr.federate.synthesis.vocabulary import carried_over, extended
-from synthehr.generate import train as training_steps
+from synthehr.generate import fitting
+from synthehr.generate.carry import carried_over
 from synthehr.generate.job import train
+from synthehr.generate.pack import read_label, read_pack
 from synthehr.generate.settings import Training
+from synthehr.messages import write_message
 from synthehr.model.corpus import corpus_of
 from synthehr.model.fit import Score
 from synthehr.model.windows import read_windows
 from synthehr.timeline.encode import encode
+from synthehr.timeline.sharing import extended
 from synthehr.timeline.tokenizer import load_tokenizer
 
 CPU = torch.device("cpu")
@@ -130,16 +132,16 @@ def test_merging_survives_other_line_endings_and_overwrites_nothing(exchange, tm
 
 
 def test_an_overfitted_generator_cannot_be_packed(exchange, tmp_path, monkeypatch):
-    class Blind(training_steps.MemorisationWatch):
+    class Blind(fitting.MemorisationWatch):
         def __call__(self):
             return Score(0.0) if self.before else super().__call__()
 
     real = open_cohort(exchange.north.folder / "data")
     few = pl.concat([real.split(TRAIN).subjects.head(100), real.split("tuning", "held_out").subjects.head(250)])
     write_cohort(tmp_path / "data", [real.only(few["subject_id"]).frame()], {}, splits=few.select(ID, "split"))
-    pretrain = training_steps.pretrain
-    monkeypatch.setattr(training_steps, "MemorisationWatch", Blind)
-    monkeypatch.setattr(training_steps, "pretrain", lambda *given: pretrain(*given[:-1], epochs=40))
+    pretrain = fitting.pretrain
+    monkeypatch.setattr(fitting, "MemorisationWatch", Blind)
+    monkeypatch.setattr(fitting, "pretrain", lambda *given: pretrain(*given[:4], epochs=40))
     shared = exchange.north.folder / "shared.json"
     train(tmp_path / "run", Training(tmp_path / "data", tokenizer=shared, size=1, train_minutes=1), device="cpu")
     packed = pack_generator(tmp_path / "pack", tmp_path / "run", site="careless")

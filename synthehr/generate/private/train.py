@@ -22,8 +22,7 @@ from synthehr.generate.corpora import people_of, write_corpora
 from synthehr.generate.headers import POOLED, cells_of
 from synthehr.generate.moments import Moments
 from synthehr.generate.pretrain import PUBLISHED_SHAPE, shape_of
-from synthehr.generate.private_loss import PersonLoss
-from synthehr.generate.private_pretrain import (
+from synthehr.generate.private.descent import (
     FEWEST_WINDOWS,
     MOST_WINDOWS,
     Plan,
@@ -31,7 +30,8 @@ from synthehr.generate.private_pretrain import (
     private_shape,
     schedule,
 )
-from synthehr.generate.private_rates import Rates, private_moments, private_rates
+from synthehr.generate.private.loss import PersonLoss
+from synthehr.generate.private.rates import Rates, private_moments, private_rates
 from synthehr.generate.settle import work_folder
 from synthehr.generate.tilting import tilt, tilting_minutes
 from synthehr.generate.trained import TOKENIZER, Trained
@@ -45,10 +45,10 @@ from synthehr.model.transformer import Shape
 from synthehr.run import Run
 from synthehr.storage import whole_folder
 from synthehr.timeline.grammar import lexicon_of
-from synthehr.timeline.private_counts import Noisy
-from synthehr.timeline.private_merge import tokenizer_of
-from synthehr.timeline.private_summary import summarise
-from synthehr.timeline.private_values import SELECTIONS
+from synthehr.timeline.summary.facts import summarise
+from synthehr.timeline.summary.gates import Noisy
+from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.summary.values import SELECTIONS
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ SHARES = {
     **dict.fromkeys(SELECTIONS, 0.018),
     "values": 0.025,
     "strata": 0.02,
-    "rates": 0.01,
+    "rates": 0.04,
     "moments": 0.1,
 }
 _TILTING = 0.3  # of the time. Clipping skews what DP-SGD learns, so there is much to correct.

@@ -8,8 +8,8 @@ import torch
 
 from synthehr.audit.verdict import Verdict
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.files import read_message, write_message
 from synthehr.generate.trained import CONFIG, TOKENIZER, WEIGHTS, Trained, load_trained
+from synthehr.messages import read_message, write_message
 from synthehr.storage import sha256, whole_folder
 
 LABEL = "pack.json"

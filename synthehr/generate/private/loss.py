@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from synthehr.generate.private_rates import Rates
+from synthehr.generate.private.rates import Rates
 from synthehr.model.clock import PERIODS
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator
@@ -40,7 +40,8 @@ class PersonLoss(nn.Module):
     def __init__(self, model: Generator, rates: Rates, discharges: np.ndarray) -> None:
         """This sets the untrained model's first guess to the rates."""
         super().__init__()
-        gap, code = np.array(rates.gap), np.array(rates.code)
+        gaps, codes = np.array(rates.gap), np.array(rates.code)
+        gap, code = gaps[0], codes[0]
 
         def tensor(array: np.ndarray) -> Tensor:
             return torch.as_tensor(array, dtype=torch.float32, device=model.device)
@@ -48,8 +49,8 @@ class PersonLoss(nn.Module):
         self.model, self.discharges = model, torch.as_tensor(discharges, device=model.device)
         self.gap_weights = _GAP_WEIGHT * tensor(_gap_weights(gap, model.lexicon)).clamp(max=_MOST_WEIGHT)
         self.code_weights = tensor(np.sqrt(code.max() / code)).clamp(max=_MOST_WEIGHT)
-        model.gap_head.out.bias.data[: len(gap)] += tensor(np.log(gap / gap.max()))
-        model.code_head.recency.data += tensor(np.log(code / code.max()))[:, None]
+        model.gap_head.pace.data += tensor(np.log(gaps / gap.max()))
+        model.code_head.pace.data += tensor(np.log(codes / code.max())).T
 
     def forward(self, windows: Windows, weights: Tensor) -> Tensor:
         """Return the loss of one person's windows, each with its weight."""

@@ -1,20 +1,16 @@
-"""Move between the shared vocabulary and a site's own, and carry a model's weights along."""
+"""Move between the shared vocabulary and a site's own."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
 import polars as pl
-import torch
 
 from synthehr.cohort.profile import has_role
 from synthehr.cohort.read import CODE, MIN_PEOPLE, VALUE, Cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.files import as_json, checksum
-from synthehr.generate.trained import Trained
-from synthehr.model.generator import Generator
+from synthehr.messages import as_json, checksum
 from synthehr.timeline.fit import fit_tokenizer
-from synthehr.timeline.grammar import lexicon_of
-from synthehr.timeline.private_summary import arrange
+from synthehr.timeline.summary.facts import arrange
 from synthehr.timeline.tokenizer import Entry, StayRules, Tokenizer
 from synthehr.timeline.vocabulary import survey
 
@@ -102,34 +98,3 @@ def extended(theirs: Tokenizer, train: Cohort, conditions: Sequence[str] = ()) -
     joined = _with_entries(theirs, entries.values(), conditions)
     one_discharge = theirs.one_discharge and ours.one_discharge
     return Extension(replace(joined, stays=stays, one_discharge=one_discharge, descriptions=ours.descriptions), ours)
-
-
-def _tables_by_code(model: Generator, tokenizer: Tokenizer) -> set[str]:
-    """Name the weights that have a row for each code: those that one more code would lengthen."""
-    longer = Generator(lexicon_of(replace(tokenizer, entries=[*tokenizer.entries, Entry("event")])), model.shape)
-    return {name for name, weight in longer.named_parameters() if len(weight) != len(model.get_parameter(name))}
-
-
-@torch.no_grad()
-def carried_over(trained: Trained, tokenizer: Tokenizer) -> Generator:
-    """Return a model for another vocabulary with the same gaps, which treats the codes of both as `trained` does."""
-    old = trained.model
-    new = Generator(lexicon_of(tokenizer), old.shape).on(old.device)
-    shared = [
-        (code, trained.tokenizer.index[key]) for key, code in tokenizer.index.items() if key in trained.tokenizer.index
-    ]
-    to, source = torch.tensor(shared, device=old.device).T
-    weights, by_code = dict(old.named_parameters()), _tables_by_code(new, tokenizer)
-    for name, parameter in new.named_parameters():
-        module, _, own = name.rpartition(".")
-        weight = weights[name].data
-        if own == "part":  # the ancestors are numbered anew, so their vectors are folded into the codes'
-            parameter.zero_()
-        elif name not in by_code:
-            parameter.copy_(weight)
-        else:
-            if own == "code" and f"{module}.part" in weights:
-                parts = old.tables.parts
-                weight = weight + (weights[f"{module}.part"][parts] * (parts[..., None] > 0)).sum(1)
-            parameter[to] = weight[source]
-    return new

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 import polars as pl
-from scipy.stats import norm
+from scipy.special import ndtri
 
 from synthehr.cohort.read import MIN_PEOPLE
 from synthehr.model.dp import Gaussian, secret_rng
@@ -92,7 +92,7 @@ class Noisy:
         """`noise` is that of one query that spends the whole budget, and `shares` are the queries' parts of it."""
         self.noise = {query: noise / math.sqrt(share) for query, share in shares.items()}
         self._unasked, self._rng = set(shares), secret_rng()
-        self._margin = norm.isf(delta / len(shares) / _MOST_KEYS)
+        self._margin = -ndtri(delta / len(shares) / _MOST_KEYS)
         self.mechanism = Gaussian(noise / math.sqrt(sum(shares.values())))  # all the queries as one
 
     def noised(self, query: str, sums: np.ndarray) -> np.ndarray:

@@ -20,9 +20,9 @@ from synthehr.model.clock import PERIODS
 from synthehr.model.lexicon import AGE_BANDS
 from synthehr.progress import track
 from synthehr.timeline.encode import lay_out, ticks
-from synthehr.timeline.private_counts import Gate
-from synthehr.timeline.private_values import Distribution, distributions
 from synthehr.timeline.records import Records, last_of, matches
+from synthehr.timeline.summary.gates import Gate
+from synthehr.timeline.summary.values import Distribution, distributions
 from synthehr.timeline.tokenizer import Entry, Tokenizer
 from synthehr.timeline.vocabulary import Survey, choose_entries, irregular_stays, static_group, tidy_batches
 

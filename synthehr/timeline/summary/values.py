@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from synthehr.timeline.private_counts import Gate
+from synthehr.timeline.summary.gates import Gate
 
 CELLS_AN_OCTAVE = {1: 32, 2: 4, 3: 0.5}  # by level
 EXACT, BARE, STEP = 0, -1, -2  # the other levels: a value itself, no value, and a value's precision

@@ -13,9 +13,9 @@ from synthehr.model.clock import MAX_CLOCK, PERIODS
 from synthehr.model.lexicon import AGE_BANDS, MAX_STAYS
 from synthehr.timeline.bins import Bins, fit_bins
 from synthehr.timeline.fit import GAP_BINS, VALUE_BINS
-from synthehr.timeline.private_summary import DISCHARGED_AGAIN, EVERYONE, GAP, Summary, arrange
-from synthehr.timeline.private_values import CELLS_AN_OCTAVE, Distribution
 from synthehr.timeline.records import matches
+from synthehr.timeline.summary.facts import DISCHARGED_AGAIN, EVERYONE, GAP, Summary, arrange
+from synthehr.timeline.summary.values import CELLS_AN_OCTAVE, Distribution
 from synthehr.timeline.tokenizer import DEATH, Entry, StayRules, Tokenizer
 
 _DRAWS = (2_000, 40_000)  # made-up values that a series' bins are fitted to: the fewest and the most

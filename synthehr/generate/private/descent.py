@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from synthehr.generate.pretrain import shape_of
-from synthehr.generate.private_loss import PersonLoss
+from synthehr.generate.private.loss import PersonLoss
 from synthehr.model.corpus import Corpus, corpus_of
 from synthehr.model.dp import Gaussian, PrivateGradients, clip_factors, secret_rng
 from synthehr.model.fit import Budget, Fitted, Score, fit

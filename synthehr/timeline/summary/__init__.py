@@ -1,0 +1,1 @@
+"""Tokenizers from summaries, for federated sites and for differential privacy."""

@@ -1,0 +1,80 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from synthehr.cohort.read import open_cohort
+from synthehr.generate import tilting
+from synthehr.generate.moments import Columns, amounts_of, moments_of
+from synthehr.generate.private.rates import Rates, private_moments
+from synthehr.generate.trained import load_trained
+from synthehr.model.corpus import corpus_of
+from synthehr.timeline.encode import encode
+from synthehr.timeline.summary.gates import Noisy
+
+
+@pytest.fixture
+def trained(trained_run):
+    return load_trained(trained_run / "private/model", torch.device("cpu"))
+
+
+@pytest.fixture
+def timelines(trained_run, trained):
+    return encode(open_cohort(trained_run / "private/real").split("train").sample(800).frame(), trained.tokenizer)
+
+
+def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
+    lexicon, some = trained.model.lexicon, timelines[np.arange(12)]
+    at = Columns.of(lexicon)
+    amounts = amounts_of(some, np.arange(12), lexicon, np.inf, np.zeros(len(at))).toarray()
+    for row, steps in zip(amounts, np.split(some.steps, some.offsets[1:-1]), strict=True):
+        expected = np.zeros((lexicon.outcomes, len(at)))
+        own, events = expected[lexicon.outcome[steps["code"]].sum()], steps[steps["code"] >= lexicon.first_event]
+        own[at.records], own[at.steps] = 1, len(steps)
+        np.add.at(own, at.gap[events["gap"]], 1)
+        for code in set(events["code"]):
+            bins = events["bin"][events["code"] == code]
+            levels = lexicon.bin_middle[bins[bins > 0]] if bins.any() else [0]
+            own[[at.has[code], at.again[code], at.first[code]]] = 1, len(bins) - 1, levels[0]
+            own[at.level[code]] = np.mean(levels)
+        assert row == pytest.approx(expected.ravel(), abs=1e-5)
+
+
+def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(trained, timelines):
+    lexicon, count = trained.model.lexicon, len(timelines)
+    corpus = corpus_of(timelines, lexicon)
+    assert np.isfinite(moments_of(corpus, np.arange(count), lexicon).sums).any()
+    assert np.isnan(moments_of(corpus, np.arange(count) % 10, lexicon).sums).all()
+    assert np.isnan(moments_of(corpus_of(timelines[np.arange(10)], lexicon), np.arange(10), lexicon, corpus).sums).all()
+
+
+def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines):
+    lexicon = trained.model.lexicon
+    rates = Rates(*([[1 / size] * size] for size in (lexicon.gaps, lexicon.codes)))
+
+    def answer(some, person):
+        moments = private_moments(some, person, lexicon, rates, 80, Noisy(1e-9, {"moments": 1}, 1e-6))
+        return moments.sums * moments.scale
+
+    without = answer(timelines[np.arange(50)], np.arange(50))
+    moved = [np.linalg.norm(answer(timelines[np.arange(n)], np.arange(n).clip(max=50)) - without) for n in (51, 300)]
+    assert 0 < moved[0] <= 1 + 1e-5 and moved[1] == pytest.approx(1, abs=1e-5)
+
+
+def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monkeypatch):
+    """The commonest lab is raised for one outcome alone, which the model has never seen."""
+    lexicon, at, steps = trained.model.lexicon, Columns.of(trained.model.lexicon), timelines.steps
+    lab = np.bincount(steps["code"][(steps["bin"] > 0) & (steps["code"] >= lexicon.first_event)]).argmax()
+    wanted = moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon)
+    usual, raised = np.argsort(-np.nan_to_num(wanted.sums[:, at.has[lab]]))[:2]
+    wanted.sums[raised, [at.first[lab], at.level[lab]]] += 1.5 * wanted.sums[raised, at.has[lab]]
+    monkeypatch.setattr(tilting, "_ROUNDS", 5)
+    monkeypatch.setattr(tilting, "_MOST_PATIENTS", 600)
+    tilting.tilt(trained, wanted, time.monotonic() + 3600)
+
+    sample = tilting._sample(trained, tilting._evened(trained, wanted.longest), 1000, np.random.default_rng(9))
+    got = moments_of(corpus_of(sample, lexicon), np.arange(len(sample)), lexicon)
+    for outcome in (usual, raised):
+        aim, level = (own.sums[outcome, at.level[lab]] / own.sums[outcome, at.has[lab]] for own in (wanted, got))
+        assert level == pytest.approx(aim, abs=0.5)
