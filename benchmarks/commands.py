@@ -161,7 +161,7 @@ def _last_line(folder):
 def timed(step, interface, folder, values):
     """Run one step. Return its cells from Seconds on; the last is empty if it went well."""
     found = measure(through_cli if interface == "cli" else through_python, step, folder, values)
-    seconds, rest = found["seconds"] - found.get("import", 0), ""
+    seconds, rest = max(0.0, found["seconds"] - found.get("import", 0)), ""
     if fits := re.findall(r"Trained for (\d+) s", (folder / LOG).read_text()):
         rest = f"{seconds - sum(map(int, fits)):.0f}"
     imported = f"{found['import']:.2f}" if "import" in found else ""

@@ -3,9 +3,9 @@
 import json
 import logging
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -13,32 +13,40 @@ from rich.table import Table
 
 from synthehr.progress import WATCHER, Update
 
+from .result import Result, Styled
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)  # codes may hold brackets and colons
 _SECONDS_BETWEEN_LINES = 15
+_DEMO = "Demo output: made from the built-in simulated hospital, with no real patients."
 
 
 def say(message: str, style: str | None = None) -> None:
     console.print(message, style=style, soft_wrap=True)
 
 
-def show_table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    table = Table(*columns, title=title, title_justify="left")
-    for row in rows:
-        table.add_row(*map(str, row))
-    console.print(table)
-
-
-def print_json(content: Any) -> None:
-    print(json.dumps(content, default=str, allow_nan=False))
+def show(result: Result, as_json: bool) -> None:
+    for table in () if as_json else result.tables:
+        drawn = Table(*table.columns, title=table.title, title_justify="left")
+        for row in table.rows:
+            drawn.add_row(*map(str, row))
+        console.print(drawn)
+    for warning in [*[_DEMO] * result.demo, *result.warnings]:
+        say(warning, "yellow")
+    for line in result.lines:
+        say(*line) if isinstance(line, Styled) else say(line)
+    for step in result.next_steps:
+        say(f"Next: {step}")
+    if as_json:
+        print(json.dumps(result.content, default=str, allow_nan=False))
 
 
 @contextmanager
-def _bar(description: str, total: float) -> Iterator[Update]:
-    label, remark = (TextColumn(f"{{task.{name}}}", markup=False) for name in ("description", "fields[note]"))
-    columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), remark
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as progress:
-        task = progress.add_task(description, total=total, note="")
-        yield lambda done, note="": progress.update(task, completed=done, note=note)
+def _bar(bars: Progress, description: str, total: float) -> Iterator[Update]:
+    task = bars.add_task(description, total=total, note="")
+    try:
+        yield lambda done, note="": bars.update(task, completed=done, note=note)
+    finally:
+        bars.remove_task(task)
 
 
 @contextmanager
@@ -49,8 +57,8 @@ def _lines(description: str, total: float) -> Iterator[Update]:
     def update(done: float, note: str = "") -> None:
         nonlocal last
         if done and (now := time.monotonic()) - last > _SECONDS_BETWEEN_LINES:
-            last = now
-            say(f"{description}: {done / total:.0%}, {(now - started) * (total - done) / done:.0f} s left. {note}")
+            last, left = now, (now - started) * (total - done) / done
+            say(f"{description}: {done / total:.0%}, {left:.0f} s left. {note}".rstrip())
 
     yield update
 
@@ -60,9 +68,19 @@ class _Messages(logging.Handler):
         say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
 
 
-def watch() -> None:
-    """Show the library's messages and progress."""
+@contextmanager
+def show_progress() -> Iterator[None]:
+    """Show synthehr's messages and progress on stderr within this block, as the commands do."""
     logger = logging.getLogger("synthehr")
-    logger.handlers, logger.propagate = [_Messages()], False
-    logger.setLevel(logging.INFO)
-    WATCHER.set(_bar if console.is_terminal else _lines)
+    with ExitStack() as stack:
+        stack.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
+        stack.callback(logger.setLevel, logger.level)
+        logger.handlers, logger.propagate = [_Messages()], False
+        logger.setLevel(logging.INFO)
+        label, remark = (TextColumn(f"{{task.{name}}}", markup=False) for name in ("description", "fields[note]"))
+        columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), remark
+        bars = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
+        if console.is_terminal:
+            stack.enter_context(bars).add_task("Working", total=None, note="")  # pulses through unmeasured steps
+        stack.callback(WATCHER.reset, WATCHER.set(partial(_bar, bars) if console.is_terminal else _lines))
+        yield

@@ -22,7 +22,7 @@ _HOMES = {
     "Verification": "audit.release.Verification",
     "accept_clearances": "federate.synthesis.clearance.accept_clearances",
     "audit_cohort": "audit.job.audit",
-    "clear_cohort": "federate.synthesis.clearance.clear_cohort",
+    "clear_cohort": "federate.synthesis.clearing.clear_cohort",
     "coordinate_outcomes": "federate.outcome.coordinate.coordinate_outcomes",
     "distil": "federate.synthesis.distil.distil",
     "embed_codes": "predict.query.job.embed_codes",
@@ -34,19 +34,20 @@ _HOMES = {
     "make_site_key": "federate.outcome.keys.make_site_key",
     "merge_summaries": "federate.synthesis.summary.merge_summaries",
     "open_cohort": "cohort.read.open_cohort",
-    "pack_generator": "federate.synthesis.packing.pack_generator",
     "outcome_task": "federate.outcome.sources.outcome_task",
+    "pack_generator": "federate.synthesis.packing.pack_generator",
     "predict_outcomes": "predict.job.predict",
     "query": "predict.query.job.query",
     "score_fidelity": "fidelity.job.fidelity",
     "score_outcomes": "federate.outcome.score.score_outcomes",
+    "show_progress": "cli.console.show_progress",
     "simulate_outcomes": "federate.outcome.simulate.simulate_outcomes",
     "study": "federate.synthesis.study.study",
     "summarise_site": "federate.synthesis.summary.summarise_site",
     "sweep_temperatures": "sweep.sweep",
     "train_generator": "generate.job.train",
     "verify_release": "audit.release.verify",
-    "what_if": "predict.explain.what_if",
+    "what_if": "predict.influence.what_if",
     "write_hospital": "cohort.hospital.write_hospital",
 }
 
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from synthehr.audit.release import verify as verify_release
     from synthehr.audit.result import AuditReport
     from synthehr.audit.verdict import Check, Verdict
+    from synthehr.cli.console import show_progress
     from synthehr.cohort.hospital import write_hospital
     from synthehr.cohort.importer.job import ImportSummary, import_tables
     from synthehr.cohort.read import Cohort, open_cohort
@@ -68,7 +70,8 @@ if TYPE_CHECKING:
     from synthehr.federate.outcome.score import score_outcomes
     from synthehr.federate.outcome.simulate import simulate_outcomes
     from synthehr.federate.outcome.sources import outcome_task
-    from synthehr.federate.synthesis.clearance import accept_clearances, clear_cohort
+    from synthehr.federate.synthesis.clearance import accept_clearances
+    from synthehr.federate.synthesis.clearing import clear_cohort
     from synthehr.federate.synthesis.distil import distil
     from synthehr.federate.synthesis.packing import pack_generator
     from synthehr.federate.synthesis.study import study
@@ -79,12 +82,16 @@ if TYPE_CHECKING:
     from synthehr.generate.job import generate as generate_cohort
     from synthehr.generate.job import train as train_generator
     from synthehr.generate.settings import Request, Training
-    from synthehr.predict.explain import explain, what_if
+    from synthehr.predict.explain import explain
+    from synthehr.predict.influence import what_if
     from synthehr.predict.job import predict as predict_outcomes
     from synthehr.predict.query.job import embed_codes, embed_patients, query
     from synthehr.sweep import sweep as sweep_temperatures
 else:
     __all__ = [*_HOMES]
+
+    def __dir__() -> list[str]:
+        return __all__
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

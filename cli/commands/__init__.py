@@ -1,1 +1,1 @@
-"""One module a command. Each imports the library only when it runs, so that --help is instant."""
+"""Each command is a function from options to a Result. `synthehr` loads on first use, so --help is instant."""

@@ -1,67 +1,71 @@
-"""`synthehr audit`."""
+"""`synthehr audit` and `synthehr verify`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
-from ..options import DEFAULT_RUN, Json, PersonMap, ProfileFile, Real, RunFolder, Synthetic
+import synthehr
 
-if TYPE_CHECKING:
-    from synthehr.audit.result import AuditReport
-
-_STATUS = {"PASS": 0, "FAIL": 1, "INCONCLUSIVE": 3}
-_STYLES = {"PASS": "bold green", "FAIL": "bold red", "INCONCLUSIVE": "bold yellow"}
+from ..command import given
+from ..options import DEFAULT_RUN, Outside, RunFolder
+from ..result import Result, Status, Styled, for_run, suggest, verdict_lines
 
 
-def _show(report: "AuditReport", run: Path) -> None:
+def audit(
+    *,
+    run: RunFolder = DEFAULT_RUN,
+    policy: Annotated[Path | None, Option(metavar="FILE", help="TOML file of thresholds to change.")] = None,
+    outside: Outside,
+) -> Result:
+    """Look for leaks in a cohort, and release it on a PASS.
+
+    With --real and --synthetic, judge any generator's output instead, and write only the report.
+    Exit status: 0 PASS, 1 FAIL, 3 INCONCLUSIVE.
+    """
     from synthehr.audit.verdict import Group, overall
     from synthehr.report.audit import facts, smallest_leaks
+    from synthehr.report.tables import Table
 
-    from ..console import say, show_table
-
+    report = synthehr.audit_cohort(run, policy=policy, **given(outside))
     groups = {group: [check for check in report.checks if check.group is group] for group in Group}
-    title = "Privacy audit (demo output)" if report.demo else "Privacy audit"
-    show_table(title, ("Group", "Checks", "Verdict"), ((g, len(c), overall(c)) for g, c in groups.items()))
-    for line in (*smallest_leaks(report), *facts(report)):
-        say(line)
-    for line in report.advice:
-        say(f"Advice: {line}", "yellow")
+    rows = [[group, str(len(checks)), overall(checks)] for group, checks in groups.items()]
+    lines: list[str | Styled] = [*smallest_leaks(report), *facts(report)]
     if report.weights_verdict:
-        say(f"The model's weights {'may be shared' if report.weights_verdict == 'PASS' else 'must stay private'}.")
-    say(report.headline, _STYLES[report.verdict])
-    findings: dict[str, list[str]] = {}
-    for check in report.reasons:
-        findings.setdefault(check.finding, []).append(check.name)
-    for finding, names in findings.items():
-        say(f"- {'; '.join(names)}: {finding}")
-    for remedy in report.remedies:
-        say(f"Next: {remedy}")
-    say(f"Report: {run / 'report/audit.html'}")
-    say(f"Release: {report.release}" if report.release else "Nothing was released.")
+        lines += [
+            f"The model's weights {'may be shared' if report.weights_verdict == 'PASS' else 'must stay private'}."
+        ]
+    lines += verdict_lines(report.headline, report.verdict, report.checks)
+    lines += [f"Report: {run / 'report/audit.html'}"]
+    lines += [f"Release: {report.release}" if report.release else "Nothing was released."]
+    steps = for_run(report.remedies, run)
+    if report.release:
+        steps += [f"read the report, then get the release's fingerprint: {suggest('verify', report.release)}"]
+    return Result(
+        report.as_json(),
+        lines,
+        steps,
+        tables=[Table("Privacy audit", ["Group", "Checks", "Verdict"], rows)],
+        warnings=[f"Advice: {line}" for line in report.advice],
+        demo=report.demo,
+        status=Status[report.verdict],
+    )
 
 
-def register(app: typer.Typer) -> None:
-    @app.command()
-    def audit(
-        run: RunFolder = DEFAULT_RUN,
-        real: Real = None,
-        synthetic: Synthetic = None,
-        policy: Annotated[Path | None, typer.Option(metavar="FILE", help="TOML file of thresholds to change.")] = None,
-        profile: ProfileFile = None,
-        person_map: PersonMap = None,
-        json: Json = False,
-    ) -> None:
-        """Look for leaks in a synthetic cohort, and release it on a PASS.
+def verify(
+    release: Annotated[Path, Argument(metavar="RELEASE")],
+    report: Annotated[Path | None, Option(metavar="FILE", help="An audit.json that came by another way.")] = None,
+) -> Result:
+    """Check that a release is exactly what passed its audit.
 
-        Exit status: 0 PASS, 1 FAIL, 3 INCONCLUSIVE.
-        """
-        from synthehr.audit import job
-
-        from ..console import print_json
-
-        report = job.audit(run, real=real, synthetic=synthetic, policy=policy, profile=profile, person_map=person_map)
-        _show(report, run)
-        if json:
-            print_json(report.as_json())
-        raise typer.Exit(_STATUS[report.verdict])
+    RELEASE is the folder that `audit` wrote. Exit status: 0 if it is, 1 if not.
+    """
+    found = synthehr.verify_release(release, report)
+    if found.intact:
+        lines = [Styled(f"All {found.files} files match the audit, whose verdict was {found.headline}.", "green")]
+        lines += [Styled(f"Fingerprint: {found.fingerprint}", "bold")]
+        step, status = "sender and recipient compare that fingerprint, by another way than the files went.", Status.PASS
+    else:
+        lines = [Styled(line, "red") for line in (*found.problems, "This is not the release that was audited.")]
+        step, status = "ask the sender for it again.", Status.FAIL
+    return Result(found.as_json(), lines, [step], demo=found.demo, status=status)

@@ -1,52 +1,75 @@
-"""`synthehr fidelity`"""
+"""`synthehr fidelity` and `synthehr sweep`."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from ..options import DEFAULT_RUN, Json, PersonMap, ProfileFile, Real, RunFolder, Synthetic
+import synthehr
 
-Outcome = Annotated[
-    str | None, typer.Option(metavar="CODE", help="Outcome for train on synthetic, test on real.  [default: death]")
-]
-After = Annotated[str, typer.Option(metavar="TIME", help="Predict the outcome from this much of each record.")]
+from ..command import given
+from ..options import DEFAULT_RUN, Device, Outside, RunFolder, Seed, Usefulness
+from ..result import Result, Styled, suggest
 
 
-def fidelity(
-    run: RunFolder = DEFAULT_RUN,
-    real: Real = None,
-    synthetic: Synthetic = None,
-    outcome: Outcome = None,
-    after: After = "24h",
-    profile: ProfileFile = None,
-    person_map: PersonMap = None,
-    json: Json = False,
-) -> None:
-    """Measure how like the real patients a synthetic cohort is."""
-    from synthehr.fidelity import job
+@dataclass(frozen=True)
+class Trials:
+    temperatures: Annotated[str, Option("--temps", metavar="T,T,...", help="Temperatures to try.")] = "0.7,0.9,1.0,1.1"
+    patients: Annotated[
+        int | None,
+        Option(metavar="N", help="Patients to sample at each.  [default: as many as were trained on, up to 2000]"),
+    ] = None
+    seed: Seed = 0
+    device: Device = "auto"
+
+
+def fidelity(*, run: RunFolder = DEFAULT_RUN, usefulness: Usefulness, outside: Outside) -> Result:
+    """Measure how like the real patients a cohort is.
+
+    It scores the run's candidate or, with --real and --synthetic, any generator's output.
+    """
     from synthehr.report import fidelity_tables as tables
-    from synthehr.run import Run
 
-    from ..console import print_json, say, show_table
-
-    report = job.fidelity(
-        run, real=real, synthetic=synthetic, outcome=outcome, after=after, profile=profile, person_map=person_map
+    report = synthehr.score_fidelity(run, **given(usefulness, outside))
+    lines = [
+        f"Giveaway ({row.share:.0%}): `{row.feature}` is {row.synthetic_is} in synthetic patients."
+        for row in (report.classifier.by_source[:3] if report.classifier else [])
+    ]
+    if report.usefulness:
+        lines.append(tables.outcome_sentence(report))
+    done = report.released and not outside.real
+    return Result(
+        report.to_json(),
+        [*lines, f"Report: {run / 'report/fidelity.html'}"],
+        ["pass that report on with the release." if done else suggest("audit", run=run, **given(outside))],
+        tables=[tables.brief_token_table(report), tables.brief_figures_table(report)],
+        warnings=report.notes,
+        demo=report.demo,
     )
-    if report.demo:
-        say("Demo output: made from the built-in simulated hospital, with no real patients.", "yellow")
-    if json:
-        print_json(report.to_json())
-    else:
-        for table in (tables.brief_token_table(report), tables.brief_figures_table(report)):
-            show_table(table.title, table.columns, table.rows)
-        for row in report.classifier.by_source[:3] if report.classifier else []:
-            say(f"Giveaway ({row.share:.0%}): `{row.feature}` is {row.synthetic_is} in synthetic patients.")
-        if report.usefulness:
-            say(tables.outcome_sentence(report))
-    for note in report.notes:
-        say(note, "yellow")
-    say(f"Report: {Run(run).report / 'fidelity.html'}")
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(fidelity)
+def sweep(
+    *,
+    run: RunFolder = DEFAULT_RUN,
+    trials: Trials,
+    no_grammar: Annotated[
+        bool, Option("--no-grammar", help="Sample without the grammar, to show the raw glitches.")
+    ] = False,
+    usefulness: Usefulness,
+) -> Result:
+    """Try several temperatures, and recommend one.
+
+    It sets fidelity, glitches and privacy side by side. The candidate and the release are left as they are.
+    """
+    from synthehr.report import sweep as tables
+
+    report = synthehr.sweep_temperatures(run, grammar=not no_grammar, **given(trials, usefulness))
+    makers = tables.token_table, tables.figures_table, tables.glitch_table, tables.privacy_table
+    return Result(
+        report.to_json(),
+        [Styled(report.reason, "bold"), f"Report: {run / 'report/sweep.html'}"],
+        [suggest("generate", run=run, temp=report.recommended)] if report.recommended else [],
+        tables=[make(report) for make in makers],
+        warnings=report.notes,
+        demo=report.demo,
+    )

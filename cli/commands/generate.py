@@ -1,37 +1,39 @@
-"""`synthehr generate` and `synthehr train`."""
+"""`synthehr train` and `synthehr generate`."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
+import synthehr
 from synthehr.errors import InputError
 
 from .. import options
+from ..command import given
+from ..options import DEFAULT_RUN, Device, People, Retrain, RunFolder, Seed, TrainingData
+from ..result import Result, suggest
 
-Data = Annotated[
-    Path | None, Option(metavar="MEDS", help="A MEDS folder or an event table. Default: the simulated hospital.")
-]
-Resplit = Annotated[bool, Option("--resplit", help="Ignore the source's splits and split people at random.")]
-ConditionOn = Annotated[
-    list[str] | None, Option(metavar="CODE_PREFIX", help='Make "ever has such a code" a stratum. Repeatable.')
-]
-Bins = Annotated[
-    str | None, Option(metavar="fitted|published", help="Bins fitted to the data, or deciles and 19 intervals.")
-]
-Size = Annotated[str | None, Option(metavar="N|published", help="The model's layers. Default: by the data and device.")]
-Epsilon = Annotated[float | None, Option(metavar="E", help="Train with differential privacy, within this budget.")]
-Delta = Annotated[float | None, Option(metavar="D", help="The δ that goes with --epsilon. Default: 1e-5.")]
-SharedTokenizer = Annotated[
-    Path | None, Option(metavar="FILE", help="A federation's tokenizer, from `synthehr federate merge`.")
-]
-StartFrom = Annotated[Path | None, Option(metavar="PACK", help="Continue training this generator, adding local codes.")]
-AsItIs = Annotated[Path | None, Option(metavar="PACK", help="Use this generator as it is, with no training.")]
-Synthetic = Annotated[
-    list[Path] | None, Option(metavar="MEDS|PACK", help="Train on these synthetic patients too. Repeatable.")
-]
+
+@dataclass(frozen=True)
+class Fitting:
+    train_minutes: options.TrainMinutes = None
+    condition_on: options.ConditionOn = None
+    epsilon: options.Epsilon = None
+    delta: options.Delta = None
+    size: options.Size = None
+    bins: Annotated[
+        str | None,
+        Option(metavar="fitted|published", help="Published bins are deciles and 19 intervals.  [default: fitted]"),
+    ] = None
+    profile: options.ProfileFile = None
+    tokenizer: options.Tokenizer = None
+    start_from: Annotated[Path | None, Option(metavar="PACK", help="Train this generator further.")] = None
+    generator: Annotated[Path | None, Option(metavar="PACK", help="Use this generator as it is.")] = None
+    synthetic: Annotated[
+        list[Path] | None, Option(metavar="MEDS|PACK", help="Train on these synthetic patients too. Repeatable.")
+    ] = None
 
 
 def _shares(mix: list[str]) -> dict[str, float]:
@@ -50,133 +52,63 @@ def _shares(mix: list[str]) -> dict[str, float]:
     return shares
 
 
-def _speaks() -> bool:
-    """Under torchrun only the first rank prints the result."""
-    return os.environ.get("RANK", "0") == "0"
+def _first_rank_only(result: Result) -> Result | None:
+    """Under torchrun every rank has the result, and one prints it."""
+    return result if os.environ.get("RANK", "0") == "0" else None
+
+
+def train(
+    *,
+    data: TrainingData = None,
+    run: RunFolder = DEFAULT_RUN,
+    retrain: Retrain = False,
+    people: People,
+    fitting: Fitting,
+    seed: Seed = 0,
+    device: Device = "auto",
+) -> Result | None:
+    """Train a generator without sampling from it.
+
+    The same command finishes a training that was interrupted. --retrain keeps the run's splits and earlier releases.
+    """
+    training = synthehr.Training(data=data, **given(people, fitting))
+    model = synthehr.train_generator(run, training, seed=seed, device=device, retrain=retrain)
+    lines = [f"Model, as private as the records: {model}"]
+    return _first_rank_only(Result({"model": model}, lines, [suggest("generate", run=run)]))
 
 
 def generate(
-    data: Data = None,
-    run: options.RunFolder = options.DEFAULT_RUN,
-    temp: Annotated[float, Option(metavar="T", help="Sampling temperature.")] = 1.0,
+    *,
+    data: TrainingData = None,
+    run: RunFolder = DEFAULT_RUN,
+    temp: Annotated[float, Option(metavar="T", help="Sampling temperature; `sweep` recommends one.")] = 1.0,
     patients: Annotated[
-        int | None, Option(metavar="N", help="Cohort size. Default: as many as were trained on.")
+        int | None, Option(metavar="N", help="Patients to sample.  [default: as many as were trained on]")
     ] = None,
-    seed: options.Seed = 0,
     where: Annotated[
         list[str] | None, Option(metavar="STRATUM", help="Only such patients: GENDER//F, age=60-79. Repeatable.")
     ] = None,
     mix: Annotated[
         list[str] | None, Option(metavar="STRATUM=SHARE", help="An exact share: MEDS_DEATH=0.5. Repeatable.")
     ] = None,
-    condition_on: ConditionOn = None,
-    train_minutes: options.TrainMinutes = None,
-    size: Size = None,
-    bins: Bins = None,
-    device: options.Device = "auto",
-    resplit: Resplit = False,
-    person_map: options.PersonMap = None,
-    exclude_code: options.ExcludeCode = None,
-    exclude_patients: options.ExcludePatients = None,
-    profile: options.ProfileFile = None,
-    epsilon: Epsilon = None,
-    delta: Delta = None,
-    tokenizer: SharedTokenizer = None,
-    start_from: StartFrom = None,
-    generator: AsItIs = None,
-    synthetic: Synthetic = None,
-    json: options.Json = False,
-) -> None:
-    """Sample a candidate cohort, training first if the run has no model."""
-    from synthehr.generate.settings import Request, Training
+    people: People,
+    fitting: Fitting,
+    seed: Seed = 0,
+    device: Device = "auto",
+) -> Result | None:
+    """Sample a candidate cohort, training first if need be.
 
-    request = Request(temp, patients, seed, where or (), _shares(mix or []), device=device)
-    training = Training(
-        data,
-        resplit or None,
-        person_map,
-        exclude_code,
-        exclude_patients,
-        profile,
-        condition_on,
-        bins,
-        size,
-        train_minutes,
-        epsilon,
-        delta,
-        tokenizer,
-        start_from,
-        generator,
-        synthetic,
+    The options from --person-map to --synthetic shape the model, so a trained run needs none of them, nor --data.
+    The candidate stays private until `audit` passes it.
+    """
+    request = synthehr.Request(
+        temperature=temp, patients=patients, seed=seed, where=where or (), mix=_shares(mix or []), device=device
     )
-    from synthehr.generate import job
-
-    from ..console import print_json, say
-
-    sampled = job.generate(run, training, request)
-    if _speaks():
-        kind = "demo patients" if sampled.demo else "patients"
-        say(f"Sampled {sampled.patients:,} {kind} with {sampled.events:,} events in {sampled.sample_seconds:.0f} s.")
-        say(f"The candidate is in {sampled.path}, not yet cleared. Next: synthehr audit --run {run}")
-        if json:
-            print_json(asdict(sampled))
-
-
-def train(
-    data: Data = None,
-    run: options.RunFolder = options.DEFAULT_RUN,
-    seed: options.Seed = 0,
-    condition_on: ConditionOn = None,
-    train_minutes: options.TrainMinutes = None,
-    size: Size = None,
-    bins: Bins = None,
-    device: options.Device = "auto",
-    resplit: Resplit = False,
-    person_map: options.PersonMap = None,
-    exclude_code: options.ExcludeCode = None,
-    exclude_patients: options.ExcludePatients = None,
-    profile: options.ProfileFile = None,
-    epsilon: Epsilon = None,
-    delta: Delta = None,
-    tokenizer: SharedTokenizer = None,
-    start_from: StartFrom = None,
-    generator: AsItIs = None,
-    synthetic: Synthetic = None,
-    retrain: Annotated[bool, Option("--retrain", help="Replace the run's model; earlier releases stay.")] = False,
-    json: options.Json = False,
-) -> None:
-    """Train a generator without sampling, or finish an interrupted training."""
-    from synthehr.generate.settings import Training
-
-    training = Training(
-        data,
-        resplit or None,
-        person_map,
-        exclude_code,
-        exclude_patients,
-        profile,
-        condition_on,
-        bins,
-        size,
-        train_minutes,
-        epsilon,
-        delta,
-        tokenizer,
-        start_from,
-        generator,
-        synthetic,
-    )
-    from synthehr.generate import job
-
-    from ..console import print_json, say
-
-    model = job.train(run, training, seed=seed, device=device, retrain=retrain)
-    if _speaks():
-        say(f"The model is in {model}. Next: synthehr generate --run {run}")
-        if json:
-            print_json({"model": model})
-
-
-def register(app: Typer) -> None:
-    app.command()(generate)
-    app.command()(train)
+    training = synthehr.Training(data=data, **given(people, fitting))
+    sampled = synthehr.generate_cohort(run, training, request)
+    kind = "demo patients" if sampled.demo else "patients"
+    lines = [
+        f"Sampled {sampled.patients:,} {kind} with {sampled.events:,} events in {sampled.sample_seconds:.0f} s.",
+        f"Candidate, not yet cleared: {sampled.path}",
+    ]
+    return _first_rank_only(Result(asdict(sampled), lines, [suggest("audit", run=run)]))
