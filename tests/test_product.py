@@ -14,7 +14,8 @@ import pytest
 
 import synthehr
 from synthehr.cohort.write import write_cohort
-from synthehr.generate import fitting, train as training
+from synthehr.generate import fitting
+from synthehr.generate import train as training
 from synthehr.model.fit import Score
 
 ROOT = Path(__file__).parents[1]
