@@ -6,19 +6,19 @@ A choice is made here, so the unseen patients and non-members are the tuning spl
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import polars as pl
 
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.examine import STEPS, guarded
+from synthehr.audit.examine import STEPS, examine
 from synthehr.audit.verdict import Check, Group
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare
+from synthehr.fidelity.result import OUTSIDE_BUDGET
 from synthehr.fidelity.temperatures import PRIVACY, SweepReport, Trial, recommend
 from synthehr.generate.job import write_synthetic
 from synthehr.generate.settings import TEMPERATURES, Request
@@ -29,7 +29,7 @@ from synthehr.storage import write_json
 log = logging.getLogger(__name__)
 
 PUBLISHED_TEMPERATURES = (0.7, 0.9, 1.0, 1.1)
-PATIENTS = 2000
+_MOST_PATIENTS = 2000  # by default; the classifier takes no more
 MOST_TEMPERATURES = 12
 _JUDGED = (*PRIVACY, Group.GLITCHES)
 
@@ -49,16 +49,16 @@ def _checks(real: Cohort, synthetic: Cohort, profile: Profile, scratch: Path) ->
     """Run the audit's copy, membership and glitch checks, with the tuning split in the place of held_out."""
     subjects = real.split(TRAIN, TUNING).subjects.with_columns(pl.col("split").replace(TUNING, HELD_OUT))
     evidence = Evidence(replace(real, subjects=subjects), synthetic, profile, scratch=scratch)
-    steps = ((name, group, partial(step, evidence)) for name, (group, step) in STEPS.items() if group in _JUDGED)
+    checks = examine(evidence, [name for name, (group, _) in STEPS.items() if group in _JUDGED])
     # The audit's remedies speak of its own files and of the held-out people.
-    return [replace(check, remedy="") for step in steps for check in guarded(*step) if check.group in _JUDGED]
+    return [replace(check, remedy="") for check in checks if check.group in _JUDGED]
 
 
 def sweep(
     run: str | Path = DEFAULT_RUN,
     *,
     temperatures: str | Iterable[float] = PUBLISHED_TEMPERATURES,
-    patients: int = PATIENTS,
+    patients: int | None = None,
     seed: int = 0,
     grammar: bool = True,
     outcome: str | None = None,
@@ -67,12 +67,13 @@ def sweep(
 ) -> SweepReport:
     """Try the run's model at each temperature, and write report/sweep.json and sweep.html.
 
+    By default each cohort is as large as the training split, up to 2,000 patients.
     The cohorts are deleted once scored: none becomes the candidate, and a release is left as it is.
     """
-    if patients < MIN_PEOPLE:
+    if patients is not None and patients < MIN_PEOPLE:
         raise InputError(f"A sweep needs at least {MIN_PEOPLE} patients at each temperature.")
     requests = [
-        Request(temperature=temperature, patients=patients, seed=seed, grammar=grammar, device=device)
+        Request(temperature=temperature, seed=seed, grammar=grammar, device=device)
         for temperature in _temperatures(temperatures)
     ]
     with open_run(run) as folder:
@@ -80,15 +81,16 @@ def sweep(
         if not (folder.model.exists() and "model" in manifest):
             raise InputError(f"{folder.path} has no trained model; make one with `synthehr train`.")
         real, profile = open_cohort(folder.real), Profile(**manifest["profile"])
+        patients = patients or min(_MOST_PATIENTS, len(real.split(TRAIN)))
         reference = prepare(real.split(TRAIN), real.split(TUNING), outcome=outcome, after=after, profile=profile)
-        trials, notes = [], []
-        for request in requests:
-            log.info("Temperature %g", request.temperature)
+        trials, notes = [], [OUTSIDE_BUDGET] if manifest.get("privacy") else []
+        for number, request in enumerate(requests, 1):
+            log.info("Temperature %g (%d of %d).", request.temperature, number, len(requests))
             with TemporaryDirectory(prefix=".scratch-", dir=folder.private) as name:
                 scratch = Path(name)
-                write_synthetic(folder, scratch / "cohort", request)
+                write_synthetic(folder, scratch / "cohort", replace(request, patients=patients))
                 cohort = open_cohort(scratch / "cohort")
-                scored = compare(reference, cohort, strata=False)
+                scored = compare(reference, cohort, brief=True)
                 checks = _checks(real, cohort, profile, scratch)
             trials.append(Trial(request.temperature, scored.figures, scored.token_groups, checks))
             notes += [note for note in scored.notes if note not in notes]

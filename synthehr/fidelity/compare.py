@@ -113,14 +113,13 @@ class _Comparison:
         shares = blurred(real.sum()) / blurred(len(real)), float(synthetic.mean())
         return Stratum(name, round(shares[0], 2), round(shares[1], 2), self.figures(STRATUM_MEASURES, name))
 
-    def classifier(self) -> Classifier | None:
-        if not self.played:
+    def classifier(self, figure: Figure | None) -> Classifier | None:
+        if not (self.played and figure):
             return None
         names = self.synthetic.features.columns
         kinds, sources = zip(*(name.split(": ", 1) for name in names), strict=True)
         side = "training" if self.reference.opponent is self.reference.training else "unseen"
-        told = self.played.auc(self.reference.opponent.strata[None], self.synthetic.strata[None])
-        if not told or told.low <= 0.5:  # a classifier that is guessing relies on noise
+        if not figure.synthetic or figure.synthetic.low <= 0.5:  # a classifier that is guessing relies on noise
             return Classifier(side, [], [])
         return Classifier(side, reliance(self.played, names, kinds), reliance(self.played, names, sources))
 
@@ -181,22 +180,24 @@ def _notes(comparison: _Comparison, figures: dict[str, Figure]) -> list[str]:
     return notes
 
 
-def compare(reference: Reference, cohort: Cohort, strata: bool = True) -> FidelityReport:
-    """Score a synthetic cohort, and with `strata` each stratum of it too."""
+def compare(reference: Reference, cohort: Cohort, brief: bool = False) -> FidelityReport:
+    """Score a synthetic cohort. `brief` leaves out the strata, and what the classifier relies on."""
     if len(cohort) < MIN_PEOPLE:
         raise InputError(f"Fidelity needs at least {MIN_PEOPLE} synthetic patients, and {cohort.root} has fewer.")
     training, unseen, yardstick = reference.training, reference.unseen, reference.yardstick
     synthetic = yardstick.portray(cohort, "synthetic")
-    names = list(yardstick.strata) if strata else []
-    with track("Comparing the cohorts", 3) as update:
+    with track("Comparing the cohorts", 5) as update:
         testable = unseen and reference.real_scores is not None
         scores = trained_scores(synthetic.cases, unseen.cases) if unseen and testable else None
-        comparison = _Comparison(reference, synthetic, _contest(reference.opponent, synthetic), scores)
         update(1)
+        comparison = _Comparison(reference, synthetic, _contest(reference.opponent, synthetic), scores)
+        update(2)
         exact = frequencies.frequency_figures(training.census, synthetic.census, unseen.census if unseen else None)
         figures = exact | comparison.figures(name for name in yardstick.measures if name not in exact)
-        update(2)
-        by_stratum = [comparison.stratum(name) for name in names]
+        update(3)
+        by_stratum = [] if brief else [comparison.stratum(name) for name in yardstick.strata]
+        update(4)
+        classifier = None if brief else comparison.classifier(figures.get("distinguish_auc"))
     unigram, dimwise = (exact[name].synthetic for name in ("unigram_r2", "dimwise_r2"))
     assert unigram and dimwise
     drawn = training.records, synthetic.records, training.people
@@ -216,7 +217,7 @@ def compare(reference: Reference, cohort: Cohort, strata: bool = True) -> Fideli
         distributions=curves.distributions(*drawn),
         value_distributions=curves.value_distributions(*drawn),
         survival=curves.survival(*drawn),
-        classifier=comparison.classifier(),
+        classifier=classifier,
         usefulness=comparison.usefulness(),
         strata=by_stratum,
         notes=_notes(comparison, figures),

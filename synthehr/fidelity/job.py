@@ -15,7 +15,7 @@ from synthehr.durations import duration
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare
 from synthehr.fidelity.examples import examples, is_released
-from synthehr.fidelity.result import FidelityReport
+from synthehr.fidelity.result import OUTSIDE_BUDGET, FidelityReport
 from synthehr.report.fidelity import write_fidelity_page
 from synthehr.run import DEFAULT_RUN, open_run
 from synthehr.storage import write_json
@@ -37,8 +37,11 @@ def measure_fidelity(
     """
     profile = profile or load_profile()
     real = replace(real, subjects=real.subjects.with_columns(pl.col("split").fill_null(TRAIN)))
-    held_out = real.split(HELD_OUT)
-    sides = real.split(TRAIN), held_out if held_out.people >= MIN_PEOPLE else real.split(HELD_OUT, TUNING)
+    trained = real.split(TRAIN)
+    # A source may split by stay. Another stay of a training person is not unseen.
+    others = real.only(real.subjects.join(trained.subjects, on="person", how="anti")["subject_id"])
+    held_out = others.split(HELD_OUT)
+    sides = trained, held_out if held_out.people >= MIN_PEOPLE else others.split(HELD_OUT, TUNING)
     training, unseen = (matching(side, synthetic, profile) for side in sides)
     made = synthetic.metadata().get("synthehr", {})
     reference = prepare(training, unseen, outcome=outcome, after=after, profile=profile, conditions=conditions)
@@ -81,7 +84,8 @@ def fidelity(
             raise InputError(f"{folder.path} has no candidate to score; make one with `synthehr generate`.")
         conditions = folder.manifest().get("training", {}).get("options", {}).get("condition_on", [])
         report = measure_fidelity(source, cohort, outcome=outcome, after=after, profile=roles, conditions=conditions)
-        report = replace(report, released=not given and is_released(folder))
+        notes = [*report.notes, *([OUTSIDE_BUDGET] if folder.manifest().get("privacy") else [])]
+        report = replace(report, notes=notes, released=not given and is_released(folder))
         write_json(folder.report / "fidelity.json", report.to_json())
         write_fidelity_page(folder.report / "fidelity.html", report, examples(cohort, roles) if report.released else [])
     return report

@@ -10,6 +10,7 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile, has_role, is_code
 from synthehr.cohort.read import ID, MIN_PEOPLE, Cohort
+from synthehr.cohort.strata import pool_ages
 from synthehr.errors import InputError
 from synthehr.fidelity.distances import QUANTITIES, Amounts, Measure, fit_measures, people_behind
 from synthehr.fidelity.features import feature_table
@@ -60,21 +61,16 @@ class Yardstick:
 
     def portray(self, cohort: Cohort, name: str, read: tuple[pl.DataFrame, Records] | None = None) -> Portrait:
         """`read` is the cohort's bounded sample, if that has been read already."""
-        with track(f"Counting the {name} patients' events", cohort.events) as update:
+        with track(f"Reading the {name} patients", 2 * cohort.events) as update:  # the census is about half the work
             census = take_census(cohort, self.scheme, update)
-        events = read[0] if read else bounded(cohort).frame()
-        records = read[1] if read else read_records(events, self.codes, self.profile)
-        people = _people(records, cohort)
-        return Portrait(
-            cohort,
-            census,
-            records,
-            people,
-            {name: measure.amounts(records) for name, measure in self.measures.items()},
-            {None: np.ones(len(records), bool), **{name: members(records) for name, members in self.strata.items()}},
-            feature_table(records),
-            find_cases(events, records, people, self.outcome, self.after, self.profile),
-        )
+            events = read[0] if read else pool_ages(bounded(cohort).frame(), self.profile)
+            records = read[1] if read else read_records(events, self.codes, self.profile)
+            people = _people(records, cohort)
+            amounts = {name: measure.amounts(records) for name, measure in self.measures.items()}
+            strata: dict[str | None, np.ndarray] = {name: members(records) for name, members in self.strata.items()}
+            strata[None] = np.ones(len(records), bool)
+            cases = find_cases(events, records, people, self.outcome, self.after, self.profile)
+        return Portrait(cohort, census, records, people, amounts, strata, feature_table(records), cases)
 
 
 def _people(records: Records, cohort: Cohort) -> np.ndarray:
@@ -90,7 +86,7 @@ def fit_yardstick(
     sample = bounded(training)
     if sample.people < MIN_PEOPLE:
         raise InputError(f"Fidelity needs at least {MIN_PEOPLE} training people to compare with, and there are fewer.")
-    events = sample.frame()
+    events = pool_ages(sample.frame(), profile)
     codes = common_codes(events, sample.subjects)
     selector = is_code(outcome) if outcome is not None else has_role(profile.death)
     if outcome is not None and sample.only(events.filter(selector)["subject_id"].unique()).people < MIN_PEOPLE:

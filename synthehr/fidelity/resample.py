@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy import sparse
@@ -93,9 +94,12 @@ class Totals:
     def weighted_means(self, weights: np.ndarray) -> np.ndarray:
         return weights @ self.sums / (weights @ self.patients)[:, None]
 
-    def resampled_means(self, rng: np.random.Generator) -> np.ndarray:
-        groups = len(self.patients)
-        return self.weighted_means(rng.multinomial(groups, np.full(groups, 1 / groups), _AT_ONCE).astype(float))
+
+@cache
+def _resamples(groups: int, side: int) -> list[np.ndarray]:
+    """Return how often each group is drawn in each replicate. The two sides of a comparison draw independently."""
+    times = np.random.default_rng(side).multinomial(groups, np.full(groups, 1 / groups), REPLICATES)
+    return np.split(times.astype(float), REPLICATES // _AT_ONCE)
 
 
 def estimate(statistic: Statistic, real: Totals, other: Totals, floor: float = -np.inf) -> Estimate:
@@ -103,9 +107,11 @@ def estimate(statistic: Statistic, real: Totals, other: Totals, floor: float = -
 
     Resampling adds noise, and noise only ever widens a distance, so the replicates are centred on the figure itself.
     """
-    rng = np.random.default_rng(0)
     value = float(statistic(real.mean(), other.mean()))
-    draws = [statistic(real.resampled_means(rng), other.resampled_means(rng)) for _ in range(REPLICATES // _AT_ONCE)]
+    means = (
+        map(totals.weighted_means, _resamples(len(totals.patients), side)) for side, totals in enumerate((real, other))
+    )
+    draws = list(map(statistic, *means))
     low, middle, high = np.quantile(np.concatenate(draws), [0.025, 0.5, 0.975])
     return _rounded(value, max(value + low - middle, floor), min(value + high - middle, 1))
 

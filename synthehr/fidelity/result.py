@@ -9,6 +9,7 @@ from synthehr.fidelity.resample import Estimate
 FORMAT_VERSION = 1
 COUNT_STEP = 20
 FEW = f"fewer than {MIN_PEOPLE}"
+OUTSIDE_BUDGET = "These figures are computed from real patients, outside the run's privacy budget."
 
 # name: (label, the value for a perfect match)
 FIGURES = {

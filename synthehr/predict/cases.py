@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
 from synthehr.cohort.histories import WHEN, history_sizes
-from synthehr.cohort.layout import files_under
+from synthehr.cohort.layout import parquet_files
 from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, HELD_OUT, ID, SCHEMA, SPLITS, TIME, TRAIN, TUNING, Cohort, reading
 from synthehr.errors import InputError
@@ -24,6 +25,8 @@ def _read_labels(file: Path) -> pl.DataFrame:
         table = pl.read_parquet(file, glob=False, hive_partitioning=False)
     if "subject_id" not in table.columns:
         table = table.rename({"patient_id": "subject_id"}, strict=False)
+    if "integer_value" in table.columns and not table.get_column("float_value", default=pl.Series()).count():
+        table = table.with_columns(float_value="integer_value")
     types = table.schema
     if not (types.get("subject_id", pl.Null).is_integer() and types.get("prediction_time") in (pl.Datetime, pl.Date)):
         raise InputError(f"{file} needs whole numbers in `subject_id` and timestamps in `prediction_time`.")
@@ -37,7 +40,7 @@ def _read_labels(file: Path) -> pl.DataFrame:
 def read_labels(path: str | Path, cohort: Cohort) -> pl.DataFrame:
     """Read a MEDS label file, or a folder of them, keeping the rows about the cohort's subjects."""
     path = Path(path)
-    files = [file for file in files_under(path) if file.suffix.lower() == ".parquet"] if path.is_dir() else [path]
+    files = parquet_files(path) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path} has no parquet files.")
     labels = pl.concat(map(_read_labels, files), how="diagonal")
@@ -66,18 +69,30 @@ def _extents(cohort: Cohort) -> pl.DataFrame:
     return pl.concat(events.group_by(ID).agg(first=TIME.min(), last=TIME.max()) for events in cohort.batches())
 
 
-def seen_in_training(cohort: Cohort, real: Cohort) -> pl.DataFrame:
-    """Return subject_id and `seen_in` (train or tuning) for the patients that shaped the run's models.
+def _recognised(cohort: Cohort, real: Cohort) -> pl.DataFrame:
+    """Return the rows of `real.subjects` that are also in the cohort.
 
     Ids alone do not tell, since two hospitals may both count from 1; a record must also begin or end alike.
     """
-    seen = real.split(TRAIN, TUNING).only(cohort.subjects["subject_id"])
-    table = seen.subjects.select(ID, seen_in="split")
-    if cohort.root == real.root or not len(seen):
-        return table
-    both = _extents(seen).join(_extents(cohort.only(table["subject_id"])), on="subject_id")
+    real = real.only(cohort.subjects["subject_id"])
+    if cohort.root == real.root or not len(real):
+        return real.subjects
+    both = _extents(real).join(_extents(cohort.only(real.subjects["subject_id"])), on="subject_id")
     same = both.filter((pl.col("first") == pl.col("first_right")) | (pl.col("last") == pl.col("last_right")))
-    return table.join(same, on="subject_id", how="semi")
+    return real.subjects.join(same, on="subject_id", how="semi")
+
+
+def seen_in_training(cohort: Cohort, real: Cohort) -> pl.DataFrame:
+    """Return subject_id and `seen_in` (train or tuning) for the patients that shaped the run's models."""
+    return _recognised(cohort, real.split(TRAIN, TUNING)).select(ID, seen_in="split")
+
+
+def with_known_people(cohort: Cohort, real: Cohort) -> Cohort:
+    """Group the subjects that the run knows by its person map, which the data that they came from does not hold."""
+    if real.people == len(real):
+        return cohort
+    known = _recognised(cohort, real).select(ID, "person")
+    return replace(cohort, subjects=cohort.subjects.update(known, on="subject_id"))
 
 
 def _groups(events: pl.DataFrame, profile: Profile) -> pl.DataFrame:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from scipy.special import stdtrit
-from scipy.stats import binom
+from scipy.special import bdtr, stdtrit
 
 from synthehr.predict.metrics import TOP_K
 
@@ -77,7 +76,7 @@ def _median_interval(values: np.ndarray) -> list[np.ndarray]:
     def nth(place: np.ndarray) -> np.ndarray:
         return ordered[np.arange(len(ordered)), place.astype(int).clip(0, (count - 1).clip(0))]
 
-    outer = binom.ppf(0.025, count, 0.5) - 1
+    outer = (bdtr(np.arange(values.shape[1]), count[:, None], 0.5) < 0.025).sum(1) - 1  # a binomial quantile
     return [(nth((count - 1) // 2) + nth(count // 2)) / 2, nth(outer), nth(count - 1 - outer)]
 
 

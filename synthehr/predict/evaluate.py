@@ -1,7 +1,7 @@
 """Score predictions against what happened. No figure here rests on, or reveals a count of, too few people."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import polars as pl
 
 from synthehr.cohort.read import MIN_PEOPLE
 from synthehr.fidelity.resample import Estimate, bootstrap_interval, on_both_sides
-from synthehr.fidelity.result import FEW
+from synthehr.fidelity.result import FEW, blurred
 from synthehr.predict.estimates import NUMBER, RISK
 from synthehr.predict.metrics import TOP_K, class_metrics, number_metrics, probability_metrics, risk_bins
 from synthehr.predict.task import Task
@@ -22,14 +22,14 @@ Scores = dict[str, Estimate | str]  # words, where the figure would reveal a sma
 @dataclass(frozen=True)
 class Group:
     name: str
-    cases: int
+    cases: int  # blurred, since one task's cases are often another's but for a few
     observed: float | None  # the outcome's rate, or a number's mean
     scores: dict[str, Scores]  # of each model
 
 
 @dataclass(frozen=True)
 class CalibrationBin:
-    cases: int
+    cases: int  # blurred
     predicted: float
     observed: Estimate
 
@@ -62,6 +62,15 @@ class PredictionReport:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
+def _rough(mean: float) -> float:
+    """Keep two digits. An exact rate is a fraction, which gives away the counts above and below its line."""
+    return float(f"{mean:.2g}")
+
+
+def _three_places(estimate: Estimate) -> Estimate:
+    return Estimate(*(round(number, 3) for number in astuple(estimate)))
+
+
 def _enough(cases: pl.DataFrame, task: Task) -> bool:
     if task.answer == "probability":
         return on_both_sides(cases[task.column].to_numpy(), cases["person"].to_numpy())
@@ -80,7 +89,7 @@ def _class_scores(truth: pl.Series, ranked: pl.Series, people: np.ndarray) -> Sc
     scores: Scores = {}
     for k, (name, estimate) in zip(TOP_K, class_metrics(ranks, people).items(), strict=True):
         right, wrong = (0 < len(np.unique(people[side])) < MIN_PEOPLE for side in (ranks < k, ranks >= k))
-        scores[name] = f"{FEW} people" if right else f"all but {FEW} people" if wrong else estimate
+        scores[name] = f"{FEW} people" if right else f"all but {FEW} people" if wrong else _three_places(estimate)
     return scores
 
 
@@ -94,9 +103,8 @@ def _group(name: str, cases: pl.DataFrame, task: Task, models: Sequence[str], br
         else:
             only = {"names": ["auroc"]} if brief and model != OURS else {}
             scores[model] = {**probability_metrics(truth.to_numpy(), cases[model].to_numpy(), people, **only)}
-    return Group(
-        name, cases.height, None if task.answer == "class" else round(truth.to_numpy().mean(dtype=float), 6), scores
-    )
+    observed = None if task.answer == "class" else _rough(truth.to_numpy().mean(dtype=float))
+    return Group(name, blurred(cases.height), observed, scores)
 
 
 def _shown(cases: pl.DataFrame, column: str, names: Collection[str], task: Task) -> Iterator[tuple[str, pl.DataFrame]]:
@@ -122,7 +130,8 @@ def calibration(cases: pl.DataFrame, task: Task) -> list[CalibrationBin]:
         inside, above = cases.filter((first <= deciles) & (deciles <= last)), cases.filter(deciles > last)
         if _enough(inside, task) and (above.is_empty() or _enough(above, task)):
             observed = bootstrap_interval(np.mean, inside[task.column].to_numpy(), people=inside["person"].to_numpy())
-            bins.append(CalibrationBin(inside.height, round(inside[OURS].to_numpy().mean(dtype=float), 6), observed))
+            rate = Estimate(*map(_rough, astuple(observed)))
+            bins.append(CalibrationBin(blurred(inside.height), _rough(inside[OURS].to_numpy().mean()), rate))
             first = last + 1
     return bins
 

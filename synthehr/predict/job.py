@@ -3,24 +3,24 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
 from synthehr.cohort.histories import WHEN
-from synthehr.cohort.read import ID, TRAIN
+from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.predict.answering import answer_cases, by_futures, by_query
-from synthehr.predict.baselines import Baselines
-from synthehr.predict.cases import choose_patients, find_cases, read_labels, seen_in_training
-from synthehr.predict.evaluate import Evaluation, PredictionReport, evaluate, scorable
+from synthehr.predict.cases import choose_patients, find_cases, read_labels, with_known_people
+from synthehr.predict.evaluate import PredictionReport
 from synthehr.predict.futures import Estimator, Simulation
 from synthehr.predict.history import read_histories
 from synthehr.predict.output import check_destination, write_predictions, write_private
 from synthehr.predict.query import ask
 from synthehr.predict.query.store import ensure_query_model
 from synthehr.predict.question import Question
+from synthehr.predict.scoring import score_answers, unscored_report
 from synthehr.predict.setting import (
     ALL,
     Codes,
@@ -81,64 +81,6 @@ def _with_cases(questions: list[Question], cases: dict[str, pl.DataFrame], notes
     return [question for question in questions if question.task.name not in empty]
 
 
-def _evaluations(
-    setting: Setting,
-    questions: Sequence[Question],
-    tables: dict[str, pl.DataFrame],
-    labels: pl.DataFrame | None,
-    split: str | None,
-    notes: list[str],
-) -> list[Evaluation]:
-    """Score the patients whom the models never saw, unless a split was asked for by name."""
-    cohort, tokenizer = setting.cohort, setting.tokenizer
-    predicted = pl.concat(table["subject_id"] for table in tables.values())
-    seen = seen_in_training(cohort.only(predicted if labels is None else labels["subject_id"]), setting.real)
-    if labels is None:
-        training = setting.real.split(TRAIN)
-    else:
-        training = cohort.only(seen.filter(pl.col("seen_in") == TRAIN)["subject_id"])
-    if predicted.is_in(seen["subject_id"].implode()).any():
-        notes.append(
-            "The scored patients include ones that the models were trained on, so the figures flatter them."
-            if split
-            else "Patients that the models were trained or tuned on got predictions, but are not scored."
-        )
-    if setting.run.manifest().get("privacy"):
-        notes.append("These scores are computed from real patients, outside the run's privacy budget.")
-    baselines = Baselines(training, tokenizer.profile, labels)
-    races = [entry.name for entry in tokenizer.entries if entry.kind == "static"]
-    evaluations = []
-    for task in (question.task for question in questions):
-        table = tables[task.name]
-        cases = scorable(table if split else table.filter(~ID.is_in(seen["subject_id"].implode())), task)
-        evaluations.append(
-            evaluate(task, cases, {} if cases is None else baselines.predict(task, cohort, cases), races)
-        )
-    return evaluations
-
-
-def _report(
-    setting: Setting,
-    tables: dict[str, pl.DataFrame],
-    method: str,
-    estimator: str | None,
-    seconds: float,
-    notes: list[str],
-) -> PredictionReport:
-    """Say how the answers were made. Their scores are still to be added."""
-    manifest, futures, unfinished = setting.run.manifest(), None, None
-    if estimator:
-        spent = pl.concat(table.select("futures", "unfinished") for table in tables.values()).to_numpy()
-        futures, unfinished = round(float(spent[:, 0].mean()), 1), int(spent[:, 1].sum())
-        if unfinished:
-            notes.append(
-                f"{unfinished:,} futures ({unfinished / spent[:, 0].sum():.2%}) reached --max-events, or ended with no "
-                "stop. They count as having no outcome, and raise the top of their risk's interval."
-            )
-    about = manifest["model"]["id"], setting.cohort.unit, manifest["demo"]
-    return PredictionReport(method, estimator, *about, round(seconds, 3), futures, unfinished, [], notes)
-
-
 def predict(
     run: str | Path = DEFAULT_RUN,
     *,
@@ -188,6 +130,7 @@ def predict(
         if embeddings:
             check_destination(Path(embeddings), setting.run, data, [at, None if several else out], "parquet")
         questions = _questions(setting, tasks, method, ALL in listed(task), notes)
+        setting = replace(setting, cohort=with_known_people(setting.cohort, setting.real))
         labels = read_labels(at, setting.cohort) if at else None
         patients = choose_patients(setting.cohort, split, labels)
         cases = find_cases(patients, [question.task for question in questions], tokenizer.profile, labels)
@@ -201,7 +144,7 @@ def predict(
             answer = by_futures(trained, simulation, used)
         began = time.monotonic()
         tables = answer_cases(patients, questions, cases, tokenizer, answer)
-        report = _report(setting, tables, method, used, time.monotonic() - began, notes)
+        report = unscored_report(setting, tables, method, used, time.monotonic() - began, notes)
 
         public, files = {name: table.drop(_INTERNAL, strict=False) for name, table in tables.items()}, []
         if out:
@@ -213,7 +156,7 @@ def predict(
             vectors = ask.embed(model, read_histories(patients, moments, tokenizer))
             files.append(write_private(vectors, Path(embeddings)))
         if score:
-            report.tasks.extend(_evaluations(setting, questions, tables, labels, split, report.notes))
+            report.tasks.extend(score_answers(setting, questions, tables, labels, split, report.notes))
             write_json(setting.run.report / "prediction.json", report.to_json())
             write_prediction_page(setting.run.report / "prediction.html", report)
     return Predictions(public, report, files)

@@ -43,8 +43,8 @@ def write_private(table: pl.DataFrame, path: Path) -> Path:
     return path
 
 
-def write_predictions(table: pl.DataFrame, task: Task, out: Path, threshold: float | None) -> list[Path]:
-    """Write `out` in meds-evaluation's schema, which admits no other column, and everything else beside it."""
+def evaluation_table(table: pl.DataFrame, task: Task, threshold: float | None = None) -> pl.DataFrame:
+    """Return the columns of meds-evaluation's schema, which admits no others."""
     truth = pl.col(task.column)
     columns = {
         "probability": [
@@ -55,5 +55,10 @@ def write_predictions(table: pl.DataFrame, task: Task, out: Path, threshold: flo
         "class": [truth, pl.col(CLASS)],
         "number": [truth, pl.col(NUMBER)],
     }[task.answer]
+    return table.select(ID, WHEN, *columns)
+
+
+def write_predictions(table: pl.DataFrame, task: Task, out: Path, threshold: float | None) -> list[Path]:
+    """Write `out` for meds-evaluation, and everything else beside it."""
     details = out.with_name(f"{out.name.removesuffix('.parquet')}.details.parquet")
-    return [write_private(table.select(ID, WHEN, *columns), out), write_private(table, details)]
+    return [write_private(evaluation_table(table, task, threshold), out), write_private(table, details)]

@@ -33,6 +33,11 @@ class Setting:
     def tokenizer(self) -> Tokenizer:
         return self.trained.tokenizer
 
+    @property
+    def demo(self) -> bool:
+        """Whether no real patient is involved: other data may be real, whatever the model learnt from."""
+        return self.run.manifest()["demo"] and self.cohort.root == self.real.root
+
 
 @contextmanager
 def open_setting(run: str | Path, data: str | Path | None, device: str) -> Iterator[Setting]:

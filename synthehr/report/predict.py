@@ -8,7 +8,7 @@ from synthehr.predict.baselines import BOOSTING, LINEAR
 from synthehr.predict.evaluate import OURS, Evaluation, Group, PredictionReport
 from synthehr.report.page import REAL_COLOUR, picture, write_page
 from synthehr.report.plots import plain_style
-from synthehr.report.tables import BLANK, Table, count, interval, number
+from synthehr.report.tables import BLANK, Table, count, interval
 
 _METRICS = {
     "auroc": "AUROC",
@@ -37,7 +37,7 @@ def summary_table(report: PredictionReport) -> Table:
             rows.append([task.task, _METRICS[lead], count(group.cases), *cells])
         else:
             rows.append([task.task, "not scored", *[BLANK] * 4])
-    columns = ["Task", "Figure", "Cases", f"By {report.method} (95%)", "Linear model", "Gradient boosting"]
+    columns = ["Task", "Figure", "Cases, about", f"By {report.method} (95%)", "Linear model", "Gradient boosting"]
     return Table("Zero-shot answers beside models trained for the task", columns, rows)
 
 
@@ -51,7 +51,7 @@ def _groups_table(task: Evaluation) -> Table:
     metrics = list(task.groups[0].scores[OURS])
     rows = [
         [
-            *(group.name, count(group.cases), number(group.observed)),
+            *(group.name, count(group.cases), BLANK if group.observed is None else f"{group.observed:g}"),
             *(_cell(group, OURS, metric) for metric in metrics),
             *(_cell(group, model, metrics[0]) for model in (LINEAR, BOOSTING)),
         ]
@@ -59,7 +59,9 @@ def _groups_table(task: Evaluation) -> Table:
     ]
     names = [_METRICS[metric] for metric in metrics]
     return Table(
-        "By sex and race", ["Group", "Cases", "Observed", *names, f"Linear {names[0]}", f"Boosting {names[0]}"], rows
+        "By sex and race",
+        ["Group", "Cases, about", "Observed", *names, f"Linear {names[0]}", f"Boosting {names[0]}"],
+        rows,
     )
 
 

@@ -36,7 +36,7 @@ def short(figures):
 
 def test_a_perfect_generator_scores_as_unseen_patients_do(reference, stored, perfect):
     cohort = stored(perfect)
-    report = compare(reference, cohort, strata=False)
+    report = compare(reference, cohort)
     assert list(report.figures) == list(FIGURES)
     assert not short(report.figures)
     assert all(f.synthetic.low <= f.synthetic.value <= f.synthetic.high for f in report.figures.values())
@@ -66,7 +66,7 @@ def test_the_report_names_no_rare_code_and_gives_no_exact_real_count(spoilt):
 
 
 def test_copies_of_the_real_patients_are_not_passed_off_as_a_good_score(reference):
-    notes = compare(reference, reference.unseen.cohort, strata=False).notes
+    notes = compare(reference, reference.unseen.cohort, brief=True).notes
     assert "Outcome AUC lost is well under 0. Does the cohort hold copies" in notes[-1]
 
 

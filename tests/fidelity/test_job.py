@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -12,7 +13,7 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.fidelity.examples import is_released
-from synthehr.fidelity.job import fidelity
+from synthehr.fidelity.job import fidelity, measure_fidelity
 from synthehr.run import open_run
 
 AWKWARD = r"LAB//<script>$\frac$[bold]血"
@@ -71,3 +72,21 @@ def test_misuse_gets_a_message(run, small):
 def test_fidelity_does_not_import_torch():
     program = "import sys, synthehr.fidelity.job; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_report_of_a_private_run_says_that_its_budget_does_not_cover_it(run):
+    run.record(privacy={"epsilon": 1})
+    assert any("privacy budget" in note for note in fidelity(run.path).notes)
+
+
+def test_another_stay_of_a_training_person_is_not_unseen(stored, small):
+    real = stored(small.frame(), pl.when(ID < 14).then(pl.lit("train")).otherwise(pl.lit("held_out")))
+    assert measure_fidelity(real, small).patients["unseen"] == 20
+    paired = replace(real, subjects=real.subjects.with_columns(person=ID % 14))
+    assert measure_fidelity(paired, small).patients["unseen"] == "fewer than 11"
+
+
+def test_stated_ages_over_89_are_pooled_as_in_a_release(stored, events_of):
+    real, synthetic = (stored(events_of([(s, 0, "AGE", age + s % 2) for s in range(28)])) for age in (96, 90))
+    report = measure_fidelity(real, synthetic)
+    assert report.figures["value_ks"].synthetic.value == 0 and max(report.value_distributions[0].edges) < 92

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -53,9 +54,17 @@ def test_a_small_group_cannot_be_found_by_subtraction_and_a_rare_race_is_not_nam
 
 @given(st.integers(11, 150), st.integers(11, 150))
 def test_calibration_bins_hold_everyone_and_no_small_count(positive, negative):
-    bins = calibration(cases_of(("A", positive, negative)).rename({RISK: OURS}), TASK)
+    with mock.patch("synthehr.predict.evaluate.blurred", int):
+        bins = calibration(cases_of(("A", positive, negative)).rename({RISK: OURS}), TASK)
     assert sum(part.cases for part in bins) == positive + negative
-    assert all(10.5 < part.cases * part.observed.value < part.cases - 10.5 for part in bins)
+    assert all(10.4 < part.cases * part.observed.value < 1.01 * part.cases - 10.5 for part in bins)
+
+
+def test_two_tasks_that_differ_by_a_few_cases_do_not_show_how_many():
+    first, second = (evaluate(TASK, cases_of(("A", 60 + few, 437)), {}, "A") for few in (0, 2))
+    for report in (first, second):
+        assert {(group.cases, group.observed) for group in (report.everyone, *report.groups)} == {(500, 0.12)}
+        assert all(part.cases % 20 == 0 for part in report.calibration)
 
 
 def test_top_k_accuracy_reveals_no_small_count():

@@ -1,4 +1,5 @@
 import json
+import shutil
 from datetime import timedelta
 
 import meds
@@ -10,11 +11,12 @@ from typer.testing import CliRunner
 
 from synthehr.cli.main import app
 from synthehr.cohort.hospital import simulate
-from synthehr.cohort.read import ID, TIME, open_cohort
+from synthehr.cohort.read import ID, PEOPLE_FILE, TIME, open_cohort
 from synthehr.errors import InputError
 from synthehr.fidelity.resample import auc
+from synthehr.fidelity.result import blurred
 from synthehr.generate.job import train
-from synthehr.predict.cases import seen_in_training
+from synthehr.predict.cases import read_labels, seen_in_training
 from synthehr.predict.estimates import CLASS, NUMBER, RISK
 from synthehr.predict.job import predict
 from synthehr.predict.task import load_task, shipped_tasks
@@ -113,7 +115,7 @@ def test_a_label_file_keeps_its_rows_order_and_answers_and_only_unseen_patients_
     assert dead.height and dead[RISK].max() == 0
     assert result.table[RISK].is_between(0, 1).all()
     scored = result.report.tasks[0].everyone
-    assert scored.cases == labels.join(cohort.split("held_out").subjects, on="subject_id").height
+    assert scored.cases == blurred(labels.join(cohort.split("held_out").subjects, on="subject_id").height)
     assert "boosting" in scored.scores
 
 
@@ -121,6 +123,21 @@ def test_patients_are_recognised_by_their_records_and_not_by_ids_alone(run, hosp
     real = open_cohort(Run(run).real)
     assert seen_in_training(open_cohort(hospital), real).height == len(real.split("train", "tuning"))
     assert seen_in_training(open_cohort(as_meds(simulate(50, seed=5))), real).is_empty()
+
+
+def test_the_source_data_is_counted_in_the_runs_people_and_is_not_called_a_demo(run, hospital, tmp_path):
+    copy = Run(shutil.copytree(run, tmp_path / "run"))
+    subjects = open_cohort(copy.real).subjects
+    ten = pl.when(pl.col("split") == "held_out").then(-(ID % 10)).otherwise(ID)
+    subjects.select(ID, person=ten).write_parquet(copy.real / PEOPLE_FILE)
+    report = predict(copy.path, data=hospital, task="ed-admission", futures=1).report
+    assert report.tasks[0].everyone is None and "person map" in report.unit and not report.demo
+
+
+def test_a_label_files_whole_numbers_are_answers(held_out, hours, tmp_path):
+    labels = held_out.subjects.select(ID, prediction_time=hours(0), integer_value=7, float_value=None)
+    labels.write_parquet(tmp_path / "l.parquet")
+    assert (read_labels(tmp_path / "l.parquet", held_out)["float_value"] == 7).all()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Put queries, and the tasks that can be phrased as queries, to a trained query model."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -31,6 +31,11 @@ class Answers(NamedTuple):
     def given_follow_up(self) -> np.ndarray:
         """The published figure: the chance among those who have the event or are followed to the horizon."""
         return (self.recorded / (1 - self.censored).clip(1e-9)).clip(self.recorded, 1)
+
+    def columns(self, chosen: Any) -> dict[str, np.ndarray]:
+        """Return the answers that an index chooses, flat, under the names that the output gives them."""
+        named = {RISK: self.recorded, "given_follow_up": self.given_follow_up, "censoring_probability": self.censored}
+        return {name: array[chosen].ravel() for name, array in named.items()}
 
 
 def glimpses(model: QueryModel, histories: Histories) -> Iterator[Glimpse]:
@@ -107,7 +112,6 @@ def answer(
         place = int(np.searchsorted(horizons, question.task.within.total_seconds()))
         risk, middles = own.recorded[:, place], (horizons - np.diff(horizons, prepend=0) / 2)[: place + 1]
         hours = np.diff(own.recorded[:, : place + 1], prepend=0) @ middles / np.where(risk > 0, risk, np.nan) / HOUR
-        columns = {RISK: risk, "given_follow_up": own.given_follow_up[:, place]}
-        columns |= {"censoring_probability": own.censored[:, place], "expected_hours": hours.astype(np.float32)}
+        columns = own.columns(np.s_[:, place]) | {"expected_hours": hours.astype(np.float32)}
         tables.append(pl.DataFrame(columns).fill_nan(None))
     return tables

@@ -12,7 +12,6 @@ from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.predict.cases import choose_patients, find_cases, read_labels
-from synthehr.predict.estimates import RISK
 from synthehr.predict.history import Histories, read_histories
 from synthehr.predict.query import ask
 from synthehr.predict.query.store import ensure_query_model
@@ -48,35 +47,22 @@ def query(
     device: str = "auto",
 ) -> pl.DataFrame:
     """Ask about every code, or set of codes, at every horizon, reading each history once. Return a row an answer."""
-    codes, within = (
-        [codes] if isinstance(codes, str) else codes,
-        [within] if isinstance(within, str | timedelta) else within,
-    )
+    codes = [codes] if isinstance(codes, str) else codes
+    within = [within] if isinstance(within, str | timedelta) else within
     if not (codes and within):
         raise InputError("A query needs at least one code and one horizon.")
     spans = pl.Series("within", [code_task("@death", within=span).within for span in within])
     with open_setting(run, data, device) as setting:
         questions = [Question.of(code_task(own), setting.tokenizer) for own in codes]
-        sets, parts = (
-            [np.flatnonzero(question.outcome) for question in questions],
-            _histories(setting, after, at, split),
-        )
+        sets = [np.flatnonzero(question.outcome) for question in questions]
+        parts = _histories(setting, after, at, split)
         model = ensure_query_model(setting.run, setting.trained, train_minutes)
-        grid = pl.DataFrame({"query": [question.task.name for question in questions]}).join(
-            spans.to_frame(), how="cross", maintain_order="left_right"
-        )
-        tables = []
+        names = pl.DataFrame({"query": [question.task.name for question in questions]})
+        grid, tables = names.join(spans.to_frame(), how="cross", maintain_order="left_right"), []
         for histories in parts:
             found = ask.ask(model, histories, sets, spans.dt.total_seconds().to_numpy())
-            columns = {
-                RISK: found.recorded,
-                "given_follow_up": found.given_follow_up,
-                "censoring_probability": found.censored,
-            }
             table = histories.at.select(ID, WHEN).join(grid, how="cross", maintain_order="left_right")
-            tables.append(
-                table.with_columns(**{name: array[..., : len(spans)].ravel() for name, array in columns.items()})
-            )
+            tables.append(table.with_columns(**found.columns(np.s_[..., : len(spans)])))
     return pl.concat(tables)
 
 
