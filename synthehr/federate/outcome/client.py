@@ -51,7 +51,7 @@ def table_of(content: RecordDict) -> dict[int, Any]:
     return {int(site): entry for site, entry in content.config_records["table"].items()}
 
 
-def save_state(path: Path, weights: np.ndarray, **numbers: float) -> None:
+def save_state(path: Path, weights: np.ndarray, **numbers: float | str) -> None:
     with whole_file(path) as partial:
         partial.write_bytes(
             save({"weights": weights}, {"state": json.dumps({"format_version": FORMAT_VERSION, **numbers})})
@@ -78,6 +78,8 @@ class Site:
         self.round, self.rounds_trained, self.latest = -1, 0, None
         if ledger and ledger.exists():
             weights, state = load_state(ledger)
+            if state["plan"] != plan.digest:
+                raise InputError(f"{ledger} records training under other terms than this invitation's for the study.")
             self.round, self.rounds_trained = state["round"], state["rounds_trained"]
             self.latest = Update(weights, state["count"])
         if plan.federation.epsilon is None:  # under DP, no person's gradient may depend on who else is there
@@ -91,16 +93,16 @@ class Site:
 
     def update(self, content: RecordDict) -> Update:
         config: Mapping[str, Any] = content.config_records["config"]
-        round = Round(config["server-round"], config["examples"], config.get("proximal-mu", 0.0))
+        round = Round(config["server-round"], config["examples"])
         if not max(self.round, 0) <= round.number <= self.plan.federation.rounds:
             raise Refusal("the round is over, or lies outside the plan")
         if round.number > self.round:  # a round that is asked for again gets the same answer, which costs nothing
-            log.debug("Round %d of %d.", round.number, self.plan.federation.rounds)
             self.latest = self.learner.train(vector_of(content), round)
             self.round, self.rounds_trained = round.number, self.rounds_trained + (round.number > 0)
             if self.ledger:
                 numbers = {"round": self.round, "rounds_trained": self.rounds_trained, "count": self.latest.examples}
-                save_state(self.ledger, self.latest.weights, **numbers)
+                save_state(self.ledger, self.latest.weights, **numbers, plan=self.plan.digest)
+                log.info("Trained for round %d of %d.", round.number, self.plan.federation.rounds)
         assert self.latest
         return self.latest
 

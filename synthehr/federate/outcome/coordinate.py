@@ -4,19 +4,18 @@ import ipaddress
 import logging
 import secrets
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from synthehr.errors import InputError
 from synthehr.federate.outcome.client import EVALUATE, as_arrays, load_state, save_state
 from synthehr.federate.outcome.flower import RecordDict
 from synthehr.federate.outcome.invitation import Invitation, host_and_port, load_invitation
-from synthehr.federate.outcome.keys import make_certificate, private_folder, public_key
+from synthehr.federate.outcome.keys import held, make_certificate, public_key
 from synthehr.federate.outcome.learner import epsilon_after
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation, Plan, save_classifier
 from synthehr.federate.outcome.rounds import Coordinator, Progress
@@ -31,18 +30,6 @@ LOOPBACK = "127.0.0.1:9092"
 INVITATION, REPORT = "invitation.json", "outcome.json"
 _RECONNECT_SECONDS = 10  # a site that outlived its coordinator dials again every second
 MAX_TIMEOUT = 36_000  # Flower's messages expire after 12 hours
-
-
-@contextmanager
-def held(folder: Path) -> Iterator[Path]:
-    """Yield a folder's private part, which one command at a time may use."""
-    private = private_folder(folder)
-    try:
-        lock = FileLock(private / "synthehr.lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another synthehr command is working on {folder}; wait for it to end.") from None
-    with lock:
-        yield private
 
 
 def _invite(out: Path, tls_file: Path, plan: Plan, address: str) -> None:

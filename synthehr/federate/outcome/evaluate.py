@@ -1,6 +1,7 @@
 """How good a trained classifier is, and whether it gives its training patients away."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -8,7 +9,7 @@ from sklearn.metrics import f1_score, precision_recall_curve
 
 from synthehr.audit.attack import Attack, judge_attacks
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import Check
+from synthehr.audit.verdict import Check, overall
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
 from synthehr.federate.outcome.examples import Examples
 from synthehr.federate.outcome.learner import Learner, Round
@@ -16,6 +17,7 @@ from synthehr.federate.outcome.network import Classifier
 from synthehr.federate.outcome.plan import Plan
 from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval
 from synthehr.predict.metrics import brier, calibration_error
+from synthehr.progress import track
 
 _REMEDY = "Keep this model private, or train again with --epsilon, fewer --rounds or more patients."
 
@@ -58,14 +60,16 @@ def scores_of(model: Classifier, test: Examples, threshold: float) -> Scores | N
 
 
 def train_alone(
-    plan: Plan, start: np.ndarray, train: Examples, tuning: Examples
+    plan: Plan, start: np.ndarray, train: Examples, tuning: Examples, name: str = "Training"
 ) -> tuple[Classifier, list[float | None]]:
     """Train as one site with no privacy. Return the round that scores best on `tuning`, and every round's AUC."""
     learner = Learner(replace(plan, federation=plan.federation.model_copy(update={"epsilon": None})), train)
     weights, rounds = learner.train(start, Round(0)).weights, []
-    for number in range(1, plan.federation.rounds + 1):
-        weights = learner.train(weights, Round(number, len(train))).weights
-        rounds.append((auc_of(learner.model, tuning), weights))
+    with track(name, plan.federation.rounds) as update:
+        for number in range(1, plan.federation.rounds + 1):
+            weights = learner.train(weights, Round(number, len(train))).weights
+            rounds.append((auc_of(learner.model, tuning), weights))
+            update(number)
     best = max(reversed(rounds), key=lambda entry: entry[0] or 0)[1]
     return plan.classifier(best), [score for score, _ in rounds]
 
@@ -75,7 +79,7 @@ def reference_model(plan: Plan, examples: Examples) -> Classifier | None:
     tuning = examples.split(TUNING)
     if not tuning.has_both_answers():
         return None
-    return train_alone(plan, plan.classifier().weights(), tuning, tuning.split(TRAIN))[0]
+    return train_alone(plan, plan.classifier().weights(), tuning, tuning.split(TRAIN), "The attacker's model")[0]
 
 
 def membership_checks(model: Classifier, examples: Examples, reference: Classifier | None) -> list[Check]:
@@ -98,3 +102,7 @@ def membership_checks(model: Classifier, examples: Examples, reference: Classifi
     if reference:
         attacks.append(Attack("calibrated loss", own - confidence(reference), is_member, groups))
     return [replace(check, remedy=_REMEDY) for check in judge_attacks(attacks, load_policy())]
+
+
+def membership_json(checks: list[Check]) -> dict[str, Any]:
+    return {"verdict": overall(checks).value, "checks": [check.as_json() for check in checks]}

@@ -19,6 +19,7 @@ from synthehr.model.lexicon import HIDDEN, NO_BIN, Lexicon
 from synthehr.model.tokens import Timelines, series, take
 from synthehr.predict.labels import labels_of
 from synthehr.predict.task import Task
+from synthehr.progress import track
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import lexicon_of
 from synthehr.timeline.tokenizer import Tokenizer
@@ -136,15 +137,18 @@ def examples_of(
     cohort: Cohort, tokenizer: Tokenizer, task: Task, exclude_code: Sequence[str] = (), unanswered: bool = False
 ) -> Examples:
     """Encode the history at each of the task's prediction times. `unanswered` keeps those with no true answer yet."""
-    lexicon, tables = lexicon_of(tokenizer), []
+    lexicon, profile, tables = lexicon_of(tokenizer), tokenizer.profile, []
     features = [sparse.csr_array((0, Columns.of(lexicon).total), dtype=np.float32)]
-    for events in without_codes(cohort, list(exclude_code)):
-        labels = labels_of(events, task, tokenizer.profile).select("subject_id", "prediction_time", "boolean_value")
-        tables.append(labels.clear())
-        for at, known in histories_in_parts(events, labels if unanswered else labels.drop_nulls(), tokenizer.profile):
-            if known.height:
-                timelines = encode(known, tokenizer)
-                tables.append(at[timelines.records["id"]])
-                features.append(pooled(timelines, lexicon))
+    done = 0
+    with track("Encoding the histories", cohort.events) as update:
+        for events in without_codes(cohort, list(exclude_code)):
+            labels = labels_of(events, task, profile).select("subject_id", "prediction_time", "boolean_value")
+            tables.append(labels.clear())
+            for at, known in histories_in_parts(events, labels if unanswered else labels.drop_nulls(), profile):
+                if known.height:
+                    timelines = encode(known, tokenizer)
+                    tables.append(at[timelines.records["id"]])
+                    features.append(pooled(timelines, lexicon))
+            update(done := done + events.height)
     subjects = cohort.subjects.select("subject_id", "person", "split")
     return Examples(pl.concat(tables).join(subjects, on="subject_id", maintain_order="left"), sparse.vstack(features))

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from synthehr.audit.verdict import overall
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
 from synthehr.errors import InputError
 from synthehr.federate.outcome import evaluate
 from synthehr.federate.outcome.client import Site, client_app
-from synthehr.federate.outcome.coordinate import held
 from synthehr.federate.outcome.examples import Examples, examples_of
 from synthehr.federate.outcome.invitation import load_invitation
-from synthehr.federate.outcome.keys import site_key
+from synthehr.federate.outcome.keys import held, site_key
+from synthehr.federate.outcome.learner import mechanisms
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation, Plan, save_classifier
 from synthehr.federate.outcome.sources import split_cohort
 from synthehr.federate.outcome.supernode import SuperNode
+from synthehr.model.dp import DEFAULT_DELTA, epsilon_spent
 from synthehr.storage import read_versioned, write_json
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,21 @@ def terms(federation: Federation) -> str:
     return f"{federation.rounds} rounds. The coordinator sees {seen}. Differential privacy: {privacy}."
 
 
+def _cost(federation: Federation) -> float:
+    """Return the plan's ε at no more than the usual δ, since a larger δ would buy less noise for the same ε."""
+    if federation.epsilon is None:
+        return np.inf
+    return (
+        epsilon_spent(mechanisms(federation), DEFAULT_DELTA) if federation.delta > DEFAULT_DELTA else federation.epsilon
+    )
+
+
 def _assess(plan: Plan, weights: np.ndarray, examples: Examples) -> dict[str, Any]:
     """Score the final model on this site's held-out patients, and attack it with this site's members."""
     model = plan.classifier(weights)
     scores = evaluate.scores_of(model, examples.split(HELD_OUT), evaluate.threshold_of(model, examples.split(TUNING)))
     checks = evaluate.membership_checks(model, examples, evaluate.reference_model(plan, examples))
-    membership = {"verdict": overall(checks).value, "checks": [check.as_json() for check in checks]}
-    return {"scores": asdict(scores) if scores else None, "membership": membership}
+    return {"scores": asdict(scores) if scores else None, "membership": evaluate.membership_json(checks)}
 
 
 def join_outcomes(
@@ -58,8 +66,8 @@ def join_outcomes(
     """
     invited, site = load_invitation(Path(invitation)), Path(site)
     plan, key, federation = invited.plan, site_key(site), invited.plan.federation
-    if epsilon is not None and not (federation.epsilon and federation.epsilon <= epsilon):
-        raise InputError(f"The invitation's terms exceed --epsilon {epsilon:g}. {terms(federation)}")
+    if epsilon is not None and not _cost(federation) <= epsilon:
+        raise InputError(f"The invitation exceeds --epsilon {epsilon:g} at δ = {DEFAULT_DELTA:g}. {terms(federation)}")
     log.info(
         "Task: %s. %d sites, of which a round needs %d. %s", plan.task.name, plan.sites, plan.quorum, terms(federation)
     )

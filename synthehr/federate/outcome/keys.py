@@ -1,6 +1,8 @@
-"""A site's key, and the coordinator's TLS certificate."""
+"""A site's key, the coordinator's TLS certificate, and the private folder that holds them."""
 
 import ipaddress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.supercore.primitives.asymmetric import generate_key_pairs, private_key_to_bytes
 
 from synthehr.errors import InputError
-from synthehr.storage import whole_file
+from synthehr.storage import locked, whole_file
 
 SITE_KEY, SITE_PUBLIC_KEY = "private/site.key", "site.pub"
 _CERTIFICATE_DAYS = 730
@@ -26,6 +28,14 @@ def private_folder(folder: Path) -> Path:
     private.mkdir(parents=True, exist_ok=True)
     private.chmod(0o700)
     return private
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[Path]:
+    """Yield a folder's private part, which one command at a time may use."""
+    private = private_folder(folder)
+    with locked(private / "synthehr.lock", f"Another synthehr command is working on {folder}; wait for it to end."):
+        yield private
 
 
 def _write(path: Path, content: bytes, mode: int = 0o600) -> None:

@@ -18,9 +18,17 @@ from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 from synthehr.cohort.read import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import Examples
-from synthehr.federate.outcome.network import SUMMARY_NORM, Classifier, in_chunks
+from synthehr.federate.outcome.network import SUMMARY_NORM, Classifier, in_chunks, rows_at_once
 from synthehr.federate.outcome.plan import Federation, Plan
-from synthehr.model.dp import Gaussian, PrivateGradients, calibrate, clip_factors, epsilon_spent, secret_rng
+from synthehr.model.dp import (
+    Gaussian,
+    PrivateGradients,
+    calibrate,
+    clip_factors,
+    clipped_sum,
+    epsilon_spent,
+    secret_rng,
+)
 
 CLIP = 0.8 * SUMMARY_NORM  # about the gradient of a patient whose outcome surprises; less would bias risks down
 _SUMMARY_CLIP = 1.5 * SUMMARY_NORM
@@ -31,7 +39,6 @@ _BATCH_SIZES = (16, 2048)  # the least and most, without DP
 class Round(NamedTuple):
     number: int
     examples: int = 0  # at all sites together, as counted in round 0
-    mu: float = 0.0
 
 
 class Update(NamedTuple):
@@ -80,35 +87,39 @@ class People:
 
     def clipped_sum(self, model: Classifier, people: np.ndarray, clip: float) -> list[Tensor]:
         """Add up these people's gradients, each taken over all of the person's rows and then clipped."""
-        trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-        sizes = [p.numel() for p in trained.values()]
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        detached = {name: p.detach() for name, p in trained.items()}
+        labels, sizes = torch.tensor(self.examples.labels).float(), np.bincount(self.owner)
 
         def loss(parameters: dict[str, Tensor], inputs: Tensor, label: Tensor) -> Tensor:
             return log_loss(functional_call(model, parameters, inputs[None])[0], label)
 
-        rows = np.flatnonzero(np.isin(self.owner, people))
-        rows = rows[np.argsort(self.owner[rows], kind="stable")]
-        labels, total = torch.tensor(self.examples.labels).float(), torch.zeros(sum(sizes))
-        latest, latest_person = torch.zeros(1, sum(sizes)), -1  # a person's rows may go on in the next chunk
-        for chunk in in_chunks(rows, sum(sizes)):
-            each = vmap(grad(loss), (None, 0, 0))(trained, self.examples.inputs(chunk), labels[chunk])
-            slot = torch.from_numpy(np.cumsum(np.diff(self.owner[chunk], prepend=latest_person) != 0))
-            sums = torch.cat([latest, torch.zeros(int(slot[-1]), sum(sizes))])
-            sums.index_add_(0, slot, torch.cat([gradient.flatten(1) for gradient in each.values()], 1))
-            total += _clipped(sums[:-1], clip)
-            latest, latest_person = sums[-1:], self.owner[chunk[-1]]
-        total += _clipped(latest, clip)
-        return [part.view_as(p) for part, p in zip(total.split(sizes), trained.values(), strict=True)]
+        def loss_of(person: int) -> Tensor:
+            rows = np.flatnonzero(self.owner == person)
+            return log_loss(model(self.examples.inputs(rows)), labels[rows], reduction="sum")
+
+        # A gradient a row is quick, but not for someone whose rows alone would fill the memory.
+        most = rows_at_once(sum(p.numel() for p in trained.values()))
+        totals = clipped_sum(list(trained.values()), loss_of, people[sizes[people] > most], clip)
+        people = people[sizes[people] <= most]
+        chunk = (np.cumsum(sizes[people]) - sizes[people]) // most
+        for together in (people[chunk == number] for number in np.unique(chunk)):
+            rows = np.flatnonzero(np.isin(self.owner, together))
+            each = list(vmap(grad(loss), (None, 0, 0))(detached, self.examples.inputs(rows), labels[rows]).values())
+            if len(rows) > len(together):
+                slot = torch.from_numpy(np.unique(self.owner[rows], return_inverse=True)[1])
+                each = [part.new_zeros(len(together), *part.shape[1:]).index_add_(0, slot, part) for part in each]
+            factors = clip_factors(torch.stack([part.flatten(1).norm(dim=1) for part in each]).norm(dim=0), clip)
+            finite = slice(None) if factors.all() else factors > 0
+            for total, part in zip(totals, each, strict=True):
+                total += torch.tensordot(factors[finite], part[finite], 1)
+        return totals
 
     def summary_sum(self, width: int) -> np.ndarray:
         """Add up each person's mean summary, to which no one contributes more than _SUMMARY_CLIP in norm."""
         summaries = self.examples.features[:, :width].astype(np.float64)
         norms = np.sqrt(summaries.power(2).sum(1))
         return _SUMMARY_CLIP / np.maximum(norms, _SUMMARY_CLIP) / np.bincount(self.owner)[self.owner] @ summaries
-
-
-def _clipped(gradients: Tensor, clip: float) -> Tensor:
-    return clip_factors(gradients.norm(dim=1), clip) @ gradients.nan_to_num(0, 0, 0)
 
 
 class Learner:
@@ -143,6 +154,7 @@ class Learner:
         shared = [p.detach().clone() for p in parameters]
         rate = pace.learning_rate * min(1, 2 * (1 - (round.number - 1) / self.federation.rounds))
         decay = _PRIOR / max(round.examples, 10 * _PRIOR)
+        mu = self.federation.mu if self.federation.rule == "fedprox" else 0
         rng = np.random.default_rng([self.federation.seed, round.number, self.count])
         backward = self._private_backward(parameters) if self.private else self._backward
         for _ in range(pace.local_steps):
@@ -151,7 +163,7 @@ class Learner:
             with torch.no_grad():
                 for parameter, start in zip(parameters, shared, strict=True):
                     assert parameter.grad is not None
-                    parameter.sub_(parameter.grad + decay * parameter + round.mu * (parameter - start), alpha=rate)
+                    parameter.sub_(parameter.grad + decay * parameter + mu * (parameter - start), alpha=rate)
 
     def _backward(self, rng: np.random.Generator) -> None:
         share, rows = self.federation.pace.batch_share, len(self.examples)

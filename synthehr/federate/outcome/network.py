@@ -14,9 +14,13 @@ _NUMBERS_AT_ONCE = 4_000_000
 _BASE_PACE = 3.0  # the base rate has furthest to go from zero, so it learns faster
 
 
+def rows_at_once(numbers_each: int) -> int:
+    """Return how many rows have a dense form that is small, whatever the vocabulary."""
+    return max(1, _NUMBERS_AT_ONCE // numbers_each)
+
+
 def in_chunks(rows: np.ndarray, numbers_each: int) -> list[np.ndarray]:
-    """Cut rows into chunks whose dense form is small, whatever the vocabulary."""
-    size = max(1, _NUMBERS_AT_ONCE // numbers_each)
+    size = rows_at_once(numbers_each)
     return [rows[first : first + size] for first in range(0, len(rows), size)]
 
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from synthehr.audit.verdict import Check, overall
-from synthehr.federate.outcome.evaluate import Scores
+from synthehr.audit.verdict import Check
+from synthehr.federate.outcome.evaluate import Scores, membership_json
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation
 from synthehr.fidelity.resample import Estimate
 
@@ -30,10 +30,9 @@ class Arm:
         return 1 + max((at + 1 for at, score in enumerate(curve) if score < curve[-1] - 0.005), default=0)
 
     def to_json(self) -> dict[str, Any]:
-        membership = {"verdict": overall(self.attacks).value, "checks": [check.as_json() for check in self.attacks]}
         content = {name: entry for name, entry in asdict(self).items() if name != "attacks"}
         rounds = {"rounds": len(self.curve), "rounds_to_converge": self.rounds_to_converge}
-        return content | rounds | {"membership": membership if self.attacks else None}
+        return content | rounds | {"membership": membership_json(self.attacks) if self.attacks else None}
 
 
 @dataclass(frozen=True)

@@ -35,18 +35,17 @@ class TooFewAnswers(Exception):
 
 def strategy_for(federation: Federation, sites: int) -> strategy.FedAvg:
     """Return Flower's strategy for a round in which this many sites take part."""
-    everyone: dict[str, Any] = {"min_train_nodes": 0, "min_available_nodes": 0}  # the quorum is ours to keep
     match federation.rule:
         case "fedavg":
-            return strategy.FedAvg(**everyone)
+            return strategy.FedAvg()
         case "fedprox":
-            return strategy.FedProx(**everyone, proximal_mu=federation.mu)
+            return strategy.FedProx(proximal_mu=federation.mu)
         case "median":
-            return strategy.FedMedian(**everyone)
+            return strategy.FedMedian()
         case "trimmed-mean":  # Flower cuts int(beta * sites) from each end
-            return strategy.FedTrimmedAvg(**everyone, beta=(federation.faulty + 0.01) / sites)
+            return strategy.FedTrimmedAvg(beta=(federation.faulty + 0.01) / sites)
         case "krum":
-            return strategy.Krum(**everyone, num_malicious_nodes=federation.faulty)
+            return strategy.Krum(num_malicious_nodes=federation.faulty)
 
 
 def _is_update(content: RecordDict, like: np.ndarray) -> bool:
@@ -135,10 +134,11 @@ class Coordinator:
         return Update((total[:-1] / total[-1]).astype(np.float32), int(total[-1]))
 
     def _round(self, before: Progress) -> Progress:
-        number, config = before.round + 1, ConfigRecord({"plan": self.plan.digest, "examples": before.examples})
-        rule = strategy_for(self.plan.federation, self.plan.sites)
-        messages = rule.configure_train(number, as_arrays(before.weights), config, self.grid)
-        questions = {m.metadata.dst_node_id: m.content for m in sorted(messages, key=lambda m: m.metadata.dst_node_id)}
+        # Not the strategy's `configure_train`, which waits for ever for a site that goes offline during the call.
+        number = before.round + 1
+        config = ConfigRecord({"plan": self.plan.digest, "server-round": number, "examples": before.examples})
+        question = {"arrays": as_arrays(before.weights), "config": config}
+        questions = dict.fromkeys(sorted(self.grid.get_node_ids()), question)
         if self.plan.federation.secure:
             weights, examples = self._secure_average(questions, before.weights)
         else:

@@ -14,7 +14,7 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING
 from synthehr.errors import InputError
 from synthehr.federate.outcome import evaluate
-from synthehr.federate.outcome.client import Site, client_app
+from synthehr.federate.outcome.client import Site, client_app, vector_of
 from synthehr.federate.outcome.examples import Examples, examples_of
 from synthehr.federate.outcome.flower import RecordDict
 from synthehr.federate.outcome.grid import LocalGrid
@@ -25,13 +25,12 @@ from synthehr.federate.outcome.plan import Federation, Plan, save_classifier
 from synthehr.federate.outcome.result import Arm, OutcomeStudy
 from synthehr.federate.outcome.rounds import Coordinator, Progress
 from synthehr.federate.outcome.sites import deal_sites
-from synthehr.federate.outcome.sources import fresh_start, given_start, split_cohort
+from synthehr.federate.outcome.sources import fresh_start, given_start, pooled_tokenizer, split_cohort
 from synthehr.fidelity.resample import auc_gap
 from synthehr.predict.task import Task
 from synthehr.progress import track
 from synthehr.report.federated import RULE_NAMES, write_study_page
 from synthehr.storage import write_json
-from synthehr.timeline.fit import fit_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ class PoisonedSite(Site):
     """Sends the opposite of its step, many times over."""
 
     def update(self, content: RecordDict) -> Update:
-        honest, shared = super().update(content), content.array_records["arrays"]["vector"].numpy()
+        honest, shared = super().update(content), vector_of(content)
         return honest._replace(weights=shared - _POISON * (honest.weights - shared)) if self.round else honest
 
 
@@ -75,7 +74,7 @@ class _Study:
 
     @cached_property
     def central(self) -> tuple[Classifier, list[float | None]]:
-        return evaluate.train_alone(self.plan, self.start, self.examples.split(TRAIN), self.tuning)
+        return evaluate.train_alone(self.plan, self.start, self.examples.split(TRAIN), self.tuning, "Central")
 
     @cached_property
     def reference(self) -> Classifier | None:
@@ -95,8 +94,8 @@ class _Study:
         return replace(arm, attacks=evaluate.membership_checks(model, self.examples, self.reference))
 
     def alone(self, number: int) -> Arm:
-        train = self.sites[number].split(TRAIN)
-        return self.arm(f"Site {number + 1} alone", *evaluate.train_alone(self.plan, self.start, train, self.tuning))
+        name, train = f"Site {number + 1} alone", self.sites[number].split(TRAIN)
+        return self.arm(name, *evaluate.train_alone(self.plan, self.start, train, self.tuning, name))
 
     def together(self, name: str, federation: Federation, folder: Path) -> Arm:
         plan, kinds = replace(self.plan, federation=federation), [Site] * len(self.sites)
@@ -156,7 +155,8 @@ def simulate_outcomes(
             raise InputError("A tokenizer has its own profile; leave --profile out.")
         plan, start = given_start(tokenizer, pretrained, task, private, sites)
     else:
-        plan, start = fresh_start(fit_tokenizer(cohort.split(TRAIN), load_profile(profile)), task, private, sites)
+        fitted = pooled_tokenizer(cohort, load_profile(profile), exclude_code, models)
+        plan, start = fresh_start(fitted, task, private, sites)
     examples = examples_of(cohort, plan.tokenizer, task, exclude_code)
     homes = (dealt.filter(site=site)["person"].implode() for site in range(sites))
     parts = [examples.where(pl.col("person").is_in(people)) for people in homes]

@@ -14,7 +14,8 @@ def site_shares(sites: int) -> np.ndarray:
     return sizes / sizes.sum()
 
 
-def _first_codes(cohort: Cohort, prefix: str) -> pl.DataFrame:
+def first_codes(cohort: Cohort, prefix: str) -> pl.DataFrame:
+    """Return person and code: the first that the person has with this prefix."""
     firsts = pl.concat(
         events.filter(has_prefix([prefix])).group_by(ID).agg(CODE.first()) for events in cohort.batches()
     )
@@ -31,7 +32,7 @@ def deal_sites(cohort: Cohort, sites: int, by: str | None = None, seed: int = 0)
     """
     people = cohort.subjects.select(pl.col("person").unique().sort().shuffle(seed))
     if by:
-        people = people.join(_first_codes(cohort, by), on="person", how="left", maintain_order="left")
+        people = people.join(first_codes(cohort, by), on="person", how="left", maintain_order="left")
         people = people.sort(pl.len().over(CODE), CODE, descending=True, maintain_order=True)
     ends = np.cumsum(site_shares(sites))[:-1] * people.height
     return people.select("person", site=np.searchsorted(ends.round(), np.arange(people.height), "right"))

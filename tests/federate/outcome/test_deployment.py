@@ -103,7 +103,14 @@ def test_a_study_keeps_its_invitation_and_its_options(folder):
     )
     with pytest.raises(InputError, match="other options"):
         coordinate(folder, federation=Federation(rounds=7))
-    with pytest.raises(InputError, match="exceed --epsilon 3"):
+    with pytest.raises(InputError, match="exceeds --epsilon 3"):
+        join_outcomes(folder / "out/invitation.json", folder / "a-meds", folder / "a", epsilon=3, wait=0)
+
+
+def test_a_larger_delta_does_not_slip_under_a_sites_epsilon(folder):
+    with pytest.raises(InputError, match="Only 0 of 3 sites"):
+        coordinate(folder, federation=Federation(epsilon=3, delta=1e-3, rounds=1, local_steps=1))
+    with pytest.raises(InputError, match="exceeds --epsilon 3"):
         join_outcomes(folder / "out/invitation.json", folder / "a-meds", folder / "a", epsilon=3, wait=0)
 
 

@@ -31,9 +31,9 @@ def test_the_lstm_is_torchs_with_a_forget_bias_of_one():
 @pytest.mark.parametrize("kind", ["lstm", "transformer"])
 def test_clipping_is_by_person_and_equals_a_plain_loop(plan_for, visits, kind, monkeypatch):
     model, examples = shaken(plan_for(3, network=kind)), visits.where(pl.col("person") <= 25)
-    monkeypatch.setattr(network, "_NUMBERS_AT_ONCE", 4 * len(model.weights()))  # people straddle chunks
+    monkeypatch.setattr(network, "_NUMBERS_AT_ONCE", 4 * len(model.weights()))  # some people fill a chunk alone
     people, labels = People.of(examples), torch.tensor(examples.labels).float()
-    assert len(examples) > len(people)
+    assert set(np.bincount(people.owner).clip(max=5)) >= {1, 2, 5}
 
     def loss_of(person):
         rows = np.flatnonzero(people.owner == person)
@@ -44,6 +44,15 @@ def test_clipping_is_by_person_and_equals_a_plain_loop(plan_for, visits, kind, m
         expected = clipped_sum(parameters, loss_of, chosen, 4.0)
         for ours, plain in zip(people.clipped_sum(model, chosen, 4.0), expected, strict=True):
             assert torch.allclose(ours, plain, atol=1e-4)
+
+
+def test_a_person_whose_gradient_is_not_finite_adds_nothing(plan_for, visits):
+    model, examples = shaken(plan_for(3)), visits.where(pl.col("person") <= 25)
+    examples.features.data[0] = np.nan
+    people = People.of(examples)
+    everyone = np.arange(len(people))
+    sums = (people.clipped_sum(model, chosen, 4.0) for chosen in (everyone, np.delete(everyone, people.owner[0])))
+    assert all(torch.allclose(ours, theirs, atol=1e-4) for ours, theirs in zip(*sums, strict=True))
 
 
 def test_one_person_moves_the_sum_of_summaries_only_so_far(plan_for, visits):

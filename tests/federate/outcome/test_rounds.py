@@ -168,6 +168,8 @@ def test_no_request_or_restart_makes_a_site_overspend(plan_for, common, tmp_path
     assert first == again and first[0][0][0] != second[0][0][0] and first[0][0][1] == second[0][0][1]
     assert first[1] < second[1] <= 3
     assert [answer(number) for number in (1, 3, -1)] == [([], second[1])] * 3
+    with pytest.raises(InputError, match="other terms"):
+        Site(plan_for(3, secure=False, epsilon=3, rounds=4, local_steps=1), common[2], tmp_path / "ledger")
 
 
 def test_megabytes_count_both_directions(plan_for, common, visits):

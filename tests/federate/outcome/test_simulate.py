@@ -1,7 +1,10 @@
 import json
+from dataclasses import replace
 
+import meds
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -10,10 +13,11 @@ from typer.testing import CliRunner
 from synthehr.audit.verdict import Verdict, overall
 from synthehr.cli.main import app
 from synthehr.cohort.read import open_cohort
+from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.evaluate import membership_checks, train_alone
 from synthehr.federate.outcome.examples import Examples
-from synthehr.federate.outcome.plan import Federation, load_classifier
+from synthehr.federate.outcome.plan import Federation, load_classifier, save_classifier
 from synthehr.federate.outcome.score import score_outcomes
 from synthehr.federate.outcome.simulate import simulate_outcomes
 from synthehr.federate.outcome.sites import deal_sites
@@ -26,6 +30,7 @@ from synthehr.predict.task import load_task
 def study(hospital, tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
     options = ["--data", hospital, "--out", out, "--task", "ed-admission", "--sites", 3, "--rounds", 2, "--json"]
+    options += ["--exclude-code", "RACE"]
     result = CliRunner().invoke(app, ["federate", "simulate", *map(str, options)], catch_exceptions=False)
     return out, json.loads(result.stdout)
 
@@ -50,6 +55,21 @@ def test_the_saved_model_gives_the_reported_auc(study, hospital, tmp_path):
     risks = pl.read_parquet(tmp_path / "risks.parquet").join(held_out, on="subject_id").drop_nulls("boolean_value")
     measured = roc_auc_score(risks["boolean_value"], risks["predicted_boolean_probability"])
     assert measured == pytest.approx(report["auc"]["fedavg"], abs=1e-4)
+
+
+def test_scores_follow_the_label_schema_even_where_a_stay_is_still_open(study, hospital, tmp_path):
+    plan, model = load_classifier(study[0] / "private/fedavg")
+    save_classifier(tmp_path / "model", replace(plan, task=load_task("hospital-mortality")), model.weights())
+    events = open_cohort(hospital).sample(40).frame().filter(~pl.col("code").str.contains("DISCHARGE"))
+    write_cohort(tmp_path / "meds", [events], {})
+    assert score_outcomes(tmp_path / "model", tmp_path / "meds", tmp_path / "x.parquet")["boolean_value"].has_nulls()
+    table = pq.read_table(tmp_path / "x.parquet")
+    meds.LabelSchema.validate(table.drop_columns(["predicted_boolean_value", "predicted_boolean_probability"]))
+
+
+def test_an_excluded_code_is_not_in_the_saved_models_vocabulary(study):
+    names = load_classifier(study[0] / "private/private")[0].tokenizer.names
+    assert "GENDER//F" in names and not any(name.startswith("RACE") for name in names)
 
 
 def test_a_damaged_model_is_refused(study, tmp_path):
