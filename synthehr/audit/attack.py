@@ -19,8 +19,10 @@ from synthehr.audit.statistics import (
     true_positives,
 )
 from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, fail_if, round_up, smallest_count
+from synthehr.cohort.split import WANTED_HELD_OUT
 
 RETRAIN = "Train a new model (`synthehr train --retrain`): for less time, smaller, or with --epsilon."
+ANEW = "Train in a new --run folder"  # a run that has been audited keeps its data and splits
 FALSE_POSITIVE_RATES = {"tpr_at_1_percent": 0.01, "tpr_at_0.1_percent": 0.001}
 _CURVE_POINTS = 40
 
@@ -88,10 +90,10 @@ def more_needed(members: int, non_members: int, attacks: int, policy: Policy, au
         needed = max(needed, 1 / max(12 * error**2 - 1 / members, 6 * error**2))
     total = round_up(max(needed, policy.min_non_members, 1.5 * non_members))
     more = f" ({round_up(total - non_members):,} more)" if non_members >= smallest_count(policy) else ""
+    how = "with --resplit" if total <= WANTED_HELD_OUT else "with that many in the data's held_out split"
     return (
         f"A PASS needs at least {policy.min_non_members} non-members, and about {total:,}{more} give the test "
-        f"{POWER:.0%} power. That takes a cohort of about {round_up(3 * total):,} patients or more. Hold out more "
-        "people and train again (--resplit holds out a third, up to 300)."
+        f"{POWER:.0%} power. That takes a cohort of about {round_up(3 * total):,} patients or more. {ANEW}, {how}."
     )
 
 

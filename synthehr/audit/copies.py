@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit import plant
-from synthehr.audit.attack import RETRAIN
+from synthehr.audit.attack import ANEW, RETRAIN
 from synthehr.audit.evidence import CANDIDATE, Evidence
 from synthehr.audit.grams import RECORDS
 from synthehr.audit.rare import excess_check
@@ -152,14 +152,14 @@ def control_non_members(evidence: Evidence) -> list[Check]:
             Group.CONTROLS,
             doubt_if(torn),
             "Some people have subjects in two splits." if torn else "No person is in two splits.",
-            "Split by person and train again: --person-map with --resplit.",
+            f"{ANEW}, split by person: --person-map with --resplit.",
         ),
         Check(
             "no overlap by content",
             Group.CONTROLS,
             doubt_if(overlap),
             f"Non-members whose record repeats a member's: {repeated}.",
-            "Group each person's records with --person-map, or remove duplicates, and train again with --resplit.",
+            f"Group each person's records with --person-map, or remove duplicates. {ANEW}, with --resplit.",
         ),
         Check(
             "held-out people unseen",

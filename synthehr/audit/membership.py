@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 
 from synthehr.audit import grams
-from synthehr.audit.attack import Attack, judge_attacks, more_needed
+from synthehr.audit.attack import ANEW, Attack, judge_attacks, more_needed
 from synthehr.audit.copies import copy_scores
 from synthehr.audit.evidence import CANDIDATE, PLANTED, TOGETHER, Evidence
 from synthehr.audit.statistics import auc_with_error
@@ -100,7 +100,7 @@ def _alike(evidence: Evidence) -> Check:
     auc, error = auc_with_error(score[member[tested]], score[~member[tested]])
     unlike = auc > policy.max_auc and norm.sf((auc - 0.5) / error) < policy.level(1) if error else False
     finding = f"Without the release, a classifier tells them apart with AUC {auc:.2f}."
-    remedy = "The held-out people differ from the training people. Split at random (--resplit) and train again."
+    remedy = f"The held-out people differ from the training people. {ANEW}, with --resplit to split at random."
     return Check(name, Group.CONTROLS, doubt_if(unlike), finding, remedy, {"auc": round(auc, 2)})
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from synthehr.audit.attack import Attack, detectable_auc, judge_attacks
+from synthehr.audit.attack import Attack, detectable_auc, judge_attacks, more_needed
 from synthehr.audit.policy import load_policy
 from synthehr.audit.statistics import auc_with_error, excess_p, non_members_needed, ratio_excess_p, tpr_at
 from synthehr.audit.verdict import Verdict, count_in_words, overall, share_in_words
@@ -132,3 +132,8 @@ def test_a_bad_policy_is_refused(tmp_path, line):
     (tmp_path / "policy.toml").write_text(line)
     with pytest.raises(InputError, match=r"policy\.toml"):
         load_policy(tmp_path / "policy.toml")
+
+
+def test_resplitting_is_advised_only_where_it_would_hold_out_enough():
+    assert "--resplit" in more_needed(5000, 20, 5, POLICY)
+    assert "--resplit" not in more_needed(5000, 700, 5, POLICY, auc=0.56)
