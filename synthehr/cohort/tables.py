@@ -217,5 +217,6 @@ def open_table(path: Path, wanted: Collection[str], label: str = "") -> Table:
 def text(column: str) -> pl.Expr:
     """Read a column as trimmed text in one Unicode form; an empty cell, or a database's word for one, is null."""
     cell = pl.col(column).cast(pl.String).str.strip_chars(" \t\r\n\xa0\0\ufeff\u200b").str.normalize("NFC")
+    cell = cell.str.replace_all("\xa0", " ", literal=True)  # or an --exclude-code that looks the same would miss it
     cell = cell.str.replace(r'^"([^"]*)"$', "$1")  # a reader keeps the quotes of a field that starts with a space
     return pl.when(~cell.is_in(["", "NULL", r"\N"])).then(cell)

@@ -155,6 +155,11 @@ def test_a_note_on_one_patients_rows_does_not_become_a_codes_description(importe
     assert open_cohort(summary.out).descriptions() == {"B": "Pulse", "C": "Weight"}
 
 
+def test_a_no_break_space_does_not_hide_a_code_from_exclusion(imported):
+    _, rows = imported(HEADER + "1,,HIV test,\n2,,HIV\xa0test,\n2,,A,\n", exclude_code=["HIV test"])
+    assert rows == [(2, None, "A", None)]
+
+
 def test_splits_exist_only_if_the_source_has_them(imported):
     assert open_cohort(imported(TABLE)[0].out).subjects["split"].count() == 0
     summary, _ = imported("subject_id,time,code,split\n1,,A,train\n2,,A,Test\n2,,B,\n")
