@@ -1,14 +1,10 @@
 """Time `import` on the simulated hospital as one CSV, and reading on one shuffled MEDS shard, with peak memory.
 
-python -m benchmarks.importing --rows 10e6
-python -m benchmarks.importing --rows 50e6 --cases read
+python -m benchmarks.importing [--rows 20e6]
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,13 +12,18 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
+from benchmarks.measure import measure
 from synthehr.cohort.hospital import simulate
+from synthehr.cohort.importer.job import import_tables
+from synthehr.cohort.read import open_cohort
 
 PART_PATIENTS, EVENTS_A_PATIENT = 10_000, 71
-IMPORT = "from synthehr.cli.main import app; app(['import', 'source', '--out', 'meds'], standalone_mode=False)"
-READ = "from synthehr.cohort.read import open_cohort; print(sum(map(len, open_cohort('source').batches())), 'events')"
-PEAK = "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
-CASES = ("sorted", "shuffled", "spreadsheet", "read")
+CASES = {
+    "sorted": "importing a CSV sorted by patient",
+    "shuffled": "importing a CSV in no order, with text ids",
+    "spreadsheet": "importing semicolons, day-first dates, decimal commas and text ids",
+    "read": "reading one MEDS shard in no order",
+}
 
 
 def parts(rows: float, shuffled: bool) -> Iterator[pl.DataFrame]:
@@ -33,7 +34,7 @@ def parts(rows: float, shuffled: bool) -> Iterator[pl.DataFrame]:
         yield part.with_columns(subject_id=rng.integers(0, patients, len(part))) if shuffled else part
 
 
-def write_source(path: Path, case: str, rows: float) -> int:
+def write_source(path: Path, case: str, rows: float) -> dict[str, int]:
     written = 0
     if case == "read":
         (path / "data").mkdir(parents=True)
@@ -41,7 +42,7 @@ def write_source(path: Path, case: str, rows: float) -> int:
             for part in parts(rows, shuffled=True):
                 writer.write_table(part.to_arrow())
                 written += len(part)
-        return written
+        return {"rows": written}
     style = {"datetime_format": "%Y-%m-%d %H:%M:%S"}
     if case == "spreadsheet":
         style = {"datetime_format": "%d/%m/%Y %H:%M", "separator": ";", "decimal_comma": True}
@@ -51,22 +52,28 @@ def write_source(path: Path, case: str, rows: float) -> int:
                 part = part.with_columns(pl.format("MRN-{}", "subject_id").alias("subject_id"))
             part.write_csv(file, include_header=not written, **style)
             written += len(part)
-    return written
+    return {"rows": written}
+
+
+def import_source(source: Path) -> None:
+    import_tables(source, source.with_name("meds"))
+
+
+def read_source(source: Path) -> dict[str, int]:
+    return {"events": sum(map(len, open_cohort(source).batches()))}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=float, default=10e6)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    options = parser.parse_args()
-    for case in options.cases:
+    parser.add_argument("--rows", type=float, default=20e6)
+    wanted = parser.parse_args().rows
+    print("| Input | Rows a second | Peak memory |\n|---|---|---|")
+    for case, title in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
-            rows = write_source(Path(folder) / "source", case, options.rows)
-            command = [sys.executable, "-c", f"{READ if case == 'read' else IMPORT}; {PEAK}"]
-            started = time.perf_counter()
-            output = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
-            seconds, peak = time.perf_counter() - started, int(output.split()[-1]) / 2**20
-        print(f"{case:12} {rows:>12,} rows {seconds:6.1f} s {rows / seconds / 1e6:5.2f}M rows/s {peak:5.2f} GiB")
+            # Written by another process, since a child's peak is at least the size of its parent.
+            rows = measure(write_source, source := Path(folder) / "source", case, wanted)["rows"]
+            took = measure(read_source if case == "read" else import_source, source)
+        print(f"| {title} | {rows / took['seconds'] / 1e6:.1f}M | {took['peak_gib']:.1f} GiB |", flush=True)
 
 
 if __name__ == "__main__":
