@@ -8,7 +8,7 @@ from scipy import sparse
 
 from synthehr.cohort.read import BATCH_EVENTS, MIN_PEOPLE
 from synthehr.model.corpus import Corpus
-from synthehr.model.lexicon import END, NO_BIN, Lexicon
+from synthehr.model.lexicon import END, NO_BIN, SAME_INSTANT, TILTS, Lexicon
 from synthehr.model.tokens import Timelines
 
 _MOST_RECORDS = 50_000
@@ -17,38 +17,40 @@ _LONGEST = 1_000  # steps. A sample takes as long as its longest timeline, so lo
 
 @dataclass(frozen=True)
 class Columns:
-    """Where an outcome's amounts stand. The first four have one for each code, in the order of `Generator.tilt`."""
+    """Where an outcome's amounts stand. The first five have one for each code, in the order of `Generator.tilt`."""
 
     has: np.ndarray  # 1 for a record with the code
     again: np.ndarray  # its later events
     first: np.ndarray  # the level of its first value
     level: np.ndarray  # the mean level of its values
+    goes_on: np.ndarray  # its events that another follows in the same instant
     gap: np.ndarray  # steps after each gap
     records: int
     steps: int
 
     @classmethod
     def of(cls, lexicon: Lexicon) -> "Columns":
-        gap = 4 * lexicon.codes + np.arange(lexicon.gaps)
-        has, again, first, level = np.arange(gap[0]).reshape(4, -1)
-        return cls(has, again, first, level, gap, int(gap[-1]) + 1, int(gap[-1]) + 2)
+        gap = TILTS * lexicon.codes + np.arange(lexicon.gaps)
+        has, again, first, level, goes_on = np.arange(gap[0]).reshape(TILTS, -1)
+        return cls(has, again, first, level, goes_on, gap, int(gap[-1]) + 1, int(gap[-1]) + 2)
 
     def __len__(self) -> int:
         return self.steps + 1
 
-    @property
-    def bases(self) -> np.ndarray:
-        """Return the column that each is divided by to make a mean."""
-        bases = np.full(len(self), self.steps)
-        bases[self.has], bases[self.first], bases[self.level] = self.records, self.has, self.has
-        return bases
+    def bases(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return what each sum is divided by to make a mean, and the records behind that."""
+        bases, records = (sums[..., [column] * len(self)] for column in (self.steps, self.records))
+        for part in (self.first, self.level, self.goes_on):
+            bases[..., part] = records[..., part] = sums[..., self.has]
+        bases[..., self.has] = records[..., self.has]
+        bases[..., self.goes_on] += np.nan_to_num(sums[..., self.again])
+        return bases, records
 
 
 @dataclass(frozen=True)
 class Moments:
     sums: np.ndarray  # [outcomes, columns]; NaN where too few people stand behind one
     longest: float  # only records whose header gives at most this length count
-    scale: np.ndarray  # [columns] a person is weighted down until their amounts, times this, have a norm of 1
     noise: np.ndarray  # [columns] the standard deviation of what was added to the sums
 
 
@@ -61,13 +63,16 @@ def _amounts(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> sparse.csr_a
     at, steps, count = Columns.of(lexicon), timelines.steps, len(timelines)
     level = np.where(steps["bin"] == NO_BIN, np.nan, lexicon.bin_middle[steps["bin"]])
     table = pl.DataFrame({"owner": timelines.owners, "code": steps["code"], "gap": steps["gap"], "level": level})
+    table = table.with_columns(goes_on=pl.col("gap").shift(-1) == SAME_INSTANT)
     events, values = table.filter(pl.col("code") >= lexicon.first_event), pl.col("level").drop_nans()
-    held = events.group_by("owner", "code").agg(again=pl.len() - 1, first=values.first(), level=values.mean())
+    held = events.group_by("owner", "code").agg(
+        again=pl.len() - 1, first=values.first(), level=values.mean(), goes_on=pl.col("goes_on").sum()
+    )
     owner, code, *amounts = held.fill_null(0).to_numpy().T
     gap_owner, gap, gaps = events.filter(pl.col("gap") != END).group_by("owner", "gap").len().to_numpy().T
     everyone, code = np.arange(count), code.astype(int)
-    rows = np.concatenate([np.tile(owner, 4), gap_owner, everyone, everyone]).astype(int)
-    by_code = (part[code] for part in (at.has, at.again, at.first, at.level))
+    rows = np.concatenate([np.tile(owner, TILTS), gap_owner, everyone, everyone]).astype(int)
+    by_code = np.arange(TILTS)[:, None] * lexicon.codes + code
     columns = np.concatenate([*by_code, at.gap[gap], np.repeat([at.records, at.steps], count)])
     data = np.concatenate([np.ones(len(code)), *amounts, gaps, np.ones(count), timelines.records["steps"]])
     columns += timelines.outcomes(lexicon)[rows] * len(at)
@@ -75,31 +80,29 @@ def _amounts(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> sparse.csr_a
 
 
 def amounts_of(
-    timelines: Timelines, person: np.ndarray, lexicon: Lexicon[np.ndarray], longest: float, scale: np.ndarray
+    timelines: Timelines, person: np.ndarray, lexicon: Lexicon[np.ndarray], longest: float
 ) -> sparse.csr_array:
-    """Return [people, outcomes * columns], bounded as `Moments.scale` says."""
+    """Return [people, outcomes * columns]."""
     chosen = np.flatnonzero(timelines.records["length"] <= longest)
     if not len(chosen):
-        return sparse.csr_array((1, lexicon.outcomes * len(scale)))
+        return sparse.csr_array((1, lexicon.outcomes * len(Columns.of(lexicon))))
     batch = np.cumsum(timelines.records["steps"][chosen]) // BATCH_EVENTS
     parts = np.split(chosen, np.flatnonzero(np.diff(batch)) + 1)
     _, number = np.unique(person[chosen], return_inverse=True)
     whose = sparse.csr_array((np.ones(len(chosen)), (number, np.arange(len(chosen)))))
-    amounts = whose @ sparse.vstack([_amounts(timelines[part], lexicon) for part in parts])
-    norms = np.sqrt(amounts.power(2) @ np.tile(scale, lexicon.outcomes) ** 2)
-    return sparse.csr_array(amounts * (1 / norms.clip(min=1))[:, None])
+    return whose @ sparse.vstack([_amounts(timelines[part], lexicon) for part in parts])
 
 
 def moments_of(train: Corpus, person: np.ndarray, lexicon: Lexicon[np.ndarray], mixed: Corpus | None = None) -> Moments:
     """Measure `mixed`, or else `train`, exactly. Withhold what too few of the people in `train` stand behind."""
-    longest, unbounded = longest_measured(float(np.median(train.records["length"]))), np.zeros(len(Columns.of(lexicon)))
+    longest = longest_measured(float(np.median(train.records["length"])))
 
     def measured(corpus: Corpus, person: np.ndarray) -> sparse.csr_array:
         records = corpus.records.copy()
         records["length"][np.random.default_rng(0).permutation(len(corpus))[_MOST_RECORDS:]] = np.inf
-        return amounts_of(Timelines(corpus.steps, records), person, lexicon, longest, unbounded)
+        return amounts_of(Timelines(corpus.steps, records), person, lexicon, longest)
 
     own = measured(train, person)
     sums = (measured(mixed, np.arange(len(mixed))) if mixed else own).sum(0)
     sums = np.where((own != 0).sum(0) >= MIN_PEOPLE, sums, np.nan)
-    return Moments(sums.reshape(lexicon.outcomes, -1), longest, unbounded, unbounded)
+    return Moments(sums.reshape(lexicon.outcomes, -1), longest, np.zeros(len(Columns.of(lexicon))))

@@ -133,6 +133,7 @@ class Stepper:
         logits = (
             self.model.gap_head(rows.hidden, moment, self._stage(rows), self.tables) + self.model.gap_tilt[rows.outcome]
         )
+        logits[:, SAME_INSTANT] += self.model.tilt[rows.outcome, moment.code, -1]
         remaining = self.last_of_class >= self.tables.follow_from[moment.code, None]
         stuck = ~(self._permitted(rows, moment.clock) & remaining).any(-1)
         unfinished = moment.state & self.end_banned_by != 0
@@ -208,7 +209,7 @@ class Stepper:
         recalled, last_bin = recall(memory, since, tables), memory[:, LAST_BIN].long()
         what = model.embedding.what(self.codes, code, recalled)
         values = model.value_head(x + what, rows.summary, code, recalled, last_bin, tables)
-        _, rows.lean[own], first, later = model.tilt[rows.outcome, code].unbind(-1)
+        _, rows.lean[own], first, later, _ = model.tilt[rows.outcome, code].unbind(-1)
         values.centres.add_(torch.where(last_bin == NO_BIN, first, later)[:, None])
         bin, repeat = self._draw_value(values, code, last_bin, for_value)
 

@@ -18,12 +18,15 @@ from synthehr.generate.settings import Request
 from synthehr.generate.step import Rules
 from synthehr.generate.trained import Trained
 from synthehr.model.generator import Generator
-from synthehr.model.tokens import Timelines, concatenate
+from synthehr.model.lexicon import SAME_INSTANT, TILTS
+from synthehr.model.tokens import concatenate
 from synthehr.progress import track
 
 SHARE, _FEWEST_SECONDS = 0.12, 12  # of the training's time; in less, a sample is too small to correct anything by
-_ROUNDS, _FIRST_STEPS, _MOST_PATIENTS = 8, 50_000, 20_000
-_STRIDE, _LONGEST_STRIDE = 0.8, 2.0
+_ROUNDS, _SECONDS_A_ROUND = (4, 16), 8
+_FIRST_STEPS, _MOST_PATIENTS = 150_000, 20_000
+_SLACK = 0.025
+_STRIDE, _LONGEST_STRIDE = 0.7, 1.2
 
 
 def tilting_minutes(minutes: float, share: float = SHARE) -> float:
@@ -47,32 +50,49 @@ def _beyond_doubt(error: np.ndarray, variance: np.ndarray) -> np.ndarray:
 def errors(sample: sparse.csr_array, wanted: Moments, at: Columns) -> tuple[np.ndarray, np.ndarray]:
     """Return [outcomes, columns] twice: roughly the tilt that would close each gap, and how well it is known."""
     sums, squares = (amounts.sum(0).reshape(wanted.sums.shape) for amounts in (sample, sample.power(2)))
-    base, real_base = sums[:, at.bases], wanted.sums[:, at.bases]
-    got, aim = sums / base, wanted.sums / np.where(real_base > 3 * wanted.noise[at.bases], real_base, np.nan)
-    records = sums[:, np.where(at.bases == at.steps, at.records, at.bases)]
+    (base, records), (real_base, _), (base_noise, _) = map(at.bases, (sums, wanted.sums, wanted.noise))
+    got, aim = sums / base, wanted.sums / np.where(real_base > 3 * base_noise, real_base, np.nan)
     variance = (squares - sums**2 / records + 1) / base**2 * (1 + base / real_base) + (wanted.noise / real_base) ** 2
+
+    # The few records that lack what nearly all have are nearly empty. Holding a code back in all would not make those.
+    variance[:, at.has] += (_SLACK * got[:, at.has]) ** 2
 
     # How far a mean moves for a tilt of 1. A first event is a hazard, and a level carries over to later values.
     slope = (got + aim.clip(min=0)) / 2
     lacking = (1 - slope[:, at.has]).clip(min=0.005)
     slope[:, at.has] = -lacking * np.log(lacking)
+    slope[:, at.goes_on] = (slope[:, at.goes_on] * (1 - slope[:, at.goes_on])).clip(min=0.02)
     slope[:, at.first], slope[:, at.level] = 1, 1.2 * np.sqrt(1 + sums[:, at.again] / sums[:, at.has])
     error, precision = ((aim - got) / slope).clip(-1, 1), slope**2 / variance
     known = np.isfinite(error) & np.isfinite(precision) & (records >= 5)
+    known[:, at.gap[SAME_INSTANT]] = False  # `goes_on` sets that
     error, precision = np.where(known, error, 0), np.where(known, precision, 0)
     shared = _beyond_doubt((error * precision).sum(0) / precision.sum(0), 1 / precision.sum(0))
     return shared + _beyond_doubt(error - shared, 1 / precision), precision
 
 
+def _carried_back(change: np.ndarray, counts: np.ndarray, at: Columns) -> np.ndarray:
+    """Codes ascend within an instant, so its last ones have no rivals. They come less only if it goes on less."""
+    weights = counts[at.again] + 1e-9
+    later, among = (np.cumsum(part[..., ::-1], -1)[..., ::-1] for part in (weights * change[:, at.again], weights))
+    means = later / among
+    change[:, at.goes_on[:-1]] += means[:, 1:] - means[:, :1]
+    return change
+
+
 def _lean(model: Generator, tilts: np.ndarray, at: Columns) -> None:
-    by_code = np.stack([tilts[:, part] for part in (at.has, at.again, at.first, at.level)], -1)
-    model.tilt.copy_(torch.as_tensor(by_code))
+    model.tilt.copy_(torch.as_tensor(tilts[:, : at.gap[0]]).unflatten(1, (TILTS, -1)).mT)
     model.gap_tilt.copy_(torch.as_tensor(tilts[:, at.gap]))
 
 
-def _sample(trained: Trained, plan: Plan, patients: int, rng: np.random.Generator) -> Timelines:
-    tries = attempt(trained.model, plan.headers, [plan.choose(np.array([patients]), rng)], Rules(), rng)
-    return concatenate([tried.kept for tried in tries])
+def _sampled(model: Generator, plan: Plan, patients: int, rng: np.random.Generator) -> sparse.csr_array:
+    """Return a sample's amounts. A cohort would redraw its failed timelines, so others of their length stand in."""
+    chosen = plan.choose(np.array([patients]), rng)
+    sample = concatenate([tried.kept for tried in attempt(model, plan.headers, [chosen], Rules(), rng)])
+    lengths, asked = np.unique(plan.headers.records["length"][chosen], return_counts=True)
+    own = np.searchsorted(lengths, sample.records["length"])
+    weights = (asked[own] / np.bincount(own)[own]).clip(max=5)
+    return sparse.csr_array(amounts_of(sample, np.arange(len(sample)), model.lexicon, np.inf) * weights[:, None])
 
 
 def tilt(trained: Trained, wanted: Moments, end: float) -> None:
@@ -84,20 +104,21 @@ def tilt(trained: Trained, wanted: Moments, end: float) -> None:
     stride, before = np.full(len(at), _STRIDE), np.zeros(wanted.sums.shape)
     tilts = [before]
     patients = _FIRST_STEPS / np.average(plan.headers.records["length"].clip(max=wanted.longest), weights=plan.weights)
-    with track("Matching the data's averages", _ROUNDS) as update:
-        for done in range(1, _ROUNDS + 1):
-            began, patients = time.monotonic(), np.clip(patients, 50, min(2 * trained.patients, _MOST_PATIENTS))
-            sample = _sample(trained, plan, int(patients), rng)
-            amounts = amounts_of(sample, np.arange(len(sample)), model.lexicon, wanted.longest, wanted.scale)
+    rounds = int(np.clip((end - time.monotonic()) / _SECONDS_A_ROUND, *_ROUNDS))
+    with track("Matching the data's averages", rounds) as update:
+        for done in range(1, rounds + 1):
+            began, patients = time.monotonic(), np.clip(patients, 50, min(50 + trained.patients / 2, _MOST_PATIENTS))
+            amounts = _sampled(model, plan, int(patients), rng)
             error, precision = errors(amounts, wanted, at)
             # How strongly a mean answers to its tilt varies, so each finds its own stride.
             agreement, before = (error * before * precision).sum(0), error
             stride = (stride * np.select([agreement > 0, agreement < 0], [1.25, 0.6], 1)).clip(max=_LONGEST_STRIDE)
-            tilts.append(tilts[-1] + stride * error)
+            counts = amounts.sum(0).reshape(error.shape).sum(0)
+            tilts.append(tilts[-1] + _carried_back(stride * error, counts, at))
             _lean(model, tilts[-1], at)
             update(done)
             took, left = time.monotonic() - began, end - time.monotonic()
             if took > left:
                 break
-            patients *= np.clip(left / max(_ROUNDS - done, 1) / took, 1, 4)
-    _lean(model, np.mean(tilts[len(tilts) // 2 :], axis=0), at)  # each round has its sample's noise in it
+            patients *= np.clip(left / max(rounds - done, 1) / took, 1, 4)
+    _lean(model, np.mean(tilts[int(0.6 * len(tilts)) :], axis=0), at)  # each round has its sample's noise in it

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from synthehr.model.embedding import Embedding
 from synthehr.model.heads import BANNED, CodeHead, GapHead, ValueHead, Values, may_follow, stage_of
-from synthehr.model.lexicon import END, Lexicon
+from synthehr.model.lexicon import END, TILTS, Lexicon
 from synthehr.model.memory import LAST_BIN, recall
 from synthehr.model.transformer import Cache, Shape, Transformer
 from synthehr.model.windows import Moment, Windows
@@ -45,8 +45,8 @@ def _own_steps(position: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Generator(nn.Module):
-    # Set after training and read by the sampler alone, for each outcome. A code has four: added to its logit before
-    # and after its first event, and to the level of its first and its later values.
+    # Set after training and read by the sampler alone, for each outcome. A code's are added to its logit before and
+    # after its first event, to the level of its first and its later values, and to the logit that its instant goes on.
     tilt: Tensor
     gap_tilt: Tensor
 
@@ -59,7 +59,7 @@ class Generator(nn.Module):
         self.gap_head = GapHead(lexicon, shape.width)
         self.code_head = CodeHead(lexicon, shape.width)
         self.value_head = ValueHead(lexicon, shape.width)
-        self.register_buffer("tilt", torch.zeros(lexicon.outcomes, lexicon.codes, 4))
+        self.register_buffer("tilt", torch.zeros(lexicon.outcomes, lexicon.codes, TILTS))
         self.register_buffer("gap_tilt", torch.zeros(lexicon.outcomes, lexicon.gaps))
 
     @property

@@ -18,6 +18,7 @@ import torch
 START, HIDDEN = 0, 1  # codes
 SAME_INSTANT, END = 0, 1  # gaps; the others are bins of time
 NO_BIN = 0
+TILTS = 5  # of a code; see Generator
 
 MAX_STAYS, MAX_CONDITIONS, MAX_ENDINGS, AGE_BANDS = 6, 8, 16, 10
 STAY_BITS = 3  # each kind of stay has a bit for none open, one open, and two open, as in a transfer

@@ -45,7 +45,7 @@ def private_run(tmp_path_factory, hospital):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(private, "schedule", lambda *given: (0.02, 20))
-        patch.setattr(tilting, "_ROUNDS", 1)
+        patch.setattr(tilting, "_ROUNDS", (1, 1))
         patch.setattr(fit, "_SECONDS_BETWEEN_SAVES", -1)
         patch.setattr(PrivateGradients, "__call__", lambda self, rng: counted(self, rng, 0))
         with pytest.raises(KeyboardInterrupt):

@@ -27,7 +27,7 @@ def timelines(trained_run, trained):
 def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
     lexicon, some = trained.model.lexicon, timelines[np.arange(12)]
     at = Columns.of(lexicon)
-    amounts = amounts_of(some, np.arange(12), lexicon, np.inf, np.zeros(len(at))).toarray()
+    amounts = amounts_of(some, np.arange(12), lexicon, np.inf).toarray()
     for row, steps in zip(amounts, np.split(some.steps, some.offsets[1:-1]), strict=True):
         expected = np.zeros((lexicon.outcomes, len(at)))
         own, events = expected[lexicon.outcome[steps["code"]].sum()], steps[steps["code"] >= lexicon.first_event]
@@ -38,6 +38,7 @@ def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
             levels = lexicon.bin_middle[bins[bins > 0]] if bins.any() else [0]
             own[[at.has[code], at.again[code], at.first[code]]] = 1, len(bins) - 1, levels[0]
             own[at.level[code]] = np.mean(levels)
+            own[at.goes_on[code]] = np.sum((steps["code"][:-1] == code) & (steps["gap"][1:] == 0))
         assert row == pytest.approx(expected.ravel(), abs=1e-5)
 
 
@@ -55,7 +56,7 @@ def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines)
 
     def answer(some, person):
         moments = private_moments(some, person, lexicon, rates, 80, Noisy(1e-9, {"moments": 1}, 1e-6))
-        return moments.sums * moments.scale
+        return moments.sums * 1e-9 / moments.noise
 
     without = answer(timelines[np.arange(50)], np.arange(50))
     moved = [np.linalg.norm(answer(timelines[np.arange(n)], np.arange(n).clip(max=50)) - without) for n in (51, 300)]
@@ -69,12 +70,12 @@ def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monke
     wanted = moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon)
     usual, raised = np.argsort(-np.nan_to_num(wanted.sums[:, at.has[lab]]))[:2]
     wanted.sums[raised, [at.first[lab], at.level[lab]]] += 1.5 * wanted.sums[raised, at.has[lab]]
-    monkeypatch.setattr(tilting, "_ROUNDS", 5)
-    monkeypatch.setattr(tilting, "_MOST_PATIENTS", 600)
+    monkeypatch.setattr(tilting, "_ROUNDS", (5, 5))
+    monkeypatch.setattr(tilting, "_MOST_PATIENTS", 400)
     tilting.tilt(trained, wanted, time.monotonic() + 3600)
 
-    sample = tilting._sample(trained, tilting._evened(trained, wanted.longest), 1000, np.random.default_rng(9))
-    got = moments_of(corpus_of(sample, lexicon), np.arange(len(sample)), lexicon)
+    plan = tilting._evened(trained, wanted.longest)
+    got = tilting._sampled(trained.model, plan, 1000, np.random.default_rng(9)).sum(0).reshape(wanted.sums.shape)
     for outcome in (usual, raised):
-        aim, level = (own.sums[outcome, at.level[lab]] / own.sums[outcome, at.has[lab]] for own in (wanted, got))
+        aim, level = (sums[outcome, at.level[lab]] / sums[outcome, at.has[lab]] for sums in (wanted.sums, got))
         assert level == pytest.approx(aim, abs=0.5)

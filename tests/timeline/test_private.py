@@ -124,7 +124,7 @@ def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
             *(["HOSPITAL_DISCHARGE//DIED", "MEDS_DEATH"] if number % 3 == 0 else ["HOSPITAL_DISCHARGE//HOME"]),
         ]
         codes = ["HOSPITAL_DISCHARGE//HOME"] * (again and number < 20) + codes
-        return [(number, datetime(2020, 1, 1 + day), code, None) for day, code in enumerate(codes)]
+        return list(enumerate(codes))
 
     cohort = cohort_of([patient(number) for number in range(300)], tmp_path / "site")
     shared = tokenizer_of([summarise(cohort, load_profile(), Suppressed(), tmp_path)])

@@ -15,7 +15,7 @@ from synthehr.model.lexicon import Lexicon
 from synthehr.model.tokens import Timelines, spans, take
 from synthehr.timeline.summary.gates import Noisy
 
-_BALLAST = -1
+_BALLAST, _HEADROOM = -1, 1.2
 _LEVEL_SPREAD = 1.8  # the standard deviation of logistic scores
 
 
@@ -71,19 +71,21 @@ def private_rates(
 
 
 def _scale(lexicon: Lexicon[np.ndarray], rates: Rates, typical: float) -> np.ndarray:
-    """Give every amount a like share of the budget, and a typical person a norm of about 1."""
+    """Give every amount a like share of the budget, and most people a norm under 1, which leaves them whole."""
     at, codes, gaps = Columns.of(lexicon), typical * np.array(rates.code[0]), typical * np.array(rates.gap[0])
     scale = np.empty(len(at))
     scale[at.has], scale[at.again], scale[at.gap] = 1, 0.7 / codes.clip(min=1.5), 0.4 / gaps.clip(min=1)
     scale[at.first], scale[at.level] = 0.8 / _LEVEL_SPREAD, 1 / _LEVEL_SPREAD
+    scale[at.goes_on] = 0.6 / codes.clip(min=1.5)
     scale[at.records], scale[at.steps] = 2, 2 / typical
     held = codes[lexicon.first_event :].clip(max=1).sum()
-    return scale / math.sqrt(3 * held + 0.3 * gaps.clip(max=1).sum() + 8)
+    return scale / _HEADROOM / math.sqrt(3 * held + 0.3 * gaps.clip(max=1).sum() + 8)
 
 
 def private_moments(
     train: Timelines, person: np.ndarray, lexicon: Lexicon[np.ndarray], rates: Rates, typical: float, gate: Noisy
 ) -> Moments:
     longest, scale = longest_measured(typical), _scale(lexicon, rates, typical)
-    sums = amounts_of(train, person, lexicon, longest, scale).sum(0).reshape(lexicon.outcomes, -1)
-    return Moments(gate.noised("moments", sums * scale) / scale, longest, scale, gate.noise["moments"] / scale)
+    amounts = amounts_of(train, person, lexicon, longest) * np.tile(scale, lexicon.outcomes)
+    sums = (1 / np.sqrt(amounts.power(2).sum(1)).clip(min=1) @ amounts).reshape(lexicon.outcomes, -1)
+    return Moments(gate.noised("moments", sums) / scale, longest, gate.noise["moments"] / scale)
