@@ -56,7 +56,7 @@ def _lines(description: str, total: float) -> Iterator[Update]:
 
     def update(done: float, note: str = "") -> None:
         nonlocal last
-        if done and (now := time.monotonic()) - last > _SECONDS_BETWEEN_LINES:
+        if 0 < done < total and (now := time.monotonic()) - last > _SECONDS_BETWEEN_LINES:
             last, left = now, (now - started) * (total - done) / done
             say(f"{description}: {done / total:.0%}, {left:.0f} s left. {note}".rstrip())
 

@@ -68,7 +68,7 @@ def sweep(
     return Result(
         report.to_json(),
         [Styled(report.reason, "bold"), f"Report: {run / 'report/sweep.html'}"],
-        [suggest("generate", run=run, temp=report.recommended)] if report.recommended else [],
+        [suggest("generate", run=run, temp=report.recommended) if report.recommended else "read that report."],
         tables=[make(report) for make in makers],
         warnings=report.notes,
         demo=report.demo,

@@ -74,7 +74,8 @@ def train(
     training = synthehr.Training(data=data, **given(people, fitting))
     model = synthehr.train_generator(run, training, seed=seed, device=device, retrain=retrain)
     lines = [f"Model, as private as the records: {model}"]
-    return _first_rank_only(Result({"model": model}, lines, [suggest("generate", run=run)]))
+    step = suggest("federate pack", run=run, out="pack") if fitting.tokenizer else suggest("generate", run=run)
+    return _first_rank_only(Result({"model": model}, lines, [step]))
 
 
 def generate(

@@ -161,7 +161,8 @@ def score(
     MODEL is the folder that `join`, `coordinate` or `simulate` wrote.
     """
     count = synthehr.score_outcomes(model, data, out).height
-    return Result({"predictions": count, "files": [out]}, [f"{count:,} predictions, as private as the records: {out}"])
+    lines = [f"{count:,} predictions, as private as the records: {out}"]
+    return Result({"predictions": count, "files": [out]}, lines, ["to score them, give that file to meds-evaluation."])
 
 
 COMMANDS = simulate, keygen, coordinate, join, score

@@ -84,7 +84,7 @@ def predict(
     return Result(
         report.to_json() | {"files": found.files},
         lines,
-        [f"for one patient's risks and what lies behind them: {closer}"] if risks else [],
+        [f"for one patient's risks and what lies behind them: {closer}" if risks else "read the predictions."],
         tables=[summary_table(report)] if report.tasks else [],
         warnings=[*report.notes, *(f"{own.task}: {note}" for own in report.tasks for note in own.notes)],
         demo=report.demo,

@@ -74,8 +74,9 @@ def summarise(
     """
     training = synthehr.Training(data=data, profile=profile, **given(people))
     codes = len(synthehr.summarise_site(site, out, run, training).codes)
-    train, pack = suggest("train", run=run, tokenizer="FILE"), suggest("federate pack", run=run, out=f"{site}-pack")
-    steps = [f"send it to the coordinator. When the tokenizer comes back: {train} && {pack}"]
+    steps = [
+        f"send it to the coordinator. When the tokenizer comes back: {suggest('train', run=run, tokenizer='FILE')}"
+    ]
     return Result({"summary": out, "codes": codes}, [f"Summary of {codes:,} codes: {out}"], steps)
 
 
