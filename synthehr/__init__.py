@@ -3,8 +3,14 @@
 Each name is imported on first use, so that the command line starts at once and an audit never loads torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+# The threads of torch and scikit-learn spin for milliseconds while they wait for each other. If another program takes
+# one core, that makes small steps a hundred times slower. This is read when they load.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 _HOMES = {
     "AuditReport": "audit.result.AuditReport",

@@ -13,12 +13,13 @@ from synthehr.generate.tilting import tilt, tilting_minutes
 from synthehr.generate.trained import Trained
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import once
-from synthehr.model.fit import Fitted
+from synthehr.model.fit import Budget, Fitted
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import MAX_GAIN_AUC, MAX_SHARED_GAIN_AUC, MemorisationWatch
 from synthehr.timeline.tokenizer import Tokenizer
 
 _PATIENTS_AN_EPOCH, _PATIENTS_A_SHARED_EPOCH = 400, 600
+_CONTINUED_RATE = Budget.rate / 4  # the full rate would undo what the model knows from other patients
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,17 @@ def fit_generator(
     material: Material,
     minutes: float,
     seed: int,
+    *,
     shared: bool = False,
+    continued: bool = False,
     work: Path | None = None,
 ) -> tuple[Trained, Generator, Fitted]:
     """Return the generator, an early checkpoint of it, and how it went. Training resumes from the files in `work`."""
     train, tuning, tilting = material.train, material.tuning, tilting_minutes(minutes)
     everyone, (epochs, limit) = material.mixed or train, restraint(len(train), len(tuning), shared)
     watch = MemorisationWatch(model, train, tuning, work and work / "reference.safetensors", limit)
-    fitted = pretrain(model, everyone, watch, minutes - tilting, epochs, seed, work and work / "checkpoint.safetensors")
+    checkpoint, rate = work and work / "checkpoint.safetensors", _CONTINUED_RATE if continued else Budget.rate
+    fitted = pretrain(model, everyone, watch, minutes - tilting, epochs, seed, checkpoint, rate)
     began = time.monotonic()
     trained = Trained(model.eval(), tokenizer, len(train), cell_shares(cells_of(train, model.lexicon), material.person))
     if tilting:

@@ -73,6 +73,7 @@ def pretrain(
     epochs: float = MAX_EPOCHS,
     seed: int = 0,
     checkpoint: Path | None = None,
+    rate: float = Budget.rate,
 ) -> Fitted:
     """Train on packed windows from anywhere in the corpus, for at most `minutes` and `epochs`."""
     device, total = model.device, int(train.offsets[-1])
@@ -86,5 +87,5 @@ def pretrain(
 
     steps = max(1, int(epochs * total / (count * size * ranks())))
     # A rare code's vectors would learn its few patients by heart, so the smaller the data, the faster tables forget.
-    budget = Budget(steps, 60 * minutes, table_decay=min(60_000 / total, 0.15), seed=seed)
+    budget = Budget(steps, 60 * minutes, rate=rate, table_decay=min(60_000 / total, 0.15), seed=seed)
     return fit(model, backward, validate, budget, checkpoint)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from scipy.optimize import LinearConstraint, milp
 
 from synthehr.cohort.read import MIN_PEOPLE, Cohort
 from synthehr.cohort.strata import age_range, memberships, rake
@@ -74,6 +73,10 @@ def check_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> None:
 
 def _exact_counts(expected: np.ndarray, patterns: np.ndarray, totals: list[int]) -> np.ndarray:
     """Round the expected patients of each pattern as little as possible, so that every margin is met."""
+    if len(patterns) == 1 and totals[1:] == [totals[0] * inside for inside in patterns[0]]:
+        return np.array(totals[:1])
+    from scipy.optimize import LinearConstraint, milp  # it takes half a second, and only --mix needs it
+
     margins, identity = np.vstack([np.ones(len(patterns)), patterns.T]), np.eye(len(patterns))
     constraints = [  # over (counts, distances from the expected counts)
         LinearConstraint(np.hstack([margins, 0 * margins]), totals, totals),

@@ -56,17 +56,23 @@ def fingerprint(training: Training) -> dict[str, Any]:
     return options
 
 
-def _open(training: Training, scratch: Path) -> Cohort:
-    if training.data is None:
+def split_cohort(
+    data: str | Path, person_map: str | Path | None, exclude_patients: str | Path | None, resplit: bool
+) -> Cohort:
+    """Open a cohort and split it, in the one way that every command does."""
+    cohort = open_cohort(data, use_splits=not resplit)
+    cohort = with_people(cohort, person_map) if person_map else cohort
+    return split_people(without_patients(cohort, exclude_patients) if exclude_patients else cohort, _SPLIT_SEED)
+
+
+def _as_meds(data: str | Path | None, scratch: Path) -> Path:
+    if data is None:
         write_hospital(scratch, _DEMO_PATIENTS)
-    elif Path(training.data).is_file():
-        import_tables(training.data, scratch)
-    cohort = open_cohort(scratch if scratch.exists() else Path(training.data or ""), use_splits=not training.resplit)
-    if training.person_map:
-        cohort = with_people(cohort, training.person_map)
-    if training.exclude_patients:
-        cohort = without_patients(cohort, training.exclude_patients)
-    return split_people(cohort, _SPLIT_SEED)
+    elif Path(data).is_file():
+        import_tables(data, scratch)
+    else:
+        return Path(data)
+    return scratch
 
 
 def without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]:
@@ -84,7 +90,8 @@ def without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]
 def take_in(training: Training, profile: Profile, run: Run) -> dict[str, Any]:
     """Write `run.real`, and return the manifest's entries about it."""
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
-        cohort = _open(training, Path(scratch) / "meds")
+        meds = _as_meds(training.data, Path(scratch) / "meds")
+        cohort = split_cohort(meds, training.person_map, training.exclude_patients, bool(training.resplit))
         people = {name: cohort.split(name).people for name in (TRAIN, TUNING, HELD_OUT)}
         if people[TRAIN] < MIN_PEOPLE or not people[TUNING]:
             raise InputError(

@@ -22,7 +22,8 @@ from synthehr.model.lexicon import SAME_INSTANT, TILTS
 from synthehr.model.tokens import concatenate
 from synthehr.progress import track
 
-SHARE, _FEWEST_SECONDS = 0.12, 12  # of the training's time; in less, a sample is too small to correct anything by
+SHARE = 0.12  # of the training's time. A short training needs a minute all the same, or a third of what it has.
+_FEWEST_MINUTES = 0.3  # in less, samples are too small to correct anything by
 _ROUNDS, _SECONDS_A_ROUND = (4, 16), 8
 _FIRST_STEPS, _MOST_PATIENTS = 150_000, 20_000
 _SLACK = 0.025
@@ -30,7 +31,8 @@ _STRIDE, _LONGEST_STRIDE = 0.7, 1.2
 
 
 def tilting_minutes(minutes: float, share: float = SHARE) -> float:
-    return share * minutes if 60 * share * minutes >= _FEWEST_SECONDS else 0.0
+    tilting = max(share * minutes, min(1, minutes / 3))
+    return tilting if tilting >= _FEWEST_MINUTES else 0.0
 
 
 def _evened(trained: Trained, longest: float) -> Plan:

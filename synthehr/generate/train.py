@@ -104,9 +104,9 @@ def _train(run: Run, real: Cohort, device: torch.device) -> None:
     once(lambda: None if work.exists() else _tokenize(run, real, device))
     material, tokenizer, minutes = material_in(work, real), load_tokenizer(work / TOKENIZER), options["train_minutes"]
     model = _first_model(run, tokenizer, len((material.mixed or material.train).steps), device)
-    shape, shared = model.shape, "tokenizer" in options
+    shape, kind = model.shape, {"shared": "tokenizer" in options, "continued": "start_from" in options}
     log.info(f"Training {shape.layers} layers of width {shape.width} on {device.type}, for up to {minutes:g} minutes.")
-    trained, reference, fitted = fit_generator(model, tokenizer, material, minutes, training["seed"], shared, work)
+    trained, reference, fitted = fit_generator(model, tokenizer, material, minutes, training["seed"], work=work, **kind)
     once(lambda: _keep(run, trained, reference, fitted, sources=Borrowed(run).sources()))
     ending = ", stopping before it memorised patients" if fitted.stopped_early else ""
     log.info(f"Trained for {fitted.seconds:.0f} s{ending}. Loss on tuning patients: {fitted.best_loss:.3f} an event.")

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from synthehr.errors import InputError
@@ -65,6 +64,7 @@ def calibrate(
     epsilon: float, delta: float, rate: float = 1.0, steps: int = 1, besides: Sequence[Gaussian] = ()
 ) -> Gaussian:
     """Return the mechanism with the least noise that, together with those `besides` it, spends at most `epsilon`."""
+    from scipy.optimize import brentq  # it takes half a second, which every training would pay
 
     def excess(log_noise: float, error: float = min(0.1, epsilon / 40)) -> float:
         # The accountant's bound includes its error, so take that off a coarse, quick answer.

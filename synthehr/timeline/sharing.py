@@ -12,7 +12,7 @@ from synthehr.messages import as_json, checksum
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.summary.facts import arrange
 from synthehr.timeline.tokenizer import Entry, StayRules, Tokenizer
-from synthehr.timeline.vocabulary import survey
+from synthehr.timeline.vocabulary import code_entries, survey
 
 _CODES = ("static", "event")
 
@@ -34,15 +34,21 @@ def _with_entries(tokenizer: Tokenizer, entries: Iterable[Entry], conditions: Se
 
 
 def restricted(shared: Tokenizer, train: Cohort, conditions: Sequence[str] = ()) -> Tokenizer:
-    """Leave out the codes, and the codes' values, that too few of a site's own people have."""
+    """Leave out the codes, and the codes' values, that too few of a site's own people have.
+
+    A summary hides small counts, so it misses most ties of a code to one sex. The site adds those that it sees.
+    """
     found = survey(train, shared.profile)
     common = found.codes.filter(pl.col("people") >= MIN_PEOPLE).iter_rows(named=True)
     local = {("static" if row["static"] else "event", row["name"]): row for row in common}
-    entries = []
+    _, own = code_entries(found, shared.profile, train.people)
+    ties, entries = {entry.name: entry.never_in_sexes for entry in own}, []
     for entry in shared.entries:
         if row := local.get((entry.kind, entry.name)):
             bins = entry.bins if row["valued"] >= MIN_PEOPLE else None
-            entries.append(replace(entry, bins=bins, bare=entry.bare or not bins or row["bare"] >= MIN_PEOPLE))
+            entry = replace(entry, bins=bins, bare=entry.bare or not bins or row["bare"] >= MIN_PEOPLE)
+            tied = ties[entry.name] if entry.kind == "event" else ()
+            entries.append(replace(entry, never_in_sexes=entry.never_in_sexes or tied))
         elif entry.kind not in _CODES and (entry.kind != "ending" or found.endings.get(entry.name, 0) >= MIN_PEOPLE):
             entries.append(entry)
     if not any(entry.kind == "event" for entry in entries):
@@ -50,6 +56,17 @@ def restricted(shared: Tokenizer, train: Cohort, conditions: Sequence[str] = ())
     known = {entry.name for entry in entries}
     descriptions = {code: text for code, text in train.descriptions().items() if code in known}
     return replace(_with_entries(shared, entries, conditions), descriptions=descriptions)
+
+
+def with_ties(shared: Tokenizer, sites: Sequence[Tokenizer]) -> Tokenizer:
+    """Tie a code to one sex where all the sites that have it do."""
+
+    def tied(entry: Entry) -> Entry:
+        key = entry.kind, entry.name
+        ties = {site.entries[site.index[key]].never_in_sexes for site in sites if key in site.index}
+        return replace(entry, never_in_sexes=ties.pop()) if len(ties) == 1 else entry
+
+    return replace(shared, entries=[tied(entry) for entry in shared.entries])
 
 
 def _either(theirs: Entry, ours: Entry) -> Entry:

@@ -148,7 +148,7 @@ def _ties(seen: np.ndarray, holders: int, shares: np.ndarray) -> tuple[tuple[int
     return tuple(sexes), tuple(decades[(seen[2:] == 0) & (expected[2:] >= SURPRISE) | far].tolist())
 
 
-def _code_entries(found: Survey, profile: Profile, people: int) -> tuple[list[Entry], list[Entry]]:
+def code_entries(found: Survey, profile: Profile, people: int) -> tuple[list[Entry], list[Entry]]:
     common = found.codes.filter(pl.col("people") >= MIN_PEOPLE)
     if common.height > MAX_CODES:
         raise InputError(
@@ -171,7 +171,7 @@ def _code_entries(found: Survey, profile: Profile, people: int) -> tuple[list[En
 
 def choose_entries(found: Survey, profile: Profile, people: int, conditions: Sequence[str]) -> list[Entry]:
     """Return the vocabulary, still without bins."""
-    statics, events = _code_entries(found, profile, people)
+    statics, events = code_entries(found, profile, people)
     if not events:
         raise InputError(f"No timed code is shared by {MIN_PEOPLE} training people, so there is nothing to learn.")
     names = [entry.name for entry in events]

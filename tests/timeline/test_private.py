@@ -14,6 +14,7 @@ from synthehr.generate.private.train import Allowance, private_tokenizer
 from synthehr.messages import as_json
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
+from synthehr.timeline.sharing import restricted, with_ties
 from synthehr.timeline.summary.facts import summarise
 from synthehr.timeline.summary.gates import Noisy, Suppressed, bounded
 from synthehr.timeline.summary.merge import tokenizer_of
@@ -130,3 +131,12 @@ def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
     shared = tokenizer_of([summarise(cohort, load_profile(), Suppressed(), tmp_path)])
     assert shared.one_discharge != again
     assert {entry.name for entry in shared.entries if entry.implies} == {"HOSPITAL_DISCHARGE//DIED"}
+
+
+def test_a_tie_to_one_sex_that_summaries_miss_holds_where_every_site_sees_it(tmp_path):
+    female, mixed = patients(100), [[*person, (4, "PREGNANT")] for person in patients(100)]
+    cohorts = [cohort_of(site, tmp_path / str(number)) for number, site in enumerate((female, female, mixed))]
+    shared = tokenizer_of([summarise(cohort, load_profile(), Suppressed(), tmp_path) for cohort in cohorts[:2]])
+    sites = [restricted(shared, cohort) for cohort in cohorts]
+    tokenizers = shared, with_ties(shared, sites[:2]), with_ties(shared, sites)
+    assert [own.entries[own.index["event", "PREGNANT"]].never_in_sexes for own in tokenizers] == [(), (1,), ()]

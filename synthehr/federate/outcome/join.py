@@ -17,8 +17,8 @@ from synthehr.federate.outcome.invitation import load_invitation
 from synthehr.federate.outcome.keys import held, site_key
 from synthehr.federate.outcome.learner import mechanisms
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation, Plan, save_classifier
-from synthehr.federate.outcome.sources import split_cohort
 from synthehr.federate.outcome.supernode import SuperNode
+from synthehr.generate.source import split_cohort
 from synthehr.model.dp import DEFAULT_DELTA, epsilon_spent
 from synthehr.storage import read_versioned, write_json
 

@@ -25,8 +25,9 @@ from synthehr.federate.outcome.plan import Federation, Plan, save_classifier
 from synthehr.federate.outcome.result import Arm, OutcomeStudy
 from synthehr.federate.outcome.rounds import Coordinator, Progress
 from synthehr.federate.outcome.sites import deal_sites
-from synthehr.federate.outcome.sources import fresh_start, given_start, pooled_tokenizer, split_cohort
+from synthehr.federate.outcome.sources import fresh_start, given_start, pooled_tokenizer
 from synthehr.fidelity.resample import auc_gap
+from synthehr.generate.source import split_cohort
 from synthehr.predict.task import Task
 from synthehr.progress import track
 from synthehr.report.federated import RULE_NAMES, write_study_page

@@ -3,25 +3,14 @@
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.profile import has_prefix
-from synthehr.cohort.read import CODE, ID, Cohort
-from synthehr.errors import InputError
+from synthehr.cohort.read import CODE, Cohort
+from synthehr.federate.groups import first_codes
 
 
 def site_shares(sites: int) -> np.ndarray:
     """One large site; of the others, half are half its size and the rest a quarter."""
     sizes = np.array([4] + [2] * ((sites - 1) // 2) + [1] * (sites // 2))
     return sizes / sizes.sum()
-
-
-def first_codes(cohort: Cohort, prefix: str) -> pl.DataFrame:
-    """Return person and code: the first that the person has with this prefix."""
-    firsts = pl.concat(
-        events.filter(has_prefix([prefix])).group_by(ID).agg(CODE.first()) for events in cohort.batches()
-    )
-    if firsts.is_empty():
-        raise InputError(f"--by {prefix} matches no code; check its spelling and letter case.")
-    return firsts.join(cohort.subjects, on="subject_id").sort(ID).group_by("person").agg(CODE.first())
 
 
 def deal_sites(cohort: Cohort, sites: int, by: str | None = None, seed: int = 0) -> pl.DataFrame:

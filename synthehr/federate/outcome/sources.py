@@ -8,10 +8,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from synthehr.cohort.exclude import without_patients
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort
-from synthehr.cohort.split import split_people, with_people
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.plan import Federation, Plan
@@ -34,15 +32,6 @@ def outcome_task(
     if chosen.answer != "probability":
         raise InputError(f"The task `{chosen.name}` asks for a {chosen.answer}; an outcome model answers yes or no.")
     return chosen
-
-
-def split_cohort(
-    data: str | Path, person_map: str | Path | None, exclude_patients: str | Path | None, resplit: bool
-) -> Cohort:
-    """Open a cohort and split it as `generate` does, so both hold out the same people."""
-    cohort = open_cohort(data, use_splits=not resplit)
-    cohort = with_people(cohort, person_map) if person_map else cohort
-    return split_people(without_patients(cohort, exclude_patients) if exclude_patients else cohort, seed=0)
 
 
 def pooled_tokenizer(cohort: Cohort, profile: Profile, exclude_code: Sequence[str], private: Path) -> Tokenizer:

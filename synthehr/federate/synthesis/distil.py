@@ -24,7 +24,7 @@ from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
 from synthehr.timeline.grammar import lexicon_of
-from synthehr.timeline.sharing import tokenizer_id
+from synthehr.timeline.sharing import tokenizer_id, with_ties
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ def global_generator(
 ) -> Trained:
     """Train on `scale` synthetic patients for each real one. With no `size`, start from the largest site's weights."""
     patients, largest = sum(own.patients for own in sites.values()), max(sites.values(), key=lambda own: own.patients)
+    shared = with_ties(shared, [own.tokenizer for own in sites.values()])
     train = _sampled(sites, shared, scale, seed, scratch / "train")
     tuning = _sampled(sites, shared, np.clip(patients / 10, *_TUNING) / patients, seed + len(sites), scratch / "tuning")
     torch.manual_seed(seed)
@@ -63,7 +64,8 @@ def global_generator(
         shape = PUBLISHED_SHAPE if size == "published" else shape_of(int(size))
         model = Generator(lexicon_of(shared), shape).on(largest.model.device)
     log.info(f"Training the Global Generator on {len(train):,} synthetic patients, for up to {minutes:g} minutes.")
-    trained, _, fitted = fit_generator(model, shared, Material(train, np.arange(len(train)), tuning), minutes, seed)
+    material = Material(train, np.arange(len(train)), tuning)
+    trained, _, fitted = fit_generator(model, shared, material, minutes, seed, continued=size is None)
     log.info(f"Trained for {fitted.seconds:.0f} s.")
     return replace(trained, patients=patients)
 

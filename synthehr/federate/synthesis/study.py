@@ -65,9 +65,6 @@ class _Lab:
     seed: int
     device: torch.device
 
-    def _fit(self, work: Path, site: Cohort, model: Generator, tokenizer: Tokenizer, packed: bool = False) -> Trained:
-        return fit_generator(model, tokenizer, material_in(work, site), self.minutes, self.seed, packed)[0]
-
     def _work(self, arm: str) -> Path:
         log.info(f"Training {arm}.")
         torch.manual_seed(self.seed)
@@ -79,12 +76,15 @@ class _Lab:
         work, tokenizer = self._work(arm), restricted(self.shared, site.split(TRAIN))
         write_corpora(work, site, tokenizer)
         model = Generator(lexicon_of(tokenizer), shape_of(self.size)).on(self.device)
-        return self._fit(work, site, model, tokenizer, packed=arm != LITTLE)
+        return fit_generator(model, tokenizer, material_in(work, site), self.minutes, self.seed, shared=arm != LITTLE)[
+            0
+        ]
 
     def mixed(self, arm: str, site: Cohort, start: Trained, synthetic: Cohort) -> Trained:
         work, extension = self._work(arm), extended(start.tokenizer, site.split(TRAIN))
         write_corpora(work, site, extension.tokenizer, extension.own, synthetic.batches())
-        return self._fit(work, site, carried_over(start, extension.tokenizer), extension.tokenizer)
+        model, material = carried_over(start, extension.tokenizer), material_in(work, site)
+        return fit_generator(model, extension.tokenizer, material, self.minutes / 4, self.seed, continued=True)[0]
 
     def cohort(self, name: str, batches: Iterable[pl.DataFrame]) -> Cohort:
         """Write batches as one cohort, numbering subjects anew so that real and synthetic ids cannot meet."""

@@ -5,19 +5,13 @@ from itertools import accumulate
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.profile import has_prefix
-from synthehr.cohort.read import CODE, ID, MIN_PEOPLE, TRAIN, TUNING, Cohort
+from synthehr.cohort.read import CODE, MIN_PEOPLE, TRAIN, TUNING, Cohort
 from synthehr.errors import InputError
+from synthehr.federate.groups import first_codes
 
 SITES = BIG, SMALL, LITTLE = "big", "small", "little"
 _SMALL_SHARE = 0.2
 _FEWEST = 5 * MIN_PEOPLE
-
-
-def _groups(cohort: Cohort, prefix: str) -> pl.DataFrame:
-    """Return person and code: the first that the person has with this prefix."""
-    firsts = (events.filter(has_prefix([prefix])).group_by(ID).agg(CODE.first()) for events in cohort.batches())
-    return pl.concat(firsts).join(cohort.subjects, on="subject_id").sort(ID).group_by("person").agg(CODE.first())
 
 
 def _small_groups(groups: pl.DataFrame, people: int, prefix: str) -> list[str]:
@@ -43,7 +37,7 @@ def deal_sites(cohort: Cohort, by: str | None, seed: int) -> dict[str, Cohort]:
     if by is None:
         small = people.filter(lot <= _SMALL_SHARE)
     else:
-        groups = _groups(cohort, by)
+        groups = first_codes(cohort, by)
         inside = groups.filter(CODE.is_in(_small_groups(groups, people.height, by)))
         small = people.join(inside, on="person", how="semi")
     dealt = {BIG: people.join(small, on="person", how="anti"), SMALL: small, LITTLE: small.filter(lot <= 0.5)}

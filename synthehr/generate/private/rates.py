@@ -38,17 +38,14 @@ def _rows(train: Timelines, person: np.ndarray, lexicon: Lexicon[np.ndarray], ba
     for part in table.with_columns(pl.col("part").first().over("person")).partition_by("part"):
         owners, firsts, sizes, lengths = (part[name].to_numpy() for name in ("person", "first", "size", "length"))
         index = spans(firsts, sizes)
-        before = take(train.steps, index)["code"].copy(), index - firsts.repeat(sizes), lengths.repeat(sizes)
-        stage, steps = stage_of(*map(torch.from_numpy, before), lexicon).numpy(), take(train.steps, index + 1)
-        tokens = pl.DataFrame(
-            {"person": owners.repeat(sizes), "stage": stage.clip(min=1)}
-            | {k: steps[k].astype(int) for k in ("gap", "code")}
-        )
+        code, position, length = take(train.steps, index)["code"], index - firsts.repeat(sizes), lengths.repeat(sizes)
+        stage = stage_of(torch.tensor(code.copy()), torch.tensor(position), torch.tensor(length), lexicon).clamp(min=1)
+        following = take(train.steps, index + 1)
+        tokens = pl.DataFrame({family: following[family].astype(int) for family in ("gap", "code")})
+        tokens = tokens.with_columns(person=owners.repeat(sizes), stage=stage.numpy())
         tokens = tokens.unpivot(index=["person", "stage"], variable_name="family", value_name="token")
         counts = tokens.group_by(tokens.columns).agg(amount=pl.len())
-        padding = (
-            counts.select("person", stage=1, family="family").unique().with_columns(token=_BALLAST, amount=ballast)
-        )
+        padding = counts.select("person", stage=1, family="family", token=_BALLAST, amount=ballast).unique()
         yield pl.concat([counts, padding], how="vertical_relaxed")
 
 
@@ -57,12 +54,9 @@ def private_rates(
 ) -> Rates:
     """`typical` is a public guess at a record's steps."""
     sizes = {"gap": lexicon.gaps, "code": lexicon.codes}
-    keys = pl.concat(
-        pl.DataFrame({"token": np.arange(_BALLAST, size)}).select(
-            stage=pl.lit(stage, pl.Int64), family=pl.lit(family), token="token"
-        )
-        for stage in range(1, STAGES)
-        for family, size in sizes.items()
+    tokens = [(family, token) for family, size in sizes.items() for token in range(_BALLAST, size)]
+    keys = pl.DataFrame(
+        [(n, *key) for n in range(1, STAGES) for key in tokens], ["stage", "family", "token"], orient="row"
     )
     counts = gate.count("rates", _rows(train, person, lexicon, math.ceil(typical / 4)), keys)
     counts = counts.filter(pl.col("token") != _BALLAST)["count"].to_numpy().reshape(STAGES - 1, -1)
