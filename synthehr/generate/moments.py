@@ -6,12 +6,13 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from synthehr.cohort.read import BATCH_EVENTS, MIN_PEOPLE
+from synthehr.cohort.read import BATCH_EVENTS
 from synthehr.model.corpus import Corpus
 from synthehr.model.lexicon import END, NO_BIN, SAME_INSTANT, TILTS, Lexicon
 from synthehr.model.tokens import Timelines
 
 _MOST_RECORDS = 50_000
+_FEWEST_PEOPLE = 500  # behind a mean. Matching the means of fewer would help to tell who was among them.
 _LONGEST = 1_000  # steps. A sample takes as long as its longest timeline, so longer ones are measured on neither side.
 
 
@@ -104,5 +105,5 @@ def moments_of(train: Corpus, person: np.ndarray, lexicon: Lexicon[np.ndarray], 
 
     own = measured(train, person)
     sums = (measured(mixed, np.arange(len(mixed))) if mixed else own).sum(0)
-    sums = np.where((own != 0).sum(0) >= MIN_PEOPLE, sums, np.nan)
+    sums = np.where((own != 0).sum(0) >= _FEWEST_PEOPLE, sums, np.nan)
     return Moments(sums.reshape(lexicon.outcomes, -1), longest, np.zeros(len(Columns.of(lexicon))))

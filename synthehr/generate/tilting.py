@@ -21,6 +21,7 @@ from synthehr.model.generator import Generator
 from synthehr.model.lexicon import SAME_INSTANT, TILTS
 from synthehr.model.tokens import concatenate
 from synthehr.progress import track
+from synthehr.timeline.tokenizer import Tokenizer
 
 SHARE = 0.12  # of the training's time. A short training needs a minute all the same, or a third of what it has.
 _FEWEST_MINUTES = 0.3  # in less, samples are too small to correct anything by
@@ -61,7 +62,7 @@ def errors(sample: sparse.csr_array, wanted: Moments, at: Columns) -> tuple[np.n
 
     # How far a mean moves for a tilt of 1. A first event is a hazard, and a level carries over to later values.
     slope = (got + aim.clip(min=0)) / 2
-    lacking = (1 - slope[:, at.has]).clip(min=0.005)
+    lacking = (1 - slope[:, at.has]).clip(min=0.05)
     slope[:, at.has] = -lacking * np.log(lacking)
     slope[:, at.goes_on] = (slope[:, at.goes_on] * (1 - slope[:, at.goes_on])).clip(min=0.02)
     slope[:, at.first], slope[:, at.level] = 1, 1.2 * np.sqrt(1 + sums[:, at.again] / sums[:, at.has])
@@ -71,6 +72,15 @@ def errors(sample: sparse.csr_array, wanted: Moments, at: Columns) -> tuple[np.n
     error, precision = np.where(known, error, 0), np.where(known, precision, 0)
     shared = _beyond_doubt((error * precision).sum(0) / precision.sum(0), 1 / precision.sum(0))
     return shared + _beyond_doubt(error - shared, 1 / precision), precision
+
+
+def _movable(tokenizer: Tokenizer, at: Columns, outcomes: int) -> np.ndarray:
+    """Return [outcomes, columns]. Prediction has no hindsight, and keeps the model as it was trained."""
+    movable, profile = np.ones((outcomes, len(at)), bool), tokenizer.profile
+    # These codes make the outcome. A tilt would change when they come, and not whether.
+    closing = tokenizer.with_role(profile.death) | tokenizer.with_role(profile.stays["hospital"].end)
+    movable[0] = movable[:, at.has[closing]] = movable[:, at.again[closing]] = False
+    return movable
 
 
 def _carried_back(change: np.ndarray, counts: np.ndarray, at: Columns) -> np.ndarray:
@@ -104,7 +114,7 @@ def tilt(trained: Trained, wanted: Moments, end: float) -> None:
     if not plan.weights.any():
         return
     stride, before = np.full(len(at), _STRIDE), np.zeros(wanted.sums.shape)
-    tilts = [before]
+    tilts, movable = [before], _movable(trained.tokenizer, at, len(before))
     patients = _FIRST_STEPS / np.average(plan.headers.records["length"].clip(max=wanted.longest), weights=plan.weights)
     rounds = int(np.clip((end - time.monotonic()) / _SECONDS_A_ROUND, *_ROUNDS))
     with track("Matching the data's averages", rounds) as update:
@@ -116,7 +126,7 @@ def tilt(trained: Trained, wanted: Moments, end: float) -> None:
             agreement, before = (error * before * precision).sum(0), error
             stride = (stride * np.select([agreement > 0, agreement < 0], [1.25, 0.6], 1)).clip(max=_LONGEST_STRIDE)
             counts = amounts.sum(0).reshape(error.shape).sum(0)
-            tilts.append(tilts[-1] + _carried_back(stride * error, counts, at))
+            tilts.append(tilts[-1] + _carried_back(stride * error * movable, counts, at))
             _lean(model, tilts[-1], at)
             update(done)
             took, left = time.monotonic() - began, end - time.monotonic()

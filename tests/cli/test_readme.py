@@ -22,9 +22,9 @@ COMMANDS = [shlex.split(line, comments=True)[1:] for line in SHELL.splitlines()]
 def folder(tmp_path_factory):
     """Short records keep it quick. People are many, so that no attack fails a sound generator by luck."""
     folder, subject = tmp_path_factory.mktemp("readme"), pl.col("subject_id")
-    events, place = simulate(6000, seed=3).filter(pl.len().over(subject) <= 48), subject.rank("dense")
-    split = pl.when(place <= 700).then(pl.lit("train")).when(place <= 800).then(pl.lit("tuning"))
-    events = events.filter(place <= 1800).with_columns(split=split.otherwise(pl.lit("held_out")))
+    events, place = simulate(7000, seed=3).filter(pl.len().over(subject) <= 48), subject.rank("dense")
+    split = pl.when(place <= 1400).then(pl.lit("train")).when(place <= 1500).then(pl.lit("tuning"))
+    events = events.filter(place <= 2500).with_columns(split=split.otherwise(pl.lit("held_out")))
     events.write_csv(folder / "extract.csv")
     return folder
 
@@ -60,4 +60,4 @@ def test_the_example_samples_and_audits_another_cohort(folder, shown, monkeypatc
     exec(re.search(r"```python\n(.*?)```", README, re.S)[1], names)
     assert names["report"].verdict is synthehr.Verdict.PASS
     assert names["events"]["subject_id"].n_unique() == 200
-    assert len(synthehr.open_cohort("run/earlier/1/release")) == 700
+    assert len(synthehr.open_cohort("run/earlier/1/release")) == 1400

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from synthehr.cohort.read import open_cohort
-from synthehr.generate import tilting
+from synthehr.generate import moments, tilting
 from synthehr.generate.moments import Columns, amounts_of, moments_of
 from synthehr.generate.private.rates import Rates, private_moments
 from synthehr.generate.trained import load_trained
@@ -21,7 +21,7 @@ def trained(trained_run):
 
 @pytest.fixture
 def timelines(trained_run, trained):
-    return encode(open_cohort(trained_run / "private/real").split("train").sample(800).frame(), trained.tokenizer)
+    return encode(open_cohort(trained_run / "private/real").split("train").frame(), trained.tokenizer)
 
 
 def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
@@ -46,8 +46,10 @@ def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(tr
     lexicon, count = trained.model.lexicon, len(timelines)
     corpus = corpus_of(timelines, lexicon)
     assert np.isfinite(moments_of(corpus, np.arange(count), lexicon).sums).any()
-    assert np.isnan(moments_of(corpus, np.arange(count) % 10, lexicon).sums).all()
-    assert np.isnan(moments_of(corpus_of(timelines[np.arange(10)], lexicon), np.arange(10), lexicon, corpus).sums).all()
+    assert np.isnan(moments_of(corpus, np.arange(count) % 499, lexicon).sums).all()
+    assert np.isnan(
+        moments_of(corpus_of(timelines[np.arange(499)], lexicon), np.arange(499), lexicon, corpus).sums
+    ).all()
 
 
 def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines):
@@ -67,6 +69,7 @@ def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monke
     """The commonest lab is raised for one outcome alone, which the model has never seen."""
     lexicon, at, steps = trained.model.lexicon, Columns.of(trained.model.lexicon), timelines.steps
     lab = np.bincount(steps["code"][(steps["bin"] > 0) & (steps["code"] >= lexicon.first_event)]).argmax()
+    monkeypatch.setattr(moments, "_FEWEST_PEOPLE", 50)
     wanted = moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon)
     usual, raised = np.argsort(-np.nan_to_num(wanted.sums[:, at.has[lab]]))[:2]
     wanted.sums[raised, [at.first[lab], at.level[lab]]] += 1.5 * wanted.sums[raised, at.has[lab]]
@@ -74,6 +77,7 @@ def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monke
     monkeypatch.setattr(tilting, "_MOST_PATIENTS", 400)
     tilting.tilt(trained, wanted, time.monotonic() + 3600)
 
+    assert not trained.model.tilt[0].any() and not trained.model.gap_tilt[0].any()  # what prediction reads
     plan = tilting._evened(trained, wanted.longest)
     got = tilting._sampled(trained.model, plan, 1000, np.random.default_rng(9)).sum(0).reshape(wanted.sums.shape)
     for outcome in (usual, raised):

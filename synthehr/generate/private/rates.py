@@ -58,8 +58,8 @@ def private_rates(
     keys = pl.DataFrame(
         [(n, *key) for n in range(1, STAGES) for key in tokens], ["stage", "family", "token"], orient="row"
     )
-    counts = gate.count("rates", _rows(train, person, lexicon, math.ceil(typical / 4)), keys)
-    counts = counts.filter(pl.col("token") != _BALLAST)["count"].to_numpy().reshape(STAGES - 1, -1)
+    found = gate.count("rates", _rows(train, person, lexicon, math.ceil(typical / 4)), keys)
+    counts = found.filter(pl.col("token") != _BALLAST)["count"].to_numpy().reshape(STAGES - 1, -1)
     counts = np.vstack([counts.sum(0), counts]).clip(min=gate.floor("rates") / 6)
     return Rates(*((part / part.sum(1, keepdims=True)).tolist() for part in np.split(counts, [lexicon.gaps], axis=1)))
 

@@ -43,7 +43,7 @@ def test_sites_split_by_a_code_share_none_of_its_groups(hospital):
     big, small = ({code for code in sites[n].frame()["code"].unique() if "GENDER" in code} for n in ("big", "small"))
     assert big and small and not big & small
     with pytest.raises(InputError, match="two different codes"):
-        deal_sites(open_cohort(hospital), "WARD//", 0)
+        deal_sites(open_cohort(hospital), "GENDER//F", 0)
 
 
 @pytest.mark.slow
