@@ -44,13 +44,14 @@ class Columns:
         for part in (self.first, self.level, self.goes_on):
             bases[..., part] = records[..., part] = sums[..., self.has]
         bases[..., self.has] = records[..., self.has]
-        bases[..., self.goes_on] += np.nan_to_num(sums[..., self.again])
+        bases[..., self.goes_on] += sums[..., self.again]
         return bases, records
 
 
 @dataclass(frozen=True)
 class Moments:
-    sums: np.ndarray  # [outcomes, columns]; NaN where too few people stand behind one
+    sums: np.ndarray  # [outcomes, columns]
+    usable: np.ndarray  # [outcomes, columns] false where too few people stand behind a sum
     longest: float  # only records whose header gives at most this length count
     noise: np.ndarray  # [columns] the standard deviation of what was added to the sums
 
@@ -95,7 +96,7 @@ def amounts_of(
 
 
 def moments_of(train: Corpus, person: np.ndarray, lexicon: Lexicon[np.ndarray], mixed: Corpus | None = None) -> Moments:
-    """Measure `mixed`, or else `train`, exactly. Withhold what too few of the people in `train` stand behind."""
+    """Measure `mixed`, or else `train`, exactly. Rule out what too few of the people in `train` stand behind."""
     longest = longest_measured(float(np.median(train.records["length"])))
 
     def measured(corpus: Corpus, person: np.ndarray) -> sparse.csr_array:
@@ -104,6 +105,6 @@ def moments_of(train: Corpus, person: np.ndarray, lexicon: Lexicon[np.ndarray], 
         return amounts_of(Timelines(corpus.steps, records), person, lexicon, longest)
 
     own = measured(train, person)
-    sums = (measured(mixed, np.arange(len(mixed))) if mixed else own).sum(0)
-    sums = np.where((own != 0).sum(0) >= _FEWEST_PEOPLE, sums, np.nan)
-    return Moments(sums.reshape(lexicon.outcomes, -1), longest, np.zeros(len(Columns.of(lexicon))))
+    sums = (measured(mixed, np.arange(len(mixed))) if mixed else own).sum(0).reshape(lexicon.outcomes, -1)
+    usable = (own != 0).sum(0).reshape(sums.shape) >= _FEWEST_PEOPLE
+    return Moments(sums, usable, longest, np.zeros(sums.shape[1]))

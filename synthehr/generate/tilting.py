@@ -5,6 +5,7 @@ which moves each step only a little, ends up showing too faintly.
 """
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +68,7 @@ def errors(sample: sparse.csr_array, wanted: Moments, at: Columns) -> tuple[np.n
     slope[:, at.goes_on] = (slope[:, at.goes_on] * (1 - slope[:, at.goes_on])).clip(min=0.02)
     slope[:, at.first], slope[:, at.level] = 1, 1.2 * np.sqrt(1 + sums[:, at.again] / sums[:, at.has])
     error, precision = ((aim - got) / slope).clip(-1, 1), slope**2 / variance
-    known = np.isfinite(error) & np.isfinite(precision) & (records >= 5)
+    known = wanted.usable & np.isfinite(error) & np.isfinite(precision) & (records >= 5)
     known[:, at.gap[SAME_INSTANT]] = False  # `goes_on` sets that
     error, precision = np.where(known, error, 0), np.where(known, precision, 0)
     shared = _beyond_doubt((error * precision).sum(0) / precision.sum(0), 1 / precision.sum(0))
@@ -97,10 +98,15 @@ def _lean(model: Generator, tilts: np.ndarray, at: Columns) -> None:
     model.gap_tilt.copy_(torch.as_tensor(tilts[:, at.gap]))
 
 
-def _sampled(model: Generator, plan: Plan, patients: int, rng: np.random.Generator) -> sparse.csr_array:
+def _sampled(model: Generator, plan: Plan, patients: int, rng: np.random.Generator, end: float) -> sparse.csr_array:
     """Return a sample's amounts. A cohort would redraw its failed timelines, so others of their length stand in."""
+
+    def in_time(finished: int) -> None:
+        if time.monotonic() > end:
+            raise TimeoutError
+
     chosen = plan.choose(np.array([patients]), rng)
-    sample = concatenate([tried.kept for tried in attempt(model, plan.headers, [chosen], Rules(), rng)])
+    sample = concatenate([tried.kept for tried in attempt(model, plan.headers, [chosen], Rules(), rng, tick=in_time)])
     lengths, asked = np.unique(plan.headers.records["length"][chosen], return_counts=True)
     own = np.searchsorted(lengths, sample.records["length"])
     weights = (asked[own] / np.bincount(own)[own]).clip(max=5)
@@ -109,6 +115,8 @@ def _sampled(model: Generator, plan: Plan, patients: int, rng: np.random.Generat
 
 def tilt(trained: Trained, wanted: Moments, end: float) -> None:
     """Sample, compare, and lean towards what came too seldom or too low, in rounds, until the monotonic `end`."""
+    if not wanted.usable.any():
+        return
     model, rng = trained.model, np.random.default_rng(0)
     at, plan = Columns.of(model.lexicon), _evened(trained, wanted.longest)
     if not plan.weights.any():
@@ -117,10 +125,10 @@ def tilt(trained: Trained, wanted: Moments, end: float) -> None:
     tilts, movable = [before], _movable(trained.tokenizer, at, len(before))
     patients = _FIRST_STEPS / np.average(plan.headers.records["length"].clip(max=wanted.longest), weights=plan.weights)
     rounds = int(np.clip((end - time.monotonic()) / _SECONDS_A_ROUND, *_ROUNDS))
-    with track("Matching the data's averages", rounds) as update:
+    with track("Matching the data's averages", rounds) as update, suppress(TimeoutError):
         for done in range(1, rounds + 1):
             began, patients = time.monotonic(), np.clip(patients, 50, min(50 + trained.patients / 2, _MOST_PATIENTS))
-            amounts = _sampled(model, plan, int(patients), rng)
+            amounts = _sampled(model, plan, int(patients), rng, end)
             error, precision = errors(amounts, wanted, at)
             # How strongly a mean answers to its tilt varies, so each finds its own stride.
             agreement, before = (error * before * precision).sum(0), error
@@ -132,5 +140,5 @@ def tilt(trained: Trained, wanted: Moments, end: float) -> None:
             took, left = time.monotonic() - began, end - time.monotonic()
             if took > left:
                 break
-            patients *= np.clip(left / max(rounds - done, 1) / took, 1, 4)
+            patients *= np.clip(left / max(rounds - done, 1) / took * 0.95, 1, 4)
     _lean(model, np.mean(tilts[int(0.6 * len(tilts)) :], axis=0), at)  # each round has its sample's noise in it

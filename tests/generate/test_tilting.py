@@ -45,11 +45,25 @@ def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
 def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(trained, timelines):
     lexicon, count = trained.model.lexicon, len(timelines)
     corpus = corpus_of(timelines, lexicon)
-    assert np.isfinite(moments_of(corpus, np.arange(count), lexicon).sums).any()
-    assert np.isnan(moments_of(corpus, np.arange(count) % 499, lexicon).sums).all()
-    assert np.isnan(
-        moments_of(corpus_of(timelines[np.arange(499)], lexicon), np.arange(499), lexicon, corpus).sums
-    ).all()
+    few = corpus_of(timelines[np.arange(499)], lexicon)
+    assert moments_of(corpus, np.arange(count), lexicon).usable.any()
+    assert not moments_of(corpus, np.arange(count) % 499, lexicon).usable.any()
+    assert not moments_of(few, np.arange(499), lexicon, corpus).usable.any()
+
+
+def test_a_sample_with_the_datas_own_moments_asks_for_no_tilt(trained, timelines):
+    lexicon, person = trained.model.lexicon, np.arange(len(timelines))
+    wanted = moments_of(corpus_of(timelines, lexicon), person, lexicon)
+    error, precision = tilting.errors(
+        amounts_of(timelines, person, lexicon, wanted.longest), wanted, Columns.of(lexicon)
+    )
+    assert precision.any() and not error.any()
+
+
+def test_tilting_keeps_to_its_time(trained, timelines):
+    lexicon = trained.model.lexicon
+    tilting.tilt(trained, moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon), end=0)
+    assert not trained.model.tilt.any()
 
 
 def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines):
@@ -71,7 +85,7 @@ def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monke
     lab = np.bincount(steps["code"][(steps["bin"] > 0) & (steps["code"] >= lexicon.first_event)]).argmax()
     monkeypatch.setattr(moments, "_FEWEST_PEOPLE", 50)
     wanted = moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon)
-    usual, raised = np.argsort(-np.nan_to_num(wanted.sums[:, at.has[lab]]))[:2]
+    usual, raised = np.argsort(-wanted.sums[:, at.has[lab]])[:2]
     wanted.sums[raised, [at.first[lab], at.level[lab]]] += 1.5 * wanted.sums[raised, at.has[lab]]
     monkeypatch.setattr(tilting, "_ROUNDS", (5, 5))
     monkeypatch.setattr(tilting, "_MOST_PATIENTS", 400)
@@ -79,7 +93,9 @@ def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monke
 
     assert not trained.model.tilt[0].any() and not trained.model.gap_tilt[0].any()  # what prediction reads
     plan = tilting._evened(trained, wanted.longest)
-    got = tilting._sampled(trained.model, plan, 1000, np.random.default_rng(9)).sum(0).reshape(wanted.sums.shape)
+    got = (
+        tilting._sampled(trained.model, plan, 1000, np.random.default_rng(9), np.inf).sum(0).reshape(wanted.sums.shape)
+    )
     for outcome in (usual, raised):
         aim, level = (sums[outcome, at.level[lab]] / sums[outcome, at.has[lab]] for sums in (wanted.sums, got))
         assert level == pytest.approx(aim, abs=0.5)

@@ -130,7 +130,8 @@ def study(
 ) -> StudyReport:
     """Train six generators, score them on the held-out patients, and write study.json, .csv, .png and .html.
 
-    `training` gives the data, and the minutes and size of each generator. Each `code` is a task of its own.
+    `training` gives the data, and the minutes and size of each generator; continuing one takes a quarter of the
+    minutes. Each `code` is a task of its own.
     """
     training, out, chosen = training or Training(), vacant(out, folder=True), pick_device(device)
     tasks, simulation = _tasks(task, code, after, within), Simulation(futures, seed=seed)

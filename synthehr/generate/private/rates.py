@@ -82,4 +82,6 @@ def private_moments(
     longest, scale = longest_measured(typical), _scale(lexicon, rates, typical)
     amounts = amounts_of(train, person, lexicon, longest) * np.tile(scale, lexicon.outcomes)
     sums = (1 / np.sqrt(amounts.power(2).sum(1)).clip(min=1) @ amounts).reshape(lexicon.outcomes, -1)
-    return Moments(gate.noised("moments", sums) / scale, longest, gate.noise["moments"] / scale)
+    return Moments(
+        gate.noised("moments", sums) / scale, np.ones(sums.shape, bool), longest, gate.noise["moments"] / scale
+    )

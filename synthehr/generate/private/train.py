@@ -196,6 +196,9 @@ def train_privately(run: Run, real: Cohort, device: torch.device) -> tuple[Train
     reference = copy.deepcopy(loss.model)
     reference.load_state_dict(load_file(early))
     trained = Trained(loss.model.eval(), tokenizer, plan.people, settled.cells)
+    began = time.monotonic()
     if tilting:
-        tilt(trained, Moments(**np.load(work / _MOMENTS)), time.monotonic() + 60 * tilting)
+        tilt(trained, Moments(**np.load(work / _MOMENTS)), began + 60 * tilting)
+    fitted.seconds += time.monotonic() - began
+    log.info(f"Trained for {fitted.seconds:.0f} s.")
     return trained, reference, fitted, privacy
