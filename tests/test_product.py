@@ -89,3 +89,11 @@ def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
 def test_the_demo_ends_in_a_release(tmp_path):
     for command in (["generate", "--temp", "1.0"], ["audit"], ["verify", "synthehr-run/release"]):
         subprocess.run([sys.executable, "-m", "synthehr.cli", *command], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")]
+)
+def test_waiting_threads_give_way_unless_the_user_says_otherwise(given, spins):
+    show = "import os, synthehr; print(os.environ.get('GOMP_SPINCOUNT'))"
+    assert subprocess.check_output([sys.executable, "-c", show], env=given, text=True).strip() == spins

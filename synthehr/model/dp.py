@@ -7,7 +7,7 @@ import math
 import secrets
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -128,16 +128,3 @@ class PrivateGradients:
         for parameter, total in zip(self.parameters, self.sum_of(sampled, self.clip), strict=True):
             noise = torch.as_tensor(self._rng.normal(0, self.mechanism.noise * self.clip, tuple(total.shape)))
             parameter.grad = ((total + noise.to(total.device)) / self.batch).to(parameter.dtype)
-
-
-def private_gradients(
-    model: nn.Module,
-    loss_of: Callable[[int], Tensor],
-    people: int,
-    mechanism: Gaussian,
-    batch: float,
-    clip: float = 1.0,
-) -> PrivateGradients:
-    """Return DP-SGD for `loss_of(person)`: one number, from that person's records and no one else's."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return PrivateGradients(parameters, partial(clipped_sum, parameters, loss_of), people, mechanism, batch, clip)

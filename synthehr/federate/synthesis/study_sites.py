@@ -9,7 +9,7 @@ from synthehr.cohort.read import CODE, MIN_PEOPLE, TRAIN, TUNING, Cohort
 from synthehr.errors import InputError
 from synthehr.federate.groups import first_codes
 
-SITES = BIG, SMALL, LITTLE = "big", "small", "little"
+BIG, SMALL, LITTLE = "big", "small", "little"
 _SMALL_SHARE = 0.2
 _FEWEST = 5 * MIN_PEOPLE
 
