@@ -12,7 +12,6 @@ from synthehr.model.lexicon import END, NO_BIN, SAME_INSTANT, TILTS, Lexicon
 from synthehr.model.tokens import Timelines
 
 _MOST_RECORDS = 50_000
-_FEWEST_PEOPLE = 500  # behind a mean. Matching the means of fewer would help to tell who was among them.
 _LONGEST = 1_000  # steps. A sample takes as long as its longest timeline, so longer ones are measured on neither side.
 
 
@@ -58,6 +57,12 @@ class Moments:
 
 def longest_measured(typical: float) -> float:
     return max(_LONGEST, 1.3 * typical)
+
+
+def fewest_people(people: int) -> float:
+    """Return how many must stand behind a mean. Each one that is matched helps to tell who was trained on, and the
+    more so the smaller the cohort."""
+    return max(100, 1e6 / people)
 
 
 def _amounts(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> sparse.csr_array:
@@ -106,5 +111,5 @@ def moments_of(train: Corpus, person: np.ndarray, lexicon: Lexicon[np.ndarray], 
 
     own = measured(train, person)
     sums = (measured(mixed, np.arange(len(mixed))) if mixed else own).sum(0).reshape(lexicon.outcomes, -1)
-    usable = (own != 0).sum(0).reshape(sums.shape) >= _FEWEST_PEOPLE
+    usable = (own != 0).sum(0).reshape(sums.shape) >= fewest_people(len(np.unique(person)))
     return Moments(sums, usable, longest, np.zeros(sums.shape[1]))

@@ -19,7 +19,10 @@ STAGES = 4
 
 
 def stage_of(code: Tensor, position: Tensor, length: Tensor, lexicon: Lexicon) -> Tensor:
-    """Say how near its header's length a timeline is: 0 not known, 1 too early to close, 2 near it, 3 past it."""
+    """Say how near its header's length a timeline is: 0 not known, 1 too early to close, 2 near it, 3 past it.
+
+    Only a private model has a `pace` for each stage. Others learn when to close without, and it lengthens their records.
+    """
     stage = 1 + (position + 5 >= 0.87 * length).long() + (position >= length)
     return stage * ((code >= lexicon.first_event) & (length > 0))
 
@@ -35,7 +38,7 @@ class GapHead(nn.Module):
     def __init__(self, lexicon: Lexicon, width: int) -> None:
         super().__init__()
         self.out = zeroed(nn.Linear(width, lexicon.gaps + _SPANS + 1))
-        self.pace = nn.Parameter(torch.zeros(STAGES, lexicon.gaps))
+        self.pace = nn.Parameter(torch.zeros(STAGES, lexicon.gaps), requires_grad=False)
         ticks, grid = torch.as_tensor(lexicon.gap_ticks), torch.as_tensor(lexicon.gap_grid)
         typical = (ticks[:, ticks.shape[1] // 2] - 1) * torch.tensor(PERIODS)[grid]
         self.register_buffer("reach", typical.float(), persistent=False)
@@ -70,7 +73,7 @@ class CodeHead(nn.Module):
         self.part = nn.Parameter(torch.zeros(int(lexicon.parts.max()) + 1, width))
         self.rhythm = nn.Parameter(torch.zeros(_SPANS, width))
         self.recency = nn.Parameter(torch.zeros(lexicon.codes, _SPANS))
-        self.pace = nn.Parameter(torch.zeros(lexicon.codes, STAGES))
+        self.pace = nn.Parameter(torch.zeros(lexicon.codes, STAGES), requires_grad=False)
 
     def weights(self, lexicon: Lexicon[Tensor]) -> Tensor:
         shared = F.embedding(lexicon.parts, self.part).mul(lexicon.parts[..., None] > 0).sum(1)

@@ -83,7 +83,7 @@ def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monke
     """The commonest lab is raised for one outcome alone, which the model has never seen."""
     lexicon, at, steps = trained.model.lexicon, Columns.of(trained.model.lexicon), timelines.steps
     lab = np.bincount(steps["code"][(steps["bin"] > 0) & (steps["code"] >= lexicon.first_event)]).argmax()
-    monkeypatch.setattr(moments, "_FEWEST_PEOPLE", 50)
+    monkeypatch.setattr(moments, "fewest_people", lambda people: 50)
     wanted = moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon)
     usual, raised = np.argsort(-wanted.sums[:, at.has[lab]])[:2]
     wanted.sums[raised, [at.first[lab], at.level[lab]]] += 1.5 * wanted.sums[raised, at.has[lab]]

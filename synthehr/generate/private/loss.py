@@ -46,7 +46,7 @@ class PersonLoss(nn.Module):
         def tensor(array: np.ndarray) -> Tensor:
             return torch.as_tensor(array, dtype=torch.float32, device=model.device)
 
-        self.model, self.discharges = model, torch.as_tensor(discharges, device=model.device)
+        self.model, self.discharges = model.requires_grad_(), torch.as_tensor(discharges, device=model.device)
         self.gap_weights = _GAP_WEIGHT * tensor(_gap_weights(gap, model.lexicon)).clamp(max=_MOST_WEIGHT)
         self.code_weights = tensor(np.sqrt(code.max() / code)).clamp(max=_MOST_WEIGHT)
         model.gap_head.pace.data += tensor(np.log(gaps / gap.max()))
