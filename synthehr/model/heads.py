@@ -21,7 +21,7 @@ STAGES = 4
 def stage_of(code: Tensor, position: Tensor, length: Tensor, lexicon: Lexicon) -> Tensor:
     """Say how near its header's length a timeline is: 0 not known, 1 too early to close, 2 near it, 3 past it.
 
-    Only a private model has a `pace` for each stage. Others learn when to close without, and it lengthens their records.
+    Only a private model has a `pace` for each stage. It would make the records of others too long.
     """
     stage = 1 + (position + 5 >= 0.87 * length).long() + (position >= length)
     return stage * ((code >= lexicon.first_event) & (length > 0))
