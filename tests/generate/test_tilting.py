@@ -14,6 +14,12 @@ from synthehr.timeline.encode import encode
 from synthehr.timeline.summary.gates import Noisy
 
 
+@pytest.fixture(autouse=True)
+def fewest(monkeypatch):
+    """The test hospital is too small to be tilted by default."""
+    monkeypatch.setattr(moments, "fewest_people", lambda people: 500)
+
+
 @pytest.fixture
 def trained(trained_run):
     return load_trained(trained_run / "private/model", torch.device("cpu"))
@@ -22,6 +28,10 @@ def trained(trained_run):
 @pytest.fixture
 def timelines(trained_run, trained):
     return encode(open_cohort(trained_run / "private/real").split("train").frame(), trained.tokenizer)
+
+
+def test_a_small_cohort_is_not_tilted(trained):
+    assert not trained.model.tilt.any() and not trained.model.gap_tilt.any()
 
 
 def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
