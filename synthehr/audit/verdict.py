@@ -16,6 +16,7 @@ TOO_FEW = "There are too few members or non-members to compare."
 class Verdict(StrEnum):
     """From best to worst."""
 
+    NOT_TESTED = "NOT TESTED"  # of one check that the data leaves nothing to test; never an audit's verdict
     PASS = "PASS"
     INCONCLUSIVE = "INCONCLUSIVE"
     FAIL = "FAIL"
@@ -48,8 +49,14 @@ class Check:
 
 
 def overall(checks: Iterable[Check]) -> Verdict:
-    """Return the worst verdict; no checks at all is no pass."""
-    return max((check.verdict for check in checks), key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+    """Return the worst verdict; no tested check at all is no pass."""
+    tested = (check.verdict for check in checks if check.verdict is not Verdict.NOT_TESTED)
+    return max(tested, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+
+
+def not_tested(name: str, group: Group, why: str) -> Check:
+    """List a check that the data leaves nothing to test. One that only lacks people is INCONCLUSIVE instead."""
+    return Check(name, group, Verdict.NOT_TESTED, why)
 
 
 def fail_if(failed: object) -> Verdict:
