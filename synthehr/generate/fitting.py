@@ -60,11 +60,13 @@ def fit_generator(
     checkpoint, rate = work and work / "checkpoint.safetensors", _CONTINUED_RATE if continued else Budget.rate
     fitted = pretrain(model, everyone, watch, minutes - tilting, epochs, seed, checkpoint, rate)
     began = time.monotonic()
-    trained = Trained(model.eval(), tokenizer, len(train), cell_shares(cells_of(train, model.lexicon), material.person))
+    cells = cell_shares(cells_of(train, model.lexicon), material.person, tokenizer.min_people)
+    trained = Trained(model.eval(), tokenizer, len(train), cells)
+
+    def match_moments() -> None:
+        moments = moments_of(train, material.person, model.lexicon, material.mixed, tokenizer.min_people)
+        tilt(trained, moments, began + 60 * tilting)
+
     if tilting:
-        once(
-            lambda: tilt(
-                trained, moments_of(train, material.person, model.lexicon, material.mixed), began + 60 * tilting
-            )
-        )
+        once(match_moments)
     return trained, watch.reference, replace(fitted, seconds=fitted.seconds + time.monotonic() - began)

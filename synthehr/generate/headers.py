@@ -44,9 +44,9 @@ def cells_of(corpus: Corpus, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
     return outcome * _AN_OUTCOME + (conditions * (AGE_BANDS + 1) + decade) * 4 + (state >> SEX_BIT & 3)
 
 
-def cell_shares(cells: np.ndarray, person: np.ndarray) -> dict[int, float]:
+def cell_shares(cells: np.ndarray, person: np.ndarray, min_people: int = MIN_PEOPLE) -> dict[int, float]:
     """Return the training set's mix. A cell of too few people loses its outcome, then is pooled, then is left out."""
-    enough = pl.col("person").n_unique().over("cell") >= MIN_PEOPLE
+    enough = pl.col("person").n_unique().over("cell") >= min_people
     table = pl.DataFrame({"cell": cells, "person": person})
     table = table.with_columns(cell=pl.when(enough).then("cell").otherwise(pl.col("cell") % _AN_OUTCOME))
     table = table.with_columns(cell=pl.when(enough).then("cell").otherwise(POOLED)).filter(enough)

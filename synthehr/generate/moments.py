@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from synthehr.cohort.read import BATCH_EVENTS
+from synthehr.cohort.read import BATCH_EVENTS, MIN_PEOPLE
 from synthehr.model.corpus import Corpus
 from synthehr.model.lexicon import END, NO_BIN, SAME_INSTANT, TILTS, Lexicon
 from synthehr.model.tokens import Timelines
@@ -100,7 +100,13 @@ def amounts_of(
     return whose @ sparse.vstack([_amounts(timelines[part], lexicon) for part in parts])
 
 
-def moments_of(train: Corpus, person: np.ndarray, lexicon: Lexicon[np.ndarray], mixed: Corpus | None = None) -> Moments:
+def moments_of(
+    train: Corpus,
+    person: np.ndarray,
+    lexicon: Lexicon[np.ndarray],
+    mixed: Corpus | None = None,
+    min_people: int = MIN_PEOPLE,
+) -> Moments:
     """Measure `mixed`, or else `train`, exactly. Rule out what too few of the people in `train` stand behind."""
     longest = longest_measured(float(np.median(train.records["length"])))
 
@@ -111,5 +117,5 @@ def moments_of(train: Corpus, person: np.ndarray, lexicon: Lexicon[np.ndarray], 
 
     own = measured(train, person)
     sums = (measured(mixed, np.arange(len(mixed))) if mixed else own).sum(0).reshape(lexicon.outcomes, -1)
-    usable = (own != 0).sum(0).reshape(sums.shape) >= fewest_people(len(np.unique(person)))
+    usable = (own != 0).sum(0).reshape(sums.shape) >= max(min_people, fewest_people(len(np.unique(person))))
     return Moments(sums, usable, longest, np.zeros(sums.shape[1]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.read import MIN_PEOPLE, Cohort
+from synthehr.cohort.read import Cohort
 from synthehr.cohort.strata import age_range, memberships, rake
 from synthehr.errors import InputError
 from synthehr.generate.headers import header_weights, sample_headers
@@ -34,7 +34,9 @@ def stratum_codes(stratum: str, tokenizer: Tokenizer) -> list[int]:
     valid = {entry.name.lower(): entry.name for entry in tokenizer.entries if entry.kind in ("static", "has")}
     valid["age=60-79"] = "age=60-79"
     nearest = ", ".join(valid[name] for name in difflib.get_close_matches(stratum.lower(), valid, 3, cutoff=0))
-    raise InputError(f"Unknown stratum `{stratum}`, or one of fewer than {MIN_PEOPLE} patients. Nearest: {nearest}.")
+    raise InputError(
+        f"Unknown stratum `{stratum}`, or one of fewer than {tokenizer.min_people} patients. Nearest: {nearest}."
+    )
 
 
 def _inside(headers: Timelines, stratum: str, tokenizer: Tokenizer) -> np.ndarray:
@@ -67,8 +69,10 @@ def check_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> None:
         name = " and ".join([*sorted(request.where), stratum if side else f"not {stratum}"])
         groups[name] = within & (table[stratum].to_numpy() == side)
     for name, chosen in groups.items():
-        if person.filter(chosen).n_unique() < MIN_PEOPLE:
-            raise InputError(f"Fewer than {MIN_PEOPLE} training patients are in the stratum `{name}`; widen it.")
+        if person.filter(chosen).n_unique() < tokenizer.min_people:
+            raise InputError(
+                f"Fewer than {tokenizer.min_people} training patients are in the stratum `{name}`; widen it."
+            )
 
 
 def _exact_counts(expected: np.ndarray, patterns: np.ndarray, totals: list[int]) -> np.ndarray:

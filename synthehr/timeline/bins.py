@@ -43,46 +43,55 @@ def _first_multiple(edge: np.ndarray, step: np.ndarray) -> np.ndarray:
     return k - (((k - 1) * step).astype(np.float32) >= edge)
 
 
-def _limits(values: np.ndarray, people: np.ndarray, common: np.ndarray) -> tuple[np.float32, np.float32]:
+def _limits(
+    values: np.ndarray, people: np.ndarray, common: np.ndarray, min_people: int
+) -> tuple[np.float32, np.float32]:
     """Return a range that leaves out the most extreme people on each side."""
     lowest = np.sort(np.unique(people, return_index=True)[1])
     highest = np.sort(np.unique(people[::-1], return_index=True)[1])
-    depth = min(MIN_PEOPLE - 1, len(lowest) // 4)
+    depth = min(min_people - 1, len(lowest) // 4)
     ends = np.array([values[lowest[depth]], values[::-1][highest[depth]]], dtype=np.float64)
     room = np.minimum(np.abs(ends), ends[1] - ends[0]) / 5 if ends[1] > ends[0] else np.abs(ends) / 5
     low, high = np.where(np.isin(ends.astype(np.float32), common), ends, _rounded(ends, room)).astype(np.float32)
     return min([low, high, *common[:1]]), max([low, high, *common[-1:]])
 
 
-def _merged(inner: np.ndarray, values: np.ndarray, people: np.ndarray) -> np.ndarray:
+def _merged(inner: np.ndarray, values: np.ndarray, people: np.ndarray, min_people: int) -> np.ndarray:
     """Drop edges until every bin holds enough people."""
     kept, first = [], 0
     for edge, cut in zip(inner, np.searchsorted(values, inner), strict=True):
-        if any(len(set(people[first:stop].tolist())) >= MIN_PEOPLE for stop in (min(cut, first + 200), cut)):
+        if any(len(set(people[first:stop].tolist())) >= min_people for stop in (min(cut, first + 200), cut)):
             kept.append(edge)
             first = cut
-    return np.array(kept if len(np.unique(people[first:])) >= MIN_PEOPLE else kept[:-1], dtype=np.float32)
+    return np.array(kept if len(np.unique(people[first:])) >= min_people else kept[:-1], dtype=np.float32)
 
 
-def _precisions(distinct: np.ndarray, weights: np.ndarray, bin: np.ndarray, edges: np.ndarray) -> np.ndarray:
+def _precisions(
+    distinct: np.ndarray, weights: np.ndarray, bin: np.ndarray, edges: np.ndarray, min_people: int
+) -> np.ndarray:
     """Return each bin's coarsest step that most of its values, by `weights`, are multiples of."""
     exact = (np.round(distinct[:, None] / _STEPS) * _STEPS).astype(np.float32) == distinct[:, None]
     counts = np.zeros((len(edges) - 1, len(_STEPS)))
     np.add.at(counts, bin, exact * weights[:, None])
     totals = np.bincount(bin, weights, len(counts))[:, None]
     # The series as a whole counts for a bin's worth of values, so a few odd ones cannot set a precision.
-    shares = (counts + MIN_PEOPLE * counts.sum(0) / totals.sum()) / (totals + MIN_PEOPLE)
+    shares = (counts + min_people * counts.sum(0) / totals.sum()) / (totals + min_people)
     multiples = _first_multiple(edges[:, None].astype(np.float64), _STEPS)
     usable = (shares >= _STEP_SHARE) & (np.diff(multiples, axis=0) > 0)
     return _STEPS[np.where(usable.any(1), usable.argmax(1), len(_STEPS) - 1)]
 
 
 def fit_bins(
-    values: np.ndarray, people: np.ndarray, count: int, inner: np.ndarray | None = None, means: bool = False
+    values: np.ndarray,
+    people: np.ndarray,
+    count: int,
+    inner: np.ndarray | None = None,
+    means: bool = False,
+    min_people: int = MIN_PEOPLE,
 ) -> Bins:
     """Fit about `count` bins, finer in the tails, or use the `inner` edges. `means` decodes a bin to its mean.
 
-    At least MIN_PEOPLE people must have a value.
+    Every bin and every remembered value rests on `min_people` people, so at least that many must have a value.
     """
     order = np.lexsort((people, values.astype(np.float32)))
     values, people = values[order].astype(np.float32), people[order]
@@ -90,19 +99,19 @@ def fit_bins(
     firsts = np.flatnonzero(opens)
     distinct, events = values[firsts], np.diff(firsts, append=len(values))
     holders = np.add.reduceat(opens | (np.diff(people, prepend=people[0]) != 0), firsts, dtype=np.int64)
-    is_common = holders >= MIN_PEOPLE
-    low, high = _limits(values, people, distinct[is_common])
+    is_common = holders >= min_people
+    low, high = _limits(values, people, distinct[is_common], min_people)
 
     if inner is None:
-        count = min(count, 2 + len(values) // MIN_PEOPLE)
-        reach = -ndtri(min(MIN_PEOPLE / len(values), 0.4))
+        count = min(count, 2 + len(values) // min_people)
+        reach = -ndtri(min(min_people / len(values), 0.4))
         quantiles = values[(ndtr(np.linspace(-reach, reach, count)) * len(values)).astype(int)].astype(np.float64)
         quantiles = np.unique(np.concatenate([[low, high], quantiles]))
         own = distinct[is_common & (events >= _OWN_BIN_SHARE * len(values))]
         room = np.minimum(np.diff(quantiles)[1:], np.diff(quantiles)[:-1]) * 2
         inner = np.concatenate([_rounded(quantiles[1:-1], room), own, _above(own)])
     inner = np.unique(inner.astype(np.float32))
-    inner = _merged(inner[(inner > low) & (inner <= high)], values, people)
+    inner = _merged(inner[(inner > low) & (inner <= high)], values, people, min_people)
     edges = np.concatenate([[low], inner, _above(np.array([high]))]).astype(np.float32)
     bin = np.searchsorted(inner, distinct, "right")
 
@@ -115,7 +124,7 @@ def fit_bins(
     return Bins(
         edges=edges.tolist(),
         smooth=(np.bincount(bin, events * ~is_common, len(edges) - 1) / len(values)).tolist(),
-        steps=_precisions(distinct, rare if rare.sum() >= MIN_PEOPLE else holders, bin, edges).tolist(),
+        steps=_precisions(distinct, rare if rare.sum() >= min_people else holders, bin, edges, min_people).tolist(),
         common=distinct[is_common].tolist(),
         shares=(events[is_common] / len(values)).tolist(),
     )

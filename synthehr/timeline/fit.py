@@ -29,26 +29,31 @@ def _lottery(person: np.ndarray) -> np.ndarray:
     return pl.Series(person).hash().to_numpy() / 2.0**64
 
 
-def _enough(person: np.ndarray) -> bool:
-    return len(np.unique(person)) >= MIN_PEOPLE
+def _enough(person: np.ndarray, draft: Tokenizer) -> bool:
+    return len(np.unique(person)) >= draft.min_people
 
 
-def _with_bins(entry: Entry, values: np.ndarray, person: np.ndarray, scheme: Scheme) -> Entry:
-    if not _enough(person):
+def _with_bins(entry: Entry, values: np.ndarray, person: np.ndarray, draft: Tokenizer) -> Entry:
+    if not _enough(person, draft):
         return replace(entry, bare=True)
-    if scheme == "published" and entry.kind in ("static", "event"):
+    if draft.scheme == "published" and entry.kind in ("static", "event"):
         deciles = np.quantile(values, np.arange(1, QUANTILES) / QUANTILES)
-        return replace(entry, bins=fit_bins(values, person, QUANTILES, deciles, means=True))
-    return replace(entry, bins=fit_bins(values, person, VALUE_BINS))
+        return replace(
+            entry, bins=fit_bins(values, person, QUANTILES, deciles, means=True, min_people=draft.min_people)
+        )
+    return replace(entry, bins=fit_bins(values, person, VALUE_BINS, min_people=draft.min_people))
 
 
-def _gap_bins(seconds: np.ndarray, person: np.ndarray, lies_on: np.ndarray, scheme: Scheme) -> list[Bins | None]:
+def _gap_bins(seconds: np.ndarray, person: np.ndarray, lies_on: np.ndarray, draft: Tokenizer) -> list[Bins | None]:
     fitted: list[Bins | None] = [None] * len(PERIODS)
-    left, published = np.ones(len(seconds), bool), scheme == "published"
+    left, published = np.ones(len(seconds), bool), draft.scheme == "published"
     for grid in range(len(PERIODS))[-1 if published else 0 :]:
-        if _enough(person[own := left & lies_on[grid]]):
+        if _enough(person[own := left & lies_on[grid]], draft):
             edges = np.array(INTERVAL_SECONDS) if published else None
-            fitted[grid], left = fit_bins(ticks(seconds[own], grid), person[own], GAP_BINS, edges), left & ~own
+            fitted[grid] = fit_bins(
+                ticks(seconds[own], grid), person[own], GAP_BINS, edges, min_people=draft.min_people
+            )
+            left &= ~own
     return fitted
 
 
@@ -63,13 +68,20 @@ def _birth_code(train: Cohort, profile: Profile) -> str:
 
 
 def fit_tokenizer(
-    train: Cohort, profile: Profile, conditions: Sequence[str] = (), scheme: Scheme = "fitted"
+    train: Cohort,
+    profile: Profile,
+    conditions: Sequence[str] = (),
+    scheme: Scheme = "fitted",
+    min_people: int = MIN_PEOPLE,
 ) -> Tokenizer:
-    found = survey(train, profile)
-    draft = Tokenizer(profile, scheme, choose_entries(found, profile, train.people, conditions), [], stay_rules(found))
+    """Fit a tokenizer in which every code, bin, remembered value and rule rests on `min_people` people or more."""
+    found = survey(train, profile, min_people)
+    entries = choose_entries(found, profile, train.people, conditions)
+    draft = Tokenizer(profile, scheme, entries, [], stay_rules(found), min_people=found.min_people)
 
     # Frequent codes are thinned to whole people, so that memory stays bounded and rare codes keep all of theirs.
-    odds, valued = np.ones(len(draft.entries)), found.codes.filter(pl.col("valued") >= MIN_PEOPLE)
+    odds = np.ones(len(draft.entries))
+    valued = found.codes.filter(pl.col("valued") >= draft.min_people)
     for name, static, values, people in valued.select("name", "static", "values", "valued").iter_rows():
         share = max(_MOST_VALUES / valued.height / values, _FEWEST_PEOPLE / people)
         odds[draft.index["static" if static else "event", name]] = share
@@ -93,15 +105,15 @@ def fit_tokenizer(
     samples = pl.concat(parts).partition_by("code", as_dict=True)
     for code, entry in enumerate(entries):
         sample = samples.get((code,), parts[0].clear())
-        entries[code] = _with_bins(entry, sample["value"].to_numpy(), sample["person"].to_numpy(), scheme)
+        entries[code] = _with_bins(entry, sample["value"].to_numpy(), sample["person"].to_numpy(), draft)
     seconds, person, lies = (np.concatenate(column, axis=-1) for column in zip(*gaps, strict=True))
 
-    rare = int((found.codes["people"] < MIN_PEOPLE).sum())
+    rare = int((found.codes["people"] < draft.min_people).sum())
     log.info(
         f"Vocabulary: {int(draft.of_kind('static', 'event').sum()):,} codes. {rare:,} more belong to fewer than "
-        f"{MIN_PEOPLE} training people; {withheld / train.events:.2%} of events are withheld for that, and "
+        f"{draft.min_people} training people; {withheld / train.events:.2%} of events are withheld for that, and "
         f"{outside_life / train.events:.2%} for lying before birth or after death."
     )
     known = set(draft.names)
     descriptions = {code: text for code, text in train.descriptions().items() if code in known}
-    return replace(draft, entries=entries, gaps=_gap_bins(seconds, person, lies, scheme), descriptions=descriptions)
+    return replace(draft, entries=entries, gaps=_gap_bins(seconds, person, lies, draft), descriptions=descriptions)

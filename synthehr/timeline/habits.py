@@ -41,6 +41,7 @@ class Habits:
 
     def learned(self) -> Tokenizer:
         entries, everyone = [], self.holders[START]
+        min_people = self.draft.min_people
         for code, entry in enumerate(self.draft.entries):
             holders = self.holders[code]
             implies = tuple(
@@ -48,8 +49,9 @@ class Habits:
                 for name, lacking in zip(self.draft.conditions, self.lacking, strict=True)
                 if entry.kind in ("event", "ending")
                 and holders * lacking[START] / everyone >= SURPRISE
-                and not is_ordinary(lacking[code], holders)
+                and not is_ordinary(lacking[code], holders, min_people)
             )
-            twice = is_ordinary(self.twice[code], holders)
+            twice = is_ordinary(self.twice[code], holders, min_people)
             entries.append(replace(entry, bare=bool(self.bare[code]), twice=twice, implies=implies))
-        return replace(self.draft, entries=entries, one_discharge=not is_ordinary(self.discharged_again, everyone))
+        one_discharge = not is_ordinary(self.discharged_again, everyone, min_people)
+        return replace(self.draft, entries=entries, one_discharge=one_discharge)

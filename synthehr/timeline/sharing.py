@@ -18,7 +18,11 @@ _CODES = ("static", "event")
 
 
 def tokenizer_id(tokenizer: Tokenizer) -> str:
-    return checksum(as_json(replace(tokenizer, descriptions={})))
+    """Hash all but the descriptions. Packs quote the id, so a file with no `min_people` must keep the one it had."""
+    content = as_json(replace(tokenizer, descriptions={}))
+    if tokenizer.min_people == MIN_PEOPLE:
+        del content["min_people"]
+    return checksum(content)
 
 
 def _with_entries(tokenizer: Tokenizer, entries: Iterable[Entry], conditions: Sequence[str]) -> Tokenizer:
@@ -27,35 +31,39 @@ def _with_entries(tokenizer: Tokenizer, entries: Iterable[Entry], conditions: Se
     codes, endings = [key for key in given if key[0] in _CODES], [name for kind, name in given if kind == "ending"]
     events = [name for kind, name in codes if kind == "event"]
     met = [prefix for prefix in tokenizer.conditions if any(name.startswith(prefix) for name in events)]
-    ordered = arrange(tokenizer.profile, [*codes], endings, [*met, *conditions], [])
+    ordered = arrange(tokenizer.profile, [*codes], endings, [*met, *conditions], [], tokenizer.min_people)
     ordered = [given.get((entry.kind, entry.name), entry) for entry in ordered]
     statics = iter(sorted((e for e in ordered if e.kind == "static"), key=lambda e: (e.group or "", e.name)))
     return replace(tokenizer, entries=[next(statics) if entry.kind == "static" else entry for entry in ordered])
 
 
-def restricted(shared: Tokenizer, train: Cohort, conditions: Sequence[str] = ()) -> Tokenizer:
+def restricted(
+    shared: Tokenizer, train: Cohort, conditions: Sequence[str] = (), min_people: int = MIN_PEOPLE
+) -> Tokenizer:
     """Leave out the codes, and the codes' values, that too few of a site's own people have.
 
+    The threshold is the higher of the site's `min_people` and the shared tokenizer's.
     A summary hides small counts, so it misses most ties of a code to one sex. The site adds those that it sees.
     """
-    found = survey(train, shared.profile)
-    common = found.codes.filter(pl.col("people") >= MIN_PEOPLE).iter_rows(named=True)
+    min_people = max(min_people, shared.min_people)
+    found = survey(train, shared.profile, min_people)
+    common = found.codes.filter(pl.col("people") >= min_people).iter_rows(named=True)
     local = {("static" if row["static"] else "event", row["name"]): row for row in common}
     _, own = code_entries(found, shared.profile, train.people)
     ties, entries = {entry.name: entry.never_in_sexes for entry in own}, []
     for entry in shared.entries:
         if row := local.get((entry.kind, entry.name)):
-            bins = entry.bins if row["valued"] >= MIN_PEOPLE else None
-            entry = replace(entry, bins=bins, bare=entry.bare or not bins or row["bare"] >= MIN_PEOPLE)
+            bins = entry.bins if row["valued"] >= min_people else None
+            entry = replace(entry, bins=bins, bare=entry.bare or not bins or row["bare"] >= min_people)
             tied = ties[entry.name] if entry.kind == "event" else ()
             entries.append(replace(entry, never_in_sexes=entry.never_in_sexes or tied))
-        elif entry.kind not in _CODES and (entry.kind != "ending" or found.endings.get(entry.name, 0) >= MIN_PEOPLE):
+        elif entry.kind not in _CODES and (entry.kind != "ending" or found.endings.get(entry.name, 0) >= min_people):
             entries.append(entry)
     if not any(entry.kind == "event" for entry in entries):
-        raise InputError(f"No timed code of the shared tokenizer is shared by {MIN_PEOPLE} of this site's people.")
+        raise InputError(f"No timed code of the shared tokenizer is shared by {min_people} of this site's people.")
     known = {entry.name for entry in entries}
     descriptions = {code: text for code, text in train.descriptions().items() if code in known}
-    return replace(_with_entries(shared, entries, conditions), descriptions=descriptions)
+    return _with_entries(replace(shared, descriptions=descriptions, min_people=min_people), entries, conditions)
 
 
 def with_ties(shared: Tokenizer, sites: Sequence[Tokenizer]) -> Tokenizer:
@@ -103,8 +111,16 @@ class Extension:
             yield events.filter(~CODE.is_in(rare)).with_columns(pl.when(CODE.is_in(valued)).then(VALUE))
 
 
-def extended(theirs: Tokenizer, train: Cohort, conditions: Sequence[str] = ()) -> Extension:
-    ours = fit_tokenizer(train, theirs.profile)
+def extended(
+    theirs: Tokenizer, train: Cohort, conditions: Sequence[str] = (), min_people: int = MIN_PEOPLE
+) -> Extension:
+    """Add a site's common codes to another's tokenizer. The higher of the two thresholds holds.
+
+    Codes that were chosen under a lower threshold than the site's stay only if enough of its own people have them.
+    """
+    if theirs.min_people < min_people:
+        theirs = restricted(theirs, train, min_people=min_people)
+    ours = fit_tokenizer(train, theirs.profile, min_people=theirs.min_people)
     entries = {(entry.kind, entry.name): entry for entry in theirs.entries}
     for entry in ours.entries:
         key = entry.kind, entry.name

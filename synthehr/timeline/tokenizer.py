@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from synthehr.cohort.profile import Profile
+from synthehr.cohort.read import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.model.lexicon import END, NO_BIN
 from synthehr.storage import read_versioned, write_json
@@ -21,6 +22,7 @@ LENGTH_BASE = 1.3  # a record's length is known to within this factor
 
 Scheme = Literal["fitted", "published"]
 Kind = Literal["start", "hidden", "static", "age", "clock", "has", "lacks", "ending", "length", "event"]
+MinPeople = Annotated[int, Field(ge=MIN_PEOPLE)]  # a stored file that says less is refused
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Tokenizer:
     descriptions: dict[str, str] = field(default_factory=dict)
     one_discharge: bool = False  # a record is one hospital stay, so its header names its only discharge
     birth: str = "MEDS_BIRTH"  # as the source spells it
+    min_people: MinPeople = MIN_PEOPLE  # the fewest training people behind anything learned, here or by the model
 
     @cached_property
     def names(self) -> list[str]:

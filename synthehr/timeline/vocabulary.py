@@ -29,6 +29,7 @@ class Survey:
     endings: dict[str, int]  # people whose last discharge has this code
     several: dict[str, int]  # people with two static codes of this group
     stays: dict[str, np.ndarray]  # people with this kind of stay, and with each irregularity of StayRules
+    min_people: int  # the fewest that anything chosen may rest on
 
 
 def tidy_batches(cohort: Cohort, profile: Profile) -> Iterator[tuple[Records, np.ndarray]]:
@@ -94,7 +95,8 @@ def _people_by(keys: Sequence[str], person: np.ndarray) -> pl.DataFrame:
     return table.group_by("key").agg(pl.col("person").n_unique())
 
 
-def survey(train: Cohort, profile: Profile) -> Survey:
+def survey(train: Cohort, profile: Profile, min_people: int = MIN_PEOPLE) -> Survey:
+    """Count the people behind each code and rule. `min_people` can raise the threshold, but not lower it."""
     codes: list[pl.DataFrame] = []
     endings, several = [], []
     bands, stays = np.zeros(_BANDS), {name: np.zeros(1 + len(fields(StayRules))) for name in profile.stays}
@@ -115,17 +117,21 @@ def survey(train: Cohort, profile: Profile) -> Survey:
         twice = statics.filter(statics.is_duplicated())
         several.append(_people_by(twice["group"].to_list(), person[twice["owner"].to_numpy()]))
     totals = (dict(pl.concat(parts).group_by("key").sum().iter_rows()) for parts in (endings, several))
-    return Survey(codes[0], bands, next(totals), next(totals), stays)
+    return Survey(codes[0], bands, next(totals), next(totals), stays, max(min_people, MIN_PEOPLE))
 
 
-def is_ordinary(people: float, at_risk: float) -> bool:
-    return bool(people >= MIN_PEOPLE or people > _ORDINARY_SHARE * at_risk)
+def is_ordinary(people: float, at_risk: float, min_people: int) -> bool:
+    """Say whether enough people break a rule that the grammar must allow it."""
+    return bool(people >= min_people or people > _ORDINARY_SHARE * at_risk)
 
 
 def stay_rules(found: Survey) -> dict[str, StayRules]:
     if len(found.stays) > MAX_STAYS:
         raise InputError(f"The profile names {len(found.stays)} kinds of stay; the limit is {MAX_STAYS}.")
-    return {name: StayRules(*(is_ordinary(n, counts[0]) for n in counts[1:])) for name, counts in found.stays.items()}
+    return {
+        name: StayRules(*(is_ordinary(n, counts[0], found.min_people) for n in counts[1:]))
+        for name, counts in found.stays.items()
+    }
 
 
 def _ranks(names: Sequence[str], profile: Profile) -> np.ndarray:
@@ -139,17 +145,23 @@ def _ranks(names: Sequence[str], profile: Profile) -> np.ndarray:
     return ranks
 
 
-def _ties(seen: np.ndarray, holders: int, shares: np.ndarray) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _ties(
+    seen: np.ndarray, holders: int, shares: np.ndarray, min_people: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return the sexes and decades that a code does not come in, from the people `seen` with it in each band."""
     expected = holders * shares
-    sexes = [sex for sex in range(2) if expected[sex] >= SURPRISE / 2 and not is_ordinary(seen[sex], holders)]
+    sexes = [
+        sex for sex in range(2) if expected[sex] >= SURPRISE / 2 and not is_ordinary(seen[sex], holders, min_people)
+    ]
     decades, had = np.arange(AGE_BANDS), np.flatnonzero(seen[2:])
     far = (decades < had[0] - 1) | (decades > had[-1] + 1) if len(had) else False
     return tuple(sexes), tuple(decades[(seen[2:] == 0) & (expected[2:] >= SURPRISE) | far].tolist())
 
 
 def code_entries(found: Survey, profile: Profile, people: int) -> tuple[list[Entry], list[Entry]]:
-    common = found.codes.filter(pl.col("people") >= MIN_PEOPLE)
+    """Return the static and the timed codes that enough people have, each with its rules."""
+    min_people = found.min_people
+    common = found.codes.filter(pl.col("people") >= min_people)
     if common.height > MAX_CODES:
         raise InputError(
             f"The data has {common.height:,} common codes; the limit is {MAX_CODES:,}. Use --exclude-code."
@@ -157,14 +169,15 @@ def code_entries(found: Survey, profile: Profile, people: int) -> tuple[list[Ent
     ranks = _ranks(common["name"].to_list(), profile)
     statics, events = [], []
     for rank, row in sorted(zip(ranks, common.iter_rows(named=True), strict=True), key=lambda r: (r[0], r[1]["name"])):
-        bare = row["bare"] > 0 or row["valued"] < MIN_PEOPLE
+        bare = row["bare"] > 0 or row["valued"] < min_people
         if row["static"]:
             group = static_group(row["name"], profile)
-            exclusive = group == "sex" or not is_ordinary(found.several.get(group, 0), people)
+            exclusive = group == "sex" or not is_ordinary(found.several.get(group, 0), people, min_people)
             statics.append(Entry("static", row["name"], bare, group=group if exclusive else None))
             continue
         seen = np.array([row[f"band{band}"] for band in range(_BANDS)])
-        sexes, ages = _ties(seen, row["people"], found.bands / people) if rank <= len(profile.stays) else ((), ())
+        closes = rank > len(profile.stays)  # anyone's record must be able to close
+        sexes, ages = ((), ()) if closes else _ties(seen, row["people"], found.bands / people, min_people)
         events.append(Entry("event", row["name"], bare, never_in_sexes=sexes, never_at_ages=ages))
     return sorted(statics, key=lambda entry: (entry.group or "", entry.name)), events
 
@@ -173,18 +186,20 @@ def choose_entries(found: Survey, profile: Profile, people: int, conditions: Seq
     """Return the vocabulary, still without bins."""
     statics, events = code_entries(found, profile, people)
     if not events:
-        raise InputError(f"No timed code is shared by {MIN_PEOPLE} training people, so there is nothing to learn.")
+        raise InputError(
+            f"No timed code is shared by {found.min_people} training people, so there is nothing to learn."
+        )
     names = [entry.name for entry in events]
     wanted = sorted({*conditions} - {DEATH})
     for prefix in wanted:
         if not any(name.startswith(prefix) for name in names):
             raise InputError(
-                f"--condition-on {prefix}: no timed code that {MIN_PEOPLE} training people have starts so."
+                f"--condition-on {prefix}: no timed code that {found.min_people} training people have starts so."
             )
     wanted += [DEATH] * bool(matches(profile.death, names).any())
     if len(wanted) > MAX_CONDITIONS:
         raise InputError(f"--condition-on takes at most {MAX_CONDITIONS - 1} codes.")
-    endings = sorted(name for name in names if found.endings.get(name, 0) >= MIN_PEOPLE)
+    endings = sorted(name for name in names if found.endings.get(name, 0) >= found.min_people)
     return [
         Entry("start"),
         Entry("hidden"),

@@ -23,7 +23,7 @@ from synthehr.timeline.encode import lay_out, ticks
 from synthehr.timeline.records import Records, last_of, matches
 from synthehr.timeline.summary.gates import Gate
 from synthehr.timeline.summary.values import Distribution, distributions
-from synthehr.timeline.tokenizer import Entry, Tokenizer
+from synthehr.timeline.tokenizer import Entry, MinPeople, Tokenizer
 from synthehr.timeline.vocabulary import Survey, choose_entries, irregular_stays, static_group, tidy_batches
 
 GAP = "gap"  # the kind of a series of gaps, whose name is its grid's number
@@ -44,21 +44,28 @@ class Summary:
     facts: list[tuple[str, str, int, float]]
     floor: float  # a fact with a lower count may be missing
     series: list[tuple[str, str, Distribution]]  # kind, name and values
+    min_people: MinPeople = MIN_PEOPLE  # that the gate asked for
 
 
 def arrange(
-    profile: Profile, codes: list[tuple[str, str]], endings: list[str], conditions: list[str], several: list[str]
+    profile: Profile,
+    codes: list[tuple[str, str]],
+    endings: list[str],
+    conditions: list[str],
+    several: list[str],
+    min_people: int,
 ) -> list[Entry]:
     """Return the entries of a vocabulary with these codes, in order, with no bins and no bans."""
     table = pl.DataFrame(codes, ["kind", "name"], orient="row").with_columns(
         *(pl.lit(0).alias(f"band{band}") for band in range(2 + AGE_BANDS)),
         static=pl.col("kind") == "static",
-        people=MIN_PEOPLE,
+        people=min_people,
         valued=0,
         bare=1,
     )
-    ending, many = (dict.fromkeys(names, MIN_PEOPLE) for names in (endings, several))
-    return choose_entries(Survey(table, np.zeros(2 + AGE_BANDS), ending, many, {}), profile, MIN_PEOPLE, conditions)
+    ending, many = (dict.fromkeys(names, min_people) for names in (endings, several))
+    found = Survey(table, np.zeros(2 + AGE_BANDS), ending, many, {}, min_people)
+    return choose_entries(found, profile, min_people, conditions)
 
 
 def _names(records: Records) -> pl.Series:
@@ -151,7 +158,8 @@ def summarise(train: Cohort, profile: Profile, gate: Gate, scratch: Path) -> Sum
         if not any(kind == "event" for kind, _ in codes):
             raise InputError(TOO_FEW)
         update(1)
-        draft, files = Tokenizer(profile, "fitted", arrange(profile, codes, [], [], []), [], {}), list[Path]()
+        draft = Tokenizer(profile, "fitted", arrange(profile, codes, [], [], [], gate.min_people), [], {})
+        files: list[Path] = []
 
         def facts_while_saving_values() -> Iterator[pl.DataFrame]:
             for records, person in tidy_batches(train, profile):
@@ -172,4 +180,5 @@ def summarise(train: Cohort, profile: Profile, gate: Gate, scratch: Path) -> Sum
         facts=facts.filter(pl.col("count") > 0).with_columns(pl.col("count").round(2)).rows(),
         floor=gate.floor("facts"),
         series=[(*names[number], found[number]) for number in sorted(found)],
+        min_people=gate.min_people,
     )

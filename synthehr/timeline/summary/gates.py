@@ -23,11 +23,13 @@ Rows = Iterable[pl.DataFrame]
 
 
 class Gate(Protocol):
+    min_people: int
+
     def people(self, exact: int) -> int:
         """Return how many people there are, roughly."""
 
     def select(self, query: str, rows: Rows) -> pl.DataFrame:
-        """Return keys that may be named, with a `count`. At least MIN_PEOPLE people have each."""
+        """Return keys that may be named, with a `count`. At least `min_people` people have each."""
 
     def count(self, query: str, rows: Rows, keys: pl.DataFrame) -> pl.DataFrame:
         """Return `keys` with their `count`, which is 0 where it is too small to give. `keys` must be public."""
@@ -46,8 +48,8 @@ def _totals(rows: Rows) -> pl.DataFrame:
     return totals[0].sort(pl.exclude("people", "count"))
 
 
-def _common(totals: pl.DataFrame) -> pl.DataFrame:
-    return totals.filter(pl.col("people") >= MIN_PEOPLE).drop("people")
+def _common(totals: pl.DataFrame, min_people: int) -> pl.DataFrame:
+    return totals.filter(pl.col("people") >= min_people).drop("people")
 
 
 def _for_keys(keys: pl.DataFrame, totals: pl.DataFrame) -> pl.DataFrame:
@@ -56,19 +58,23 @@ def _for_keys(keys: pl.DataFrame, totals: pl.DataFrame) -> pl.DataFrame:
 
 
 class Suppressed:
-    """Gives what MIN_PEOPLE people share. Counts are multiples of that, so no difference of two is small either."""
+    """Gives what `min_people` people share. Counts are multiples of that, so no difference of two is small either."""
+
+    def __init__(self, min_people: int = MIN_PEOPLE) -> None:
+        self.min_people = max(min_people, MIN_PEOPLE)
 
     def people(self, exact: int) -> int:
-        return exact // MIN_PEOPLE * MIN_PEOPLE
+        return exact // self.min_people * self.min_people
 
     def select(self, query: str, rows: Rows) -> pl.DataFrame:
-        return _common(_totals(rows)).with_columns((pl.col("count") / MIN_PEOPLE).round() * MIN_PEOPLE)
+        counts = _common(_totals(rows), self.min_people)
+        return counts.with_columns((pl.col("count") / self.min_people).round() * self.min_people)
 
     def count(self, query: str, rows: Rows, keys: pl.DataFrame) -> pl.DataFrame:
         return _for_keys(keys, self.select(query, rows))
 
     def floor(self, query: str) -> float:
-        return MIN_PEOPLE
+        return self.min_people
 
 
 def bounded(table: pl.DataFrame) -> pl.DataFrame:
@@ -83,13 +89,14 @@ def bounded(table: pl.DataFrame) -> pl.DataFrame:
 class Noisy:
     """The Gaussian mechanism, for queries that are named beforehand and answered once each.
 
-    `select` is the weighted Gaussian set union of Gopi et al. (2020), with a threshold raised by MIN_PEOPLE. A key
-    that one person lifts to MIN_PEOPLE then has a count of at most that, and passes only by a noise so large that all
+    `select` is the weighted Gaussian set union of Gopi et al. (2020), with a threshold raised by `min_people`. A key
+    that one person lifts to `min_people` then has a count of at most that, and passes only by a noise so large that all
     of a person's keys in all queries together have a chance under `delta`. So leaving out rarer keys costs nothing.
     """
 
-    def __init__(self, noise: float, shares: Mapping[str, float], delta: float) -> None:
+    def __init__(self, noise: float, shares: Mapping[str, float], delta: float, min_people: int = MIN_PEOPLE) -> None:
         """`noise` is that of one query that spends the whole budget, and `shares` are the queries' parts of it."""
+        self.min_people = max(min_people, MIN_PEOPLE)
         self.noise = {query: noise / math.sqrt(share) for query, share in shares.items()}
         self._unasked, self._rng = set(shares), secret_rng()
         self._margin = -ndtri(delta / len(shares) / _MOST_KEYS)
@@ -104,11 +111,11 @@ class Noisy:
         return counts.with_columns(count=self.noised(query, counts["count"].to_numpy()))
 
     def people(self, exact: int) -> int:
-        return max(MIN_PEOPLE, round(self._noised("people", pl.DataFrame({"count": [exact]})).item()))
+        return max(self.min_people, round(self._noised("people", pl.DataFrame({"count": [exact]})).item()))
 
     def select(self, query: str, rows: Rows) -> pl.DataFrame:
-        counts = self._noised(query, _common(_totals(map(bounded, rows))))
-        return counts.filter(pl.col("count") > MIN_PEOPLE + self._margin * self.noise[query])
+        counts = self._noised(query, _common(_totals(map(bounded, rows)), self.min_people))
+        return counts.filter(pl.col("count") > self.min_people + self._margin * self.noise[query])
 
     def count(self, query: str, rows: Rows, keys: pl.DataFrame) -> pl.DataFrame:
         asked = (bounded(table.join(keys, on=keys.columns, how="semi")) for table in rows)

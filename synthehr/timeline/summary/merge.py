@@ -80,10 +80,14 @@ def _stay_rules(facts: Facts, floor: float, name: str) -> StayRules:
 
 
 def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -> Tokenizer:
-    """The summaries share a profile. A code is in the vocabulary if any of them has it."""
+    """Merge summaries that share a profile.
+
+    A code is in the vocabulary if any of them has it, so the tokenizer can claim only the lowest of their thresholds.
+    """
     if len(summaries[0].profile.stays) > MAX_STAYS:
         raise InputError(f"The profile names more than {MAX_STAYS} kinds of stay, which is the limit.")
     profile, floor = summaries[0].profile, sum(summary.floor for summary in summaries)
+    min_people = min(summary.min_people for summary in summaries)
     facts: Facts = Counter()
     series: dict[tuple[str, str], list[Distribution]] = defaultdict(list)
     for summary in summaries:
@@ -109,9 +113,10 @@ def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -
     return Tokenizer(
         profile=profile,
         scheme="fitted",
-        entries=[filled(entry) for entry in arrange(profile, codes, endings, list(conditions), several)],
+        entries=[filled(entry) for entry in arrange(profile, codes, endings, list(conditions), several, min_people)],
         gaps=[_bins(GAP, series.get((GAP, str(grid)), [])) for grid in range(len(PERIODS))],
         stays={name: _stay_rules(facts, floor, name) for name in profile.stays},
         one_discharge=facts["death", EVERYONE, 0] >= _CONSPICUOUS * floor
         and not facts["stay", "hospital", DISCHARGED_AGAIN],
+        min_people=min_people,
     )
