@@ -1,5 +1,6 @@
 """Turn events into timelines."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from synthehr.timeline.published import INTERVAL_SECONDS
 from synthehr.timeline.records import Records, last_of, matches, tidy
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
 
-_WITHHELD = -1
+WITHHELD = -1  # the code of an event that the vocabulary has no place for
 
 
 @dataclass(frozen=True)
@@ -42,21 +43,32 @@ class Layout:
         )
 
 
-def _look_up(records: Records, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """Number each event's code, falling back to its nearest ancestor that is a common code itself."""
-    table, own = np.full((len(records.names), 2), _WITHHELD, np.int32), np.zeros((len(records.names), 2), bool)
-    for row, name in enumerate(records.names):
+def entries_of(
+    names: Sequence[str], code: np.ndarray, static: np.ndarray, tokenizer: Tokenizer
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each event's entry, and whether that is its own code's.
+
+    A code that the vocabulary lacks falls back to its nearest ancestor there, or else is WITHHELD.
+    """
+    table = np.full((len(names), 2), WITHHELD, np.int32)
+    own = np.zeros((len(names), 2), bool)
+    for row, name in enumerate(names):
         for column, kind in enumerate(("event", "static")):
             own[row, column] = (kind, name) in tokenizer.index
             ancestors = [name] if own[row, column] else tokenizer.profile.lineage(name)[::-1]
-            known = (tokenizer.index[kind, code] for code in ancestors if (kind, code) in tokenizer.index)
-            table[row, column] = next(known, _WITHHELD)
-    cell = 2 * records.code + records.static
-    code = table.ravel()[cell]
+            known = (tokenizer.index[kind, each] for each in ancestors if (kind, each) in tokenizer.index)
+            table[row, column] = next(known, WITHHELD)
+    cell = 2 * code + static
+    return table.ravel()[cell], own.ravel()[cell]
+
+
+def _look_up(records: Records, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """Return each event's entry and the value that it keeps."""
+    code, own = entries_of(records.names, records.code, records.static, tokenizer)
     # A value belongs to its own code's unit, so it does not move up to an ancestor.
-    value = np.where(own.ravel()[cell], records.value, np.float32(np.nan))
+    value = np.where(own, records.value, np.float32(np.nan))
     needs_value = np.array([not entry.bare for entry in tokenizer.entries])
-    return np.where(needs_value[code] & np.isnan(value), _WITHHELD, code), value
+    return np.where(needs_value[code] & np.isnan(value), WITHHELD, code), value
 
 
 def _first_statics(records: Records, tokenizer: Tokenizer) -> np.ndarray:
@@ -106,16 +118,19 @@ def _repeats(owner: np.ndarray, code: np.ndarray, value: np.ndarray) -> np.ndarr
 
 def lay_out(records: Records, tokenizer: Tokenizer) -> Layout:
     code, value = _look_up(records, tokenizer)
-    withheld = int((code == _WITHHELD).sum())
-    records = replace(records, code=code, value=value).where(code != _WITHHELD)
+    withheld = int((code == WITHHELD).sum())
+    records = replace(records, code=code, value=value).where(code != WITHHELD)
     records = records.where(_first_statics(records, tokenizer))
     start, age = records.starts()
+    fitted = bool(tokenizer.gaps)  # a draft has no bins yet
+    if fitted and not tokenizer.has_ages:  # no sampled timeline will have an age, so no real one may
+        age = np.full_like(age, np.nan)
     origin = start - start % DAY
     codes, values = _header(records, tokenizer, start, age)
 
     timed = np.flatnonzero(~records.static)
     shortest = INTERVAL_SECONDS[0] if tokenizer.scheme == "published" else 1
-    if tokenizer.gaps and not any(tokenizer.gaps):  # too few people have a second instant to learn any gap from
+    if fitted and not any(tokenizer.gaps):  # too few people have a second instant to learn any gap from
         shortest = MAX_CLOCK
     opens = (np.diff(records.owner[timed], prepend=-1) != 0) | (np.diff(records.time[timed], prepend=0) >= shortest)
     instants = np.cumsum(opens) - 1

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.profile import Profile, has_role
+from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import MIN_PEOPLE, Cohort
 from synthehr.model.clock import PERIODS
 from synthehr.timeline.bins import Bins, fit_bins
@@ -38,10 +38,10 @@ def _with_bins(entry: Entry, values: np.ndarray, person: np.ndarray, draft: Toke
         return replace(entry, bare=True)
     if draft.scheme == "published" and entry.kind in ("static", "event"):
         deciles = np.quantile(values, np.arange(1, QUANTILES) / QUANTILES)
-        return replace(
-            entry, bins=fit_bins(values, person, QUANTILES, deciles, means=True, min_people=draft.min_people)
-        )
-    return replace(entry, bins=fit_bins(values, person, VALUE_BINS, min_people=draft.min_people))
+        bins = fit_bins(values, person, QUANTILES, deciles, means=True, min_people=draft.min_people)
+    else:
+        bins = fit_bins(values, person, VALUE_BINS, min_people=draft.min_people)
+    return replace(entry, bins=bins)
 
 
 def _gap_bins(seconds: np.ndarray, person: np.ndarray, lies_on: np.ndarray, draft: Tokenizer) -> list[Bins | None]:
@@ -50,21 +50,10 @@ def _gap_bins(seconds: np.ndarray, person: np.ndarray, lies_on: np.ndarray, draf
     for grid in range(len(PERIODS))[-1 if published else 0 :]:
         if _enough(person[own := left & lies_on[grid]], draft):
             edges = np.array(INTERVAL_SECONDS) if published else None
-            fitted[grid] = fit_bins(
-                ticks(seconds[own], grid), person[own], GAP_BINS, edges, min_people=draft.min_people
-            )
+            points = ticks(seconds[own], grid)
+            fitted[grid] = fit_bins(points, person[own], GAP_BINS, edges, min_people=draft.min_people)
             left &= ~own
     return fitted
-
-
-def _birth_code(train: Cohort, profile: Profile) -> str:
-    births = (
-        next(train.sample(_FEWEST_PEOPLE // 4).batches())
-        .filter(has_role(profile.birth))
-        .join(train.subjects, on="subject_id")
-    )
-    people = births.group_by("code").agg(pl.col("person").n_unique()).sort("person", "code")
-    return str(people["code"][-1]) if people.height and people["person"][-1] >= MIN_PEOPLE else Tokenizer.birth
 
 
 def fit_tokenizer(
@@ -100,7 +89,7 @@ def fit_tokenizer(
         kept = lot[after] < max(4 * _MOST_GAPS / train.events, _FEWEST_PEOPLE / train.people)
         gaps.append((seconds[kept], person[layout.owner[after[kept]]], np.stack(lies_on)[:, kept]))
 
-    draft = replace(habits.learned(), birth=_birth_code(train, profile))
+    draft = habits.learned()
     entries = list(draft.entries)
     samples = pl.concat(parts).partition_by("code", as_dict=True)
     for code, entry in enumerate(entries):
@@ -114,6 +103,8 @@ def fit_tokenizer(
         f"{draft.min_people} training people; {withheld / train.events:.2%} of events are withheld for that, and "
         f"{outside_life / train.events:.2%} for lying before birth or after death."
     )
-    known = set(draft.names)
-    descriptions = {code: text for code, text in train.descriptions().items() if code in known}
-    return replace(draft, entries=entries, gaps=_gap_bins(seconds, person, lies, draft), descriptions=descriptions)
+    if found.births and found.birth is None:
+        log.info(f"No code for birth belongs to {draft.min_people} training people, so ages are withheld.")
+    descriptions = {code: text for code, text in train.descriptions().items() if code in draft.codes}
+    fitted = replace(draft, entries=entries, gaps=_gap_bins(seconds, person, lies, draft), descriptions=descriptions)
+    return fitted.with_birth(found.birth)

@@ -12,6 +12,7 @@ from synthehr.conventions import DAY, POOLED_AGE, YEAR
 from synthehr.model.clock import MAX_CLOCK
 
 GRACE = DAY  # a birth or death may be a bare date, so the same day's events can lie on its wrong side
+NO_BIRTH = -1
 _NEVER = np.iinfo(np.int64).max // 2
 
 
@@ -31,6 +32,7 @@ class Records:
     names: list[str]  # of the codes
     ids: np.ndarray  # one a subject
     birth: np.ndarray  # seconds since 1970, or NaN
+    birth_code: np.ndarray  # index into names, or NO_BIRTH
     owner: np.ndarray  # one an event: index into ids, ascending
     code: np.ndarray  # index into names
     static: np.ndarray
@@ -56,6 +58,12 @@ class Records:
     def having(self, among: np.ndarray) -> np.ndarray:
         return np.bincount(self.owner[among], minlength=len(self.ids)) > 0
 
+    def births(self, person: np.ndarray) -> pl.DataFrame:
+        """Return `person` and `name`: the codes that give each person's date of birth. `person` has one a subject."""
+        born = self.birth_code != NO_BIRTH
+        names = pl.Series(self.names, dtype=pl.String).gather(self.birth_code[born])
+        return pl.DataFrame({"person": person[born], "name": names}).unique()
+
     def starts(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the time of each subject's first event (0 if there is none), and the pooled age then."""
         start = self.earliest(~self.static)
@@ -63,25 +71,35 @@ class Records:
         return np.where(start == _NEVER, 0, start), age.round(2).clip(0, POOLED_AGE)
 
 
-def tidy(events: pl.DataFrame, profile: Profile) -> Records:
-    """Read one of `Cohort.batches`."""
+def read_codes(events: pl.DataFrame, profile: Profile) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Return the distinct codes, each event's index into them, and whether a timeline holds the event as static."""
     names = events["code"].unique().sort().to_list()
     code = events["code"].cast(pl.Enum(names)).to_physical().to_numpy().astype(np.int32)
+    demographic = (matches(profile.sex, names) | matches(profile.race, names))[code]
+    dead = matches(profile.death, names)[code]
+    return names, code, (events["time"].is_null().to_numpy() | demographic) & ~dead
+
+
+def tidy(events: pl.DataFrame, profile: Profile) -> Records:
+    """Read one of `Cohort.batches`."""
+    names, code, static = read_codes(events, profile)
     ids = events["subject_id"].rle().struct.unnest()
     undated = events["time"].is_null().to_numpy()
     born, dead = (matches(pattern, names)[code] for pattern in (profile.birth, profile.death))
-    demographic = (matches(profile.sex, names) | matches(profile.race, names))[code]
     records = Records(
         names=names,
         ids=ids["value"].to_numpy(),
         birth=np.empty(0),
+        birth_code=np.full(ids.height, NO_BIRTH),
         owner=np.repeat(np.arange(ids.height, dtype=np.int32), ids["len"].to_numpy()),
         code=code,
-        static=(undated | demographic) & ~dead,
+        static=static,
         time=events["time"].dt.epoch("us").fill_null(0).to_numpy() // 1_000_000,
         value=events["numeric_value"].to_numpy(),
         outside_life=0,
     )
+    births = last_of(born & ~undated, records.owner)
+    records.birth_code[records.owner[births]] = code[births]
     birth, death = records.earliest(born & ~undated), records.latest(dead & ~undated)
     earliest = np.where(birth == _NEVER, -_NEVER, birth - GRACE)[records.owner]
     latest = np.where(death == -_NEVER, _NEVER, death + GRACE)[records.owner]

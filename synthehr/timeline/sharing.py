@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
+import numpy as np
 import polars as pl
 
-from synthehr.cohort.profile import has_role
-from synthehr.cohort.read import CODE, MIN_PEOPLE, VALUE, Cohort
+from synthehr.cohort.profile import Profile
+from synthehr.cohort.read import MIN_PEOPLE, VALUE, Cohort
 from synthehr.errors import InputError
 from synthehr.messages import as_json, checksum
+from synthehr.timeline.encode import WITHHELD, entries_of
 from synthehr.timeline.fit import fit_tokenizer
+from synthehr.timeline.records import matches, read_codes
 from synthehr.timeline.summary.facts import arrange
 from synthehr.timeline.tokenizer import Entry, StayRules, Tokenizer
-from synthehr.timeline.vocabulary import code_entries, survey
+from synthehr.timeline.vocabulary import ORDINARY_SHARE, Survey, code_entries, survey
 
 _CODES = ("static", "event")
 
@@ -37,6 +40,19 @@ def _with_entries(tokenizer: Tokenizer, entries: Iterable[Entry], conditions: Se
     return replace(tokenizer, entries=[next(statics) if entry.kind == "static" else entry for entry in ordered])
 
 
+def _sex_ties(found: Survey, profile: Profile, people: int) -> dict[str, tuple[int, ...]]:
+    """Return the sexes that each timed code does not come in at a site. These leave the site in its pack.
+
+    A missing tie says that the other sex has over ORDINARY_SHARE of the code's people, and the summary may say that it
+    has under `min_people`. Where those bounds would lie close enough to give the count away, it is taken for none.
+    """
+    in_a_sex = pl.col("band0", "band1")
+    telling = (in_a_sex < found.min_people) & (ORDINARY_SHARE * pl.col("people") > found.min_people / 2)
+    blurred = found.codes.with_columns(pl.when(~telling).then(in_a_sex).otherwise(0))
+    _, events = code_entries(replace(found, codes=blurred), profile, people)
+    return {entry.name: entry.never_in_sexes for entry in events}
+
+
 def restricted(
     shared: Tokenizer, train: Cohort, conditions: Sequence[str] = (), min_people: int = MIN_PEOPLE
 ) -> Tokenizer:
@@ -49,8 +65,8 @@ def restricted(
     found = survey(train, shared.profile, min_people)
     common = found.codes.filter(pl.col("people") >= min_people).iter_rows(named=True)
     local = {("static" if row["static"] else "event", row["name"]): row for row in common}
-    _, own = code_entries(found, shared.profile, train.people)
-    ties, entries = {entry.name: entry.never_in_sexes for entry in own}, []
+    ties = _sex_ties(found, shared.profile, train.people)
+    entries = []
     for entry in shared.entries:
         if row := local.get((entry.kind, entry.name)):
             bins = entry.bins if row["valued"] >= min_people else None
@@ -61,9 +77,9 @@ def restricted(
             entries.append(entry)
     if not any(entry.kind == "event" for entry in entries):
         raise InputError(f"No timed code of the shared tokenizer is shared by {min_people} of this site's people.")
-    known = {entry.name for entry in entries}
-    descriptions = {code: text for code, text in train.descriptions().items() if code in known}
-    return _with_entries(replace(shared, descriptions=descriptions, min_people=min_people), entries, conditions)
+    kept = _with_entries(replace(shared, min_people=min_people), entries, conditions).with_birth(found.birth)
+    descriptions = {code: text for code, text in train.descriptions().items() if code in kept.codes}
+    return replace(kept, descriptions=descriptions)
 
 
 def with_ties(shared: Tokenizer, sites: Sequence[Tokenizer]) -> Tokenizer:
@@ -101,14 +117,16 @@ class Extension:
     def own(self, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Withhold the site's rare codes and values from its events, though the tokenizer may know them."""
         profile = self.tokenizer.profile
-        foreign = {entry.name for entry in self.tokenizer.entries if (entry.kind, entry.name) not in self.local.index}
-        known = set(self.tokenizer.names)
-        valued = [entry.name for entry in self.local.entries if entry.bins]
+        local = {(entry.kind, entry.name): entry for entry in self.local.entries}
+        keys = [(entry.kind, entry.name) for entry in self.tokenizer.entries]
+        common = np.array([key in local for key in keys])
+        valued = np.array([key in local and local[key].bins is not None for key in keys])
         for events in batches:
-            names = events.select(CODE.unique()).filter(~has_role(profile.birth))["code"]
-            read_as = (next((code for code in profile.lineage(name)[::-1] if code in known), None) for name in names)
-            rare = [name for name, code in zip(names, read_as, strict=True) if code in foreign]
-            yield events.filter(~CODE.is_in(rare)).with_columns(pl.when(CODE.is_in(valued)).then(VALUE))
+            names, code, static = read_codes(events, profile)
+            entry, _ = entries_of(names, code, static, self.tokenizer)
+            # Encoding leaves out births and unknown codes by itself, once it has read their times.
+            keep = common[entry] | (entry == WITHHELD) | matches(profile.birth, names)[code]
+            yield events.with_columns(pl.when(pl.Series(valued[entry])).then(VALUE)).filter(keep)
 
 
 def extended(
@@ -128,6 +146,6 @@ def extended(
     stays = {
         name: StayRules(*map(max, astuple(rules), astuple(ours.stays[name]))) for name, rules in theirs.stays.items()
     }
-    joined = _with_entries(theirs, entries.values(), conditions)
+    joined = _with_entries(theirs, entries.values(), conditions).with_birth(ours.birth if ours.has_ages else None)
     one_discharge = theirs.one_discharge and ours.one_discharge
     return Extension(replace(joined, stays=stays, one_discharge=one_discharge, descriptions=ours.descriptions), ours)

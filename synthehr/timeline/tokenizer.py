@@ -1,6 +1,6 @@
 """A fitted tokenizer: the vocabulary, its bins and the rules that the training data keeps."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
@@ -67,6 +67,11 @@ class Tokenizer:
         return [entry.name for entry in self.entries]
 
     @cached_property
+    def codes(self) -> frozenset[str]:
+        """The MEDS codes of the vocabulary. A condition or an ending may share a name with one, but is none."""
+        return frozenset(entry.name for entry in self.entries if entry.kind in ("static", "event"))
+
+    @cached_property
     def index(self) -> dict[tuple[str, str], int]:
         """Number each (kind, name)."""
         return {(entry.kind, entry.name): code for code, entry in enumerate(self.entries)}
@@ -82,6 +87,11 @@ class Tokenizer:
     @property
     def conditions(self) -> list[str]:
         return [entry.name for entry in self.entries if entry.kind == "has"]
+
+    @property
+    def has_ages(self) -> bool:
+        """Whether timelines have an age, and so decode with a birth."""
+        return self.entries[self.index["age", ""]].bins is not None
 
     @property
     def size(self) -> int:
@@ -100,6 +110,12 @@ class Tokenizer:
         if condition == DEATH:
             return self.with_role(self.profile.death)
         return self.of_kind("event") & np.array([name.startswith(condition) for name in self.names])
+
+    def with_birth(self, code: str | None) -> "Tokenizer":
+        """Write births under this code. With none that enough people have, no birth may be written, so ages go."""
+        if code is not None:
+            return replace(self, birth=code)
+        return replace(self, entries=[Entry("age") if entry.kind == "age" else entry for entry in self.entries])
 
     def save(self, path: Path) -> None:
         write_json(path, {"format_version": FORMAT_VERSION, **_JSON.dump_python(self, mode="json")})

@@ -1,5 +1,6 @@
 """Choose the vocabulary, and learn which rules the training data keeps. Every count is of people."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 
@@ -15,7 +16,7 @@ from synthehr.timeline.records import Records, last_of, matches, tidy
 from synthehr.timeline.tokenizer import DEATH, Entry, StayRules
 
 MAX_CODES = 100_000
-_ORDINARY_SHARE = 0.02  # an irregularity of this many of the people at risk is ordinary, however few they are
+ORDINARY_SHARE = 0.02  # an irregularity of this many of the people at risk is ordinary, however few they are
 SURPRISE = 8  # a code is tied to a sex or an age if this many people were expected elsewhere, and none came
 _BANDS = 2 + AGE_BANDS  # the two sexes, then the decades
 
@@ -29,7 +30,14 @@ class Survey:
     endings: dict[str, int]  # people whose last discharge has this code
     several: dict[str, int]  # people with two static codes of this group
     stays: dict[str, np.ndarray]  # people with this kind of stay, and with each irregularity of StayRules
+    births: dict[str, int]  # people whose date of birth has this code
     min_people: int  # the fewest that anything chosen may rest on
+
+    @property
+    def birth(self) -> str | None:
+        """The commonest code for birth, if enough people have it."""
+        people, code = max(((people, code) for code, people in self.births.items()), default=(0, ""))
+        return code if people >= self.min_people else None
 
 
 def tidy_batches(cohort: Cohort, profile: Profile) -> Iterator[tuple[Records, np.ndarray]]:
@@ -99,6 +107,7 @@ def survey(train: Cohort, profile: Profile, min_people: int = MIN_PEOPLE) -> Sur
     """Count the people behind each code and rule. `min_people` can raise the threshold, but not lower it."""
     codes: list[pl.DataFrame] = []
     endings, several = [], []
+    births: Counter[str] = Counter()
     bands, stays = np.zeros(_BANDS), {name: np.zeros(1 + len(fields(StayRules))) for name in profile.stays}
     for records, person in tidy_batches(train, profile):
         counts, seen = _code_counts(records, person, profile)
@@ -108,6 +117,7 @@ def survey(train: Cohort, profile: Profile, min_people: int = MIN_PEOPLE) -> Sur
         )
         for name, stay in profile.stays.items():
             stays[name] += [len(np.unique(person[owners])) for owners in irregular_stays(records, stay.start, stay.end)]
+        births.update(dict(records.births(person)["name"].value_counts().iter_rows()))
         names = np.array(records.names, dtype=object)
         last = last_of(matches(profile.stays["hospital"].end, records.names)[records.code], records.owner)
         endings.append(_people_by(names[records.code[last]].tolist(), person[records.owner[last]]))
@@ -117,12 +127,12 @@ def survey(train: Cohort, profile: Profile, min_people: int = MIN_PEOPLE) -> Sur
         twice = statics.filter(statics.is_duplicated())
         several.append(_people_by(twice["group"].to_list(), person[twice["owner"].to_numpy()]))
     totals = (dict(pl.concat(parts).group_by("key").sum().iter_rows()) for parts in (endings, several))
-    return Survey(codes[0], bands, next(totals), next(totals), stays, max(min_people, MIN_PEOPLE))
+    return Survey(codes[0], bands, next(totals), next(totals), stays, births, max(min_people, MIN_PEOPLE))
 
 
 def is_ordinary(people: float, at_risk: float, min_people: int) -> bool:
     """Say whether enough people break a rule that the grammar must allow it."""
-    return bool(people >= min_people or people > _ORDINARY_SHARE * at_risk)
+    return bool(people >= min_people or people > ORDINARY_SHARE * at_risk)
 
 
 def stay_rules(found: Survey) -> dict[str, StayRules]:

@@ -7,8 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import open_cohort
-from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.generate.private.train import Allowance, private_tokenizer
 from synthehr.messages import as_json
@@ -19,24 +17,9 @@ from synthehr.timeline.summary.facts import summarise
 from synthehr.timeline.summary.gates import Noisy, Suppressed, bounded
 from synthehr.timeline.summary.merge import tokenizer_of
 from tests.records import frame
+from tests.timeline.sites import cohort_of, patients
 
 ODD_VALUE = 98765.43
-
-
-def patients(count, seed=0, mean=140):
-    rng = np.random.default_rng(seed)
-    sodium, ph = rng.normal(mean, 4, count).round(), rng.normal(7.4, 0.05, count).round(2)
-    return [
-        [(None, f"GENDER//{'FM'[number % 2]}"), (0, "SODIUM", sodium[number]), (2, "PH", ph[number])]
-        + [(3, "PREGNANT")] * (number % 4 == 0)
-        for number in range(count)
-    ]
-
-
-def cohort_of(people, folder, person=None):
-    splits = pl.DataFrame({"subject_id": range(len(people)), "person": person or range(len(people)), "split": "train"})
-    write_cohort(folder, [frame(*people)], {}, splits=splits)
-    return open_cohort(folder)
 
 
 @pytest.fixture(scope="module")

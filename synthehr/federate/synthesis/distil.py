@@ -55,6 +55,7 @@ def global_generator(
     """Train on `scale` synthetic patients for each real one. With no `size`, start from the largest site's weights."""
     patients, largest = sum(own.patients for own in sites.values()), max(sites.values(), key=lambda own: own.patients)
     shared = with_ties(shared, [own.tokenizer for own in sites.values()])
+    shared = shared.with_birth(largest.tokenizer.birth)  # summaries of earlier versions did not name it
     train = _sampled(sites, shared, scale, seed, scratch / "train")
     tuning = _sampled(sites, shared, np.clip(patients / 10, *_TUNING) / patients, seed + len(sites), scratch / "tuning")
     torch.manual_seed(seed)

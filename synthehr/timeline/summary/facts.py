@@ -30,6 +30,7 @@ GAP = "gap"  # the kind of a series of gaps, whose name is its grid's number
 EVERYONE = ""  # the name under which the families `sex` and `decade` count people with any code
 DISCHARGED_AGAIN = 5  # the detail of the fact about hospital stays that counts people with several discharges
 TOO_FEW = "Too few training people share their codes and values; it takes more patients, or a larger --epsilon."
+_BIRTH = "birth"  # the kind of a code that gives the date of birth
 _FACT = pl.Schema({"family": pl.String(), "name": pl.String(), "detail": pl.Int64()})
 
 
@@ -45,6 +46,7 @@ class Summary:
     floor: float  # a fact with a lower count may be missing
     series: list[tuple[str, str, Distribution]]  # kind, name and values
     min_people: MinPeople = MIN_PEOPLE  # that the gate asked for
+    birth: str | None = Tokenizer.birth  # as the source spells it; None if the gate let no such code out
 
 
 def arrange(
@@ -64,7 +66,7 @@ def arrange(
         bare=1,
     )
     ending, many = (dict.fromkeys(names, min_people) for names in (endings, several))
-    found = Survey(table, np.zeros(2 + AGE_BANDS), ending, many, {}, min_people)
+    found = Survey(table, np.zeros(2 + AGE_BANDS), ending, many, {}, {}, min_people)
     return choose_entries(found, profile, min_people, conditions)
 
 
@@ -73,14 +75,21 @@ def _names(records: Records) -> pl.Series:
 
 
 def select_codes(train: Cohort, profile: Profile, gate: Gate) -> list[tuple[str, str]]:
+    """Return the kind and name of each code that may be named: static, event, and the commonest one for birth."""
+
     def rows() -> Iterator[pl.DataFrame]:
         for records, person in tidy_batches(train, profile):
             held = pl.DataFrame({"person": person[records.owner], "static": records.static, "code": records.code})
             held = held.unique()
-            yield held.select("person", "static", name=_names(records).gather(held["code"]), family=0, amount=1)
+            kind = pl.when("static").then(pl.lit("static")).otherwise(pl.lit("event"))
+            codes = held.select("person", kind=kind, name=_names(records).gather(held["code"]))
+            births = records.births(person).select("person", kind=pl.lit(_BIRTH), name="name")
+            yield pl.concat([codes, births]).with_columns(family=0, amount=1)
 
-    chosen = gate.select("codes", rows()).select("static", "name")
-    return [("static" if static else "event", name) for static, name in chosen.iter_rows()]
+    chosen = gate.select("codes", rows())
+    is_birth = pl.col("kind") == _BIRTH
+    birth = chosen.filter(is_birth).sort("count", "name").tail(1)
+    return pl.concat([chosen.filter(~is_birth), birth]).select("kind", "name").rows()
 
 
 def _facts(records: Records, person: np.ndarray, profile: Profile) -> pl.DataFrame:
@@ -154,7 +163,8 @@ def _values(records: Records, person: np.ndarray, draft: Tokenizer) -> pl.DataFr
 def summarise(train: Cohort, profile: Profile, gate: Gate, scratch: Path) -> Summary:
     """Read `train` twice. `scratch` is a private folder."""
     with TemporaryDirectory(prefix=".scratch-", dir=scratch) as folder, track("Summarising", 3) as update:
-        codes = select_codes(train, profile, gate)
+        chosen = select_codes(train, profile, gate)
+        codes = [(kind, name) for kind, name in chosen if kind != _BIRTH]
         if not any(kind == "event" for kind, _ in codes):
             raise InputError(TOO_FEW)
         update(1)
@@ -181,4 +191,5 @@ def summarise(train: Cohort, profile: Profile, gate: Gate, scratch: Path) -> Sum
         floor=gate.floor("facts"),
         series=[(*names[number], found[number]) for number in sorted(found)],
         min_people=gate.min_people,
+        birth=dict(chosen).get(_BIRTH),
     )

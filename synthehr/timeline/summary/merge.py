@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.cohort.profile import Profile
+from synthehr.cohort.read import MIN_PEOPLE, SCHEMA
+from synthehr.cohort.strata import pool_ages
 from synthehr.conventions import DAY, MINUTE, POOLED_AGE
 from synthehr.errors import InputError
 from synthehr.model.clock import MAX_CLOCK, PERIODS
@@ -21,6 +24,7 @@ from synthehr.timeline.tokenizer import DEATH, Entry, StayRules, Tokenizer
 _DRAWS = (2_000, 40_000)  # made-up values that a series' bins are fitted to: the fewest and the most
 _STEP_SHARE = 0.9
 _CONSPICUOUS = 4  # a fact is taken never to hold if it is missing where this many times the floor was expected
+_LARGEST = 3e38  # about the largest float32
 _RANGES = {"age": (0, POOLED_AGE), "clock": (0, DAY // MINUTE - 1), GAP: (1, MAX_CLOCK)}
 
 Facts = Counter[tuple[str, str, int]]
@@ -46,12 +50,18 @@ def _narrowed(level: np.ndarray, low: np.ndarray, high: np.ndarray, count: np.nd
             low[near], high[near] = low[near].clip(min=least), high[near].clip(max=most)
 
 
-def _bins(kind: str, parts: Sequence[Distribution]) -> Bins | None:
+def _ceilings(codes: Sequence[str], profile: Profile) -> dict[str, float]:
+    """Return each code's highest value. A stated age is pooled, but the cell that holds the pool reaches beyond it."""
+    highest = pl.DataFrame({"code": codes, "numeric_value": _LARGEST}).cast({"numeric_value": SCHEMA["numeric_value"]})
+    return dict(pool_ages(highest, profile).select("code", "numeric_value").iter_rows())
+
+
+def _bins(kind: str, parts: Sequence[Distribution], ceiling: float = _LARGEST) -> Bins | None:
     """Fit bins to made-up values, spread evenly through each cell."""
     cells = np.array([cell for part in parts for cell in part.cells])
     if not len(cells):
         return None
-    limits = _RANGES.get(kind, (-3e38, 3e38))
+    limits = _RANGES.get(kind, (-_LARGEST, ceiling))
     level, count, (low, high) = cells[:, 0], cells[:, 3], cells[:, 1:3].T.clip(*limits)
     if kind == "length":  # it is an exponent, so a coarse cell would reach to absurd lengths
         high = np.minimum(high, low + 3)
@@ -79,6 +89,12 @@ def _stay_rules(facts: Facts, floor: float, name: str) -> StayRules:
     return StayRules(*(not sure or facts["stay", name, detail] > 0 for detail in (1, 2, 3, 4)))
 
 
+def _birth_code(summaries: Sequence[Summary]) -> str | None:
+    """Return the code for birth of the largest site that names one."""
+    named = [(summary.people, summary.birth) for summary in summaries if summary.birth is not None]
+    return max(named)[1] if named else None
+
+
 def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -> Tokenizer:
     """Merge summaries that share a profile.
 
@@ -98,19 +114,21 @@ def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -
     endings, several = ([name for family, name, _ in facts if family == own] for own in ("ending", "several"))
     # A record must be able to close at any age.
     closing = (profile.death, profile.drg, *(stay.end for stay in profile.stays.values()))
+    ceilings = _ceilings([name for _, name in codes], profile)
 
     def filled(entry: Entry) -> Entry:
         parts = series.get((entry.kind, entry.name), [])
-        entry = replace(entry, bins=_bins(entry.kind, parts), bare=not parts or any(part.bare for part in parts))
+        bins = _bins(entry.kind, parts, ceilings.get(entry.name, _LARGEST))
+        entry = replace(entry, bins=bins, bare=not parts or any(part.bare for part in parts))
         entry = replace(entry, twice=facts["twice", entry.name, 0] > 0)
-        if entry.name and 0 in _never(facts, floor, "death", entry.name, 2):
+        if entry.kind in ("event", "ending") and entry.name and 0 in _never(facts, floor, "death", entry.name, 2):
             entry = replace(entry, implies=(DEATH,))
         if entry.kind != "event" or any(matches(pattern, [entry.name])[0] for pattern in closing):
             return entry
         sexes, ages = (_never(facts, floor, family, entry.name, n) for family, n in (("sex", 2), ("decade", AGE_BANDS)))
         return replace(entry, never_in_sexes=sexes, never_at_ages=ages)
 
-    return Tokenizer(
+    tokenizer = Tokenizer(
         profile=profile,
         scheme="fitted",
         entries=[filled(entry) for entry in arrange(profile, codes, endings, list(conditions), several, min_people)],
@@ -120,3 +138,4 @@ def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -
         and not facts["stay", "hospital", DISCHARGED_AGAIN],
         min_people=min_people,
     )
+    return tokenizer.with_birth(_birth_code(summaries))
