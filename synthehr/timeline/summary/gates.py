@@ -1,7 +1,8 @@
 """Two ways to let counts out of the real data: with small ones suppressed, or with differential privacy.
 
 A query is a stream of tables with the columns person, amount, family, and others that make a key with the family.
-A person's rows are all in one table, and no key is in them twice.
+A person's rows are all in one table, and no key is in them twice. They follow from that person's own records and from
+earlier answers alone; `person` only says which rows belong together.
 """
 
 import math
@@ -77,13 +78,23 @@ class Suppressed:
         return self.min_people
 
 
+def _thinned(table: pl.DataFrame) -> pl.DataFrame:
+    """Keep at most _MOST_KEYS of each person's keys, evenly spaced in their sorted order.
+
+    A draw by the person's number would not do: that may be a rank, which changes with who else is there.
+    """
+    if table.is_empty() or table["person"].unique_counts().to_numpy().max() <= _MOST_KEYS:
+        return table
+    place = pl.int_range(pl.len()).over("person")
+    keys = pl.len().over("person")
+    return table.sort(_KEY).filter(place * _MOST_KEYS % keys < _MOST_KEYS)
+
+
 def bounded(table: pl.DataFrame) -> pl.DataFrame:
     """Scale each person's amounts to an L2 norm of 1, shared equally among the person's families."""
-    lot = pl.struct("person", _KEY).hash().rank("ordinal").over("person")
     amount = pl.col("amount").cast(pl.Float64)
     squares = amount.pow(2).sum().over("person", "family") * pl.col("family").n_unique().over("person")
-    crowded = table.height and table["person"].unique_counts().to_numpy().max() > _MOST_KEYS
-    return (table.filter(lot <= _MOST_KEYS) if crowded else table).with_columns(amount / squares.sqrt())
+    return _thinned(table).with_columns(amount / squares.sqrt())
 
 
 class Noisy:
