@@ -45,11 +45,17 @@ def cells_of(corpus: Corpus, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
 
 
 def cell_shares(cells: np.ndarray, person: np.ndarray, min_people: int = MIN_PEOPLE) -> dict[int, float]:
-    """Return the training set's mix. A cell of too few people loses its outcome, then is pooled, then is left out."""
+    """Return the training set's mix. A cell of too few people loses its outcome, and then is pooled.
+
+    A pool of too few joins the largest cell. Were it left out, the other cells would give its count by subtraction.
+    """
+    cell = pl.col("cell")
     enough = pl.col("person").n_unique().over("cell") >= min_people
     table = pl.DataFrame({"cell": cells, "person": person})
-    table = table.with_columns(cell=pl.when(enough).then("cell").otherwise(pl.col("cell") % _AN_OUTCOME))
-    table = table.with_columns(cell=pl.when(enough).then("cell").otherwise(POOLED)).filter(enough)
+    without_outcome = cell % _AN_OUTCOME
+    largest = cell.filter("enough").mode().min().fill_null(POOLED)
+    for instead in (without_outcome, POOLED, largest):
+        table = table.with_columns(enough=enough).with_columns(cell=pl.when("enough").then(cell).otherwise(instead))
     return dict(table["cell"].value_counts(normalize=True).sort("cell").iter_rows())
 
 

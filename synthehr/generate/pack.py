@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from synthehr.audit.verdict import Verdict
@@ -15,6 +16,7 @@ from synthehr.storage import sha256, whole_folder
 LABEL = "pack.json"
 FILES = (WEIGHTS, TOKENIZER, CONFIG)
 GLOBAL = "Global Generator"  # stands in for a site's name
+_OF_A_CHECK = ("name", "group", "verdict")  # its findings and figures may count patients
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Contribution:
 
     site: str
     model: str
-    patients: int
+    patients: int  # rounded down in a pack
     verdict: Verdict
     checks: list[dict[str, Any]]
 
@@ -36,10 +38,36 @@ class Label:
     files: dict[str, str]  # SHA-256 by name
 
 
+def _rounded_shares(shares: dict[int, float], parts: int) -> dict[int, float]:
+    """Round shares to multiples of 1 / `parts` that still add up to 1, by the largest remainders."""
+    exact = parts * np.array(list(shares.values()))
+    whole = np.floor(exact)
+    spare = parts - int(whole.sum())
+    whole[np.argsort(whole - exact, kind="stable")[:spare]] += 1
+    return {cell: float(count / parts) for cell, count in zip(shares, whole, strict=True) if count}
+
+
 def write_pack(out: Path, trained: Trained, label: Label) -> None:
+    """Write a pack in which, as in a summary, every count of patients is a multiple of the tokenizer's `min_people`.
+
+    That goes for the count that a cell's share stands for too, so no difference of two counts is small.
+    """
+    step = trained.tokenizer.min_people
+
+    def rounded(patients: int) -> int:
+        return max(patients // step, 1) * step
+
+    def cleared(own: Contribution) -> Contribution:
+        checks = [{key: check[key] for key in _OF_A_CHECK if key in check} for check in own.checks]
+        return replace(own, patients=rounded(own.patients), checks=checks)
+
+    patients = rounded(trained.patients)
+    cells = _rounded_shares(trained.cells, patients // step)
+    contributions = [cleared(own) for own in label.contributions]
     with whole_folder(out) as folder:
-        replace(trained, tokenizer=replace(trained.tokenizer, descriptions={})).save(folder)
-        write_message(folder / LABEL, replace(label, files={name: sha256(folder / name) for name in FILES}))
+        Trained(trained.model, replace(trained.tokenizer, descriptions={}), patients, cells).save(folder)
+        files = {name: sha256(folder / name) for name in FILES}
+        write_message(folder / LABEL, replace(label, contributions=contributions, files=files))
 
 
 def read_label(folder: Path) -> Label:

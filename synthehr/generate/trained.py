@@ -21,7 +21,7 @@ WEIGHTS, TOKENIZER, CONFIG = "model.safetensors", "tokenizer.json", "config.json
 class Trained:
     model: Generator
     tokenizer: Tokenizer
-    patients: int  # that it was trained on
+    patients: int  # that it was trained on; a pack rounds this down
     cells: dict[int, float]  # the training set's shares of sex, age band and conditions; see headers.cells_of
 
     def save(self, folder: Path) -> str:
