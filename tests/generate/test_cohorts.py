@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import meds
 import numpy as np
@@ -16,7 +17,7 @@ from synthehr.cohort.hospital import DIABETES, DIABETES_GLUCOSE_RISE, GLUCOSE, R
 from synthehr.cohort.read import CODE, ID, TIME, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.job import write_synthetic
-from synthehr.generate.quotas import _exact_counts
+from synthehr.generate.quotas import _exact_counts, check_strata
 from synthehr.generate.settings import Request
 from synthehr.generate.trained import load_trained
 from synthehr.model.corpus import corpus_of
@@ -161,6 +162,14 @@ def test_a_conditioned_cohort_shows_the_simulators_effect(cohort):
     table = patients(cohort(patients=600, mix={DIABETES: 0.5}))
     rise = table.filter("diabetic")["glucose"].mean() - table.filter(~pl.col("diabetic"))["glucose"].mean()
     assert 0.6 * DIABETES_GLUCOSE_RISE < rise < 1.4 * DIABETES_GLUCOSE_RISE
+
+
+def test_a_stratum_needs_as_many_people_as_the_tokenizer_did(trained, hospital):
+    train, request = open_cohort(hospital).split("train").sample(60), Request(where=["GENDER//F"])
+    women = patients(train)["female"].sum()
+    check_strata(request, replace(trained.tokenizer, min_people=women), train)
+    with pytest.raises(InputError, match=f"Fewer than {women + 1} training"):
+        check_strata(request, replace(trained.tokenizer, min_people=women + 1), train)
 
 
 @pytest.mark.parametrize(

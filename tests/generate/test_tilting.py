@@ -59,6 +59,7 @@ def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(tr
     assert moments_of(corpus, np.arange(count), lexicon).usable.any()
     assert not moments_of(corpus, np.arange(count) % 499, lexicon).usable.any()
     assert not moments_of(few, np.arange(499), lexicon, corpus).usable.any()
+    assert not moments_of(corpus, np.arange(count), lexicon, min_people=count + 1).usable.any()
 
 
 def test_a_sample_with_the_datas_own_moments_asks_for_no_tilt(trained, timelines):

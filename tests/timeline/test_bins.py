@@ -14,13 +14,14 @@ def series(draw):
     return values.round(decimals).astype(np.float32), np.arange(size) % people
 
 
-@given(series())
-def test_every_bin_and_common_value_rests_on_eleven_people(sample):
+@given(series(), st.sampled_from([11, 20, 50]))
+def test_every_bin_and_common_value_rests_on_enough_people(sample, min_people):
     values, people = sample
-    bins = fit_bins(values, people, 64)
+    min_people = min(min_people, len(set(people)))
+    bins = fit_bins(values, people, 64, min_people=min_people)
     located = BinTable([bins], 0).locate(np.zeros(len(values)), values)
-    assert all(len(set(people[located == bin])) >= 11 for bin in range(len(bins.smooth)))
-    assert all(len(set(people[values == np.float32(value)])) >= 11 for value in bins.common)
+    assert all(len(set(people[located == bin])) >= min_people for bin in range(len(bins.smooth)))
+    assert all(len(set(people[values == np.float32(value)])) >= min_people for value in bins.common)
     assert np.isclose(sum(bins.smooth) + sum(bins.shares), 1)
 
 
