@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from math import gcd
 
 import numpy as np
 
 from synthehr.conventions import DAY, MADE_UP_YEARS
 from synthehr.errors import InputError
+from synthehr.generate.censoring import Censor, Censored
 from synthehr.generate.quotas import Plan
 from synthehr.generate.rows import CAPPED
 from synthehr.generate.sampler import Finished, Prompts, sample
@@ -22,6 +23,7 @@ FIRST_DAY, LAST_DAY = np.array([f"{MADE_UP_YEARS[0]}-01-01", f"{MADE_UP_YEARS[1]
 _GROUP = 16_384  # prompts at a time
 _SLACK, _SLACK_STEPS = 1.5, 16  # how far a timeline may stray from the length in its header
 _STRICT_ROUNDS, _ROUNDS = 3, 30
+_MOST_FAILURES = 200  # in a row, once the rounds are over. Fewer would give up on a stratum that is only hard to fill.
 _COMPILE_FROM = 300_000_000  # steps on a GPU; fewer do not repay a minute of compiling
 
 
@@ -31,6 +33,7 @@ class Tally:
     tokens: int = 0
     capped: int = 0  # cut at the length cap and kept
     redrawn: int = 0  # sampled again, because they did not do what their header said
+    censored: int = 0  # cut short of their 91st birthday and kept
 
 
 class _Tickets:
@@ -75,8 +78,9 @@ def _failed(whole: Timelines, shard: Finished, unfinished_bits: int, strict: boo
 @dataclass(frozen=True)
 class Tried:
     kept: Timelines
-    failed: np.ndarray  # their headers
-    capped: int  # of those kept
+    headers: np.ndarray  # of those kept
+    capped: np.ndarray  # marks those kept that were cut at the length cap
+    failed: np.ndarray  # the headers of the others
 
 
 def attempt(
@@ -95,8 +99,13 @@ def attempt(
         chosen = tickets.claim(shard.timelines.records["id"])
         timelines = headers[chosen].followed_by(shard.timelines)
         failed = _failed(timelines, shard, model.lexicon.end_banned_by * rules.grammar, strict and rules.grammar)
-        capped = int(np.count_nonzero((shard.status == CAPPED) & ~failed))
-        yield Tried(timelines[np.flatnonzero(~failed)], chosen[failed], capped)
+        kept = np.flatnonzero(~failed)
+        yield Tried(timelines[kept], chosen[kept], shard.status[kept] == CAPPED, chosen[failed])
+
+
+def _uncensored(timelines: Timelines) -> Censored:
+    nobody = np.zeros(len(timelines), bool)
+    return Censored(timelines, nobody, nobody)
 
 
 def sample_patients(
@@ -107,11 +116,14 @@ def sample_patients(
     first_id: int,
     tally: Tally,
     tick: Callable[[int], object],
+    *,
+    censored: bool = True,
 ) -> Iterator[Timelines]:
     """Yield `counts` patients of each pattern in shards, numbered from `first_id`.
 
     A failed timeline is sampled again from its header. If that keeps failing, its length is let go, and it takes
-    another header of its pattern.
+    another header of its pattern. Unless `censored` is off, follow-up ends before the age of 91. A timeline which that
+    spoils takes another header at once, since trying the same one again would make the old fall ill and die sooner.
     """
     model, rng = trained.model, np.random.default_rng([request.seed, first_id])
     rules, groups = Rules(request.temperature, grammar=request.grammar), _groups(plan, counts, rng)
@@ -120,22 +132,39 @@ def sample_patients(
     stride = next(stride for stride in count(int(0.618 * total) + 1) if gcd(stride, total) == 1 or not total)
     steps = total * np.nan_to_num(plan.headers.records["length"]).mean()
     compiled = model.device.type == "cuda" and steps > _COMPILE_FROM
-    for number in range(_ROUNDS):
-        strict, again = number < _STRICT_ROUNDS, [np.empty(0, np.int64)]
+    censor = Censor(trained.tokenizer, {*request.where, *request.mix}) if censored else _uncensored
+    number = failures = 0
+    while number < _ROUNDS or failures < _MOST_FAILURES:
+        strict = number < _STRICT_ROUNDS
+        again, replaced = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
 
         def progress(finished: int, before: int = tally.patients) -> None:
             tick(before + finished)
 
         for tried in attempt(model, plan.headers, groups, rules, rng, strict, compiled and not number, progress):
-            timelines = tried.kept
-            again.append(tried.failed)
+            followed = censor(tried.kept)
+            kept = np.flatnonzero(~followed.spoiled)
+            (again if strict else replaced).append(tried.failed)
+            replaced.append(tried.headers[followed.spoiled])
+            redrawn = len(tried.failed) + int(followed.spoiled.sum())
+            failures = 0 if len(kept) else failures + redrawn
+            timelines = followed.timelines[kept]
             timelines.records["id"] = first_id + (tally.patients + np.arange(len(timelines))) * stride % total
             timelines.records["origin"] = rng.integers(FIRST_DAY, LAST_DAY, len(timelines)) * DAY
-            tally.patients, tally.tokens = tally.patients + len(timelines), tally.tokens + timelines.tokens
-            tally.capped, tally.redrawn = tally.capped + tried.capped, tally.redrawn + len(tried.failed)
+            tally.patients += len(timelines)
+            tally.tokens += timelines.tokens
+            tally.capped += int((tried.capped & ~followed.cut).sum())
+            tally.censored += int(followed.cut[kept].sum())
+            tally.redrawn += redrawn
             if len(timelines):
                 yield timelines
-        if not len(left := np.concatenate(again)):
+        same_headers = np.concatenate(again)
+        missing = np.bincount(plan.pattern[np.concatenate(replaced)], minlength=len(counts))
+        if not len(same_headers) and not missing.any():
             return
-        groups = iter([left]) if strict else _groups(plan, np.bincount(plan.pattern[left], minlength=len(counts)), rng)
-    raise InputError("The model keeps failing to finish some timelines; use a --temp nearer 1, or train for longer.")
+        groups = chain([same_headers], _groups(plan, missing, rng))
+        number += 1
+    raise InputError(
+        "The model keeps failing to finish some timelines, or to give them their strata before the age of 91; use a "
+        "--temp nearer 1, widen --where and --mix, or train for longer."
+    )

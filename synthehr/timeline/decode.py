@@ -25,6 +25,14 @@ def _values(timelines: Timelines, owner: np.ndarray, tokenizer: Tokenizer, rng: 
     return values
 
 
+def birth_clocks(timelines: Timelines) -> np.ndarray:
+    """Return the midnight, on each timeline's own clock, of the birth that its age implies."""
+    age = np.nan_to_num(timelines.records["age"].astype(np.float64))
+    start = timelines.steps["clock"][timelines.offsets[:-1]].clip(0, MAX_CLOCK)
+    born = start - age * YEAR - _BIRTHDAY_MARGIN * ((age > 0) & (age < POOLED_AGE))
+    return np.asarray(born // DAY * DAY, np.int64)
+
+
 def decode(timelines: Timelines, tokenizer: Tokenizer, rng: np.random.Generator) -> pl.DataFrame:
     """Return sorted MEDS events. Values are drawn inside their bins, and a birth is a date."""
     timelines = timelines[np.argsort(timelines.records["id"], kind="stable")]
@@ -32,10 +40,9 @@ def decode(timelines: Timelines, tokenizer: Tokenizer, rng: np.random.Generator)
     time = records["origin"][owner] + timelines.steps["clock"].clip(0, MAX_CLOCK)
     values, is_birth = _values(timelines, owner, tokenizer, rng), code == tokenizer.index["age", ""]
 
-    age = records["age"].astype(np.float64)
-    born = time[is_birth] - np.nan_to_num(age) * YEAR - _BIRTHDAY_MARGIN * ((age > 0) & (age < POOLED_AGE))
-    time[is_birth], values[is_birth] = born // DAY * DAY, np.nan
-    is_birth[is_birth] = ~np.isnan(age)
+    time[is_birth] = records["origin"] + birth_clocks(timelines)
+    values[is_birth] = np.nan
+    is_birth[is_birth] = ~np.isnan(records["age"])
     rows = np.flatnonzero(tokenizer.of_kind("static", "event")[code] | is_birth)
     code = code[rows]
     names = pl.Series([tokenizer.birth if entry.kind == "age" else entry.name for entry in tokenizer.entries])
