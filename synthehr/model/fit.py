@@ -1,6 +1,8 @@
 """The one optimisation loop: Muon on the hidden matrices, AdamW on the rest, within a budget of steps and time."""
 
 import json
+import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -13,9 +15,13 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from synthehr.errors import InputError
 from synthehr.model.device import agreed, rank
+from synthehr.model.finite import all_finite
 from synthehr.progress import track
 from synthehr.storage import whole_file
+
+log = logging.getLogger(__name__)
 
 _WARM_UP, _COOL_DOWN = 0.02, 0.7  # shares of the budget
 _SECONDS_BETWEEN_SAVES = 20
@@ -90,13 +96,19 @@ class _Training:
         # Checkpoints are a running average of the weights, so one from mid-schedule is as good as a cooled one.
         torch._foreach_lerp_(self.average, self.weights, min(1, 20 / self.fitted.steps))
 
+    def has_diverged(self) -> bool:
+        """Say whether a weight is NaN or infinite. No later step can mend that."""
+        return not all_finite([*self.weights, *self.average])
+
     def check(self, validate: Callable[[], Score]) -> Score:
+        """Score the averaged weights, and keep them if they are the best so far."""
         current = [weight.clone() for weight in self.weights]
         torch._foreach_copy_(self.weights, self.average)
         score, fitted = validate(), self.fitted
         torch._foreach_copy_(self.weights, current)
         fitted.checks += 1
-        if fitted.best_loss is None or (score.loss <= fitted.best_loss and not score.memorising):
+        better = fitted.best_loss is None or (score.loss <= fitted.best_loss and not score.memorising)
+        if better and math.isfinite(score.loss):
             fitted.best_loss, fitted.best_check = score.loss, fitted.checks
             torch._foreach_copy_(self.best, self.average)
         return score
@@ -128,6 +140,19 @@ class _Training:
         self.rates = [(group, rate) for group, (_, rate) in zip(groups, self.rates, strict=True)]
 
 
+def seconds_a_step(model: nn.Module, backward: Callable[[], object]) -> float:
+    """Time a few steps of training, which change the model."""
+    training = _Training(model, Budget(steps=1))
+    times = []
+    for _ in range(4):
+        began = time.monotonic()
+        backward()
+        training.step(0)
+        training.has_diverged()  # waits for a GPU
+        times.append(time.monotonic() - began)
+    return float(np.median(times[1:]))
+
+
 def fit(
     model: nn.Module,
     backward: Callable[[np.random.Generator], object],
@@ -138,7 +163,8 @@ def fit(
     """Train `model` and leave the best checkpoint in it.
 
     `backward` sets the gradients from one batch. The schedule follows whichever runs out first, steps or time.
-    Training resumes from `checkpoint` if that file exists.
+    Training resumes from `checkpoint` if that file exists. Only finite weights with a finite loss can be the best;
+    if there are none, this raises an InputError.
     """
     training = _Training(model, budget)
     if checkpoint and checkpoint.exists():
@@ -156,6 +182,8 @@ def fit(
             done = agreed(max(fitted.steps / budget.steps, (fitted.seconds + reserve) / budget.seconds))
             update(min(done, 1), note)
             if done >= 1 or done * budget.checks >= fitted.checks + 1:
+                if agreed(training.has_diverged()):
+                    break
                 model.eval()
                 score = training.check(validate)
                 reserve, note = (
@@ -170,9 +198,17 @@ def fit(
                 checkpoint
                 and rank() == 0
                 and fitted.seconds - saved_at > min(_SECONDS_BETWEEN_SAVES, budget.seconds / 8)
+                and not training.has_diverged()
             ):
                 training.save(checkpoint)
                 saved_at = fitted.seconds
+    if fitted.best_loss is None or not all_finite(training.best):
+        raise InputError(
+            "Training diverged: its loss or its weights were NaN or infinite at every check, so no model was saved. "
+            "Train with another --seed, or start a new --run folder with a smaller --size."
+        )
+    if training.has_diverged():
+        log.warning(f"Training diverged {min(done, 1):.0%} of the way through; the best earlier checkpoint is kept.")
     torch._foreach_copy_(training.weights, training.best)
     fitted.seconds = time.monotonic() - began
     return fitted

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from synthehr.model.embedding import Embedding
-from synthehr.model.heads import BANNED, CodeHead, GapHead, ValueHead, Values, may_follow, stage_of
+from synthehr.model.finite import refuse_diverged
+from synthehr.model.heads import BANNED, CodeHead, GapHead, ValueHead, Values, is_banned, may_follow, stage_of
 from synthehr.model.lexicon import END, TILTS, Lexicon
 from synthehr.model.memory import LAST_BIN, recall
 from synthehr.model.transformer import Cache, Shape, Transformer
@@ -61,6 +62,7 @@ class Generator(nn.Module):
         self.value_head = ValueHead(lexicon, shape.width)
         self.register_buffer("tilt", torch.zeros(lexicon.outcomes, lexicon.codes, TILTS))
         self.register_buffer("gap_tilt", torch.zeros(lexicon.outcomes, lexicon.gaps))
+        self.register_load_state_dict_post_hook(refuse_diverged)
 
     @property
     def device(self) -> torch.device:
@@ -117,11 +119,15 @@ class Generator(nn.Module):
         """Return [windows, steps, 3]: the loss of each next gap, code and value; zero where it is not scored."""
         forecast = self.forecast(windows)
         gap, code, scored = windows.gap[:, 2:], windows.moment.code[:, 2:], windows.scored[:, 2:]
+        bin, repeat = windows.bin[:, 2:], windows.repeat[:, 2:]
         gap_loss, code_loss = (
             F.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none").view_as(target)
             for logits, target in ((forecast.gap, gap), (forecast.code, code))
         )
-        value_loss = -forecast.value.log_probability(windows.bin[:, 2:], windows.repeat[:, 2:], self.tables)
+        value_loss = -forecast.value.log_probability(bin, repeat, self.tables)
         happens, losses = scored & (gap != END), torch.stack([gap_loss, code_loss, value_loss], -1)
         # A few real steps break the grammar. They are not ordinary, so there is nothing to learn from them.
-        return torch.where(torch.stack([scored, happens, happens], -1) & (losses < -BANNED / 2), losses, 0)
+        # Any other huge or NaN loss stays, since it shows that training has diverged.
+        banned = [is_banned(forecast.gap, gap), is_banned(forecast.code, code), forecast.value.bans(bin, repeat)]
+        ungrammatical = torch.stack(banned, -1) & (losses >= -BANNED / 2)
+        return torch.where(torch.stack([scored, happens, happens], -1) & ~ungrammatical, losses, 0)

@@ -27,6 +27,11 @@ def stage_of(code: Tensor, position: Tensor, length: Tensor, lexicon: Lexicon) -
     return stage * ((code >= lexicon.first_event) & (length > 0))
 
 
+def is_banned(logits: Tensor, token: Tensor) -> Tensor:
+    """Say where the grammar rules out `token`, which indexes the last axis of `logits`."""
+    return logits.detach().gather(-1, token[..., None])[..., 0] == BANNED
+
+
 def _span(seconds: Tensor) -> Tensor:
     """Read half-octaves off a float's exponent and first fraction bit, which is far cheaper than a logarithm."""
     return ((seconds + 64).view(torch.int32) >> 22).sub_(2 * (127 + 6)).clamp_(0, _SPANS - 1).long()
@@ -100,6 +105,10 @@ class Values(NamedTuple):
     weights: Tensor  # [..., components] logits
     centres: Tensor
     scales: Tensor
+
+    def bans(self, bin: Tensor, repeat: Tensor) -> Tensor:
+        """Say where the grammar rules out this kind of value."""
+        return is_banned(self.kinds, torch.where(bin == NO_BIN, BARE, torch.where(repeat, REPEAT, FRESH)))
 
     def log_probability(self, bin: Tensor, repeat: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
         low, high = (

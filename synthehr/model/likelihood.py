@@ -71,6 +71,8 @@ class MemorisationWatch:
 
     def __call__(self) -> Score:
         (inside, _), (outside, steps) = self._losses(self.model)
+        if not np.isfinite(np.concatenate([inside, outside])).all():  # no gain could be measured from, or to, this
+            return Score(np.nan)
         if not self.before:
             self.before = [inside, outside]
             self.reference.load_state_dict(self.model.state_dict())

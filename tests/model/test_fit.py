@@ -1,7 +1,12 @@
+import math
+
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
+from synthehr.errors import InputError
 from synthehr.model import fit as fitting
 from synthehr.model.fit import Budget, Score, fit
 
@@ -58,3 +63,45 @@ def test_the_clock_ends_a_training_that_has_steps_left(monkeypatch):
     model, backward, validate, calls = problem()
     monkeypatch.setattr(fitting.time, "monotonic", lambda: float(len(calls)))
     assert fit(model, backward, validate, Budget(steps=10**6, seconds=30)).steps == 30
+
+
+@settings(max_examples=10)
+@example([math.nan, math.inf, -math.inf])
+@given(st.lists(st.sampled_from([math.nan, math.inf, -math.inf, 1.0, 2.0, 3.0]), min_size=3, max_size=3))
+def test_the_best_checkpoint_has_the_lowest_finite_loss(losses):
+    model, backward, _, _ = problem()
+    scores, budget = map(Score, losses), Budget(steps=3, checks=3)
+    if finite := [loss for loss in losses if math.isfinite(loss)]:
+        assert fit(model, backward, lambda: next(scores), budget).best_loss == min(finite)
+    else:
+        with pytest.raises(InputError, match="diverged"):
+            fit(model, backward, lambda: next(scores), budget)
+
+
+def diverging(step):
+    model, backward, _, calls = problem()
+
+    def spoiled(rng):
+        backward(rng)
+        if len(calls) == step:
+            model[1].bias.grad.fill_(math.nan)
+
+    return model, spoiled, calls
+
+
+def test_nan_weights_are_never_the_best_whatever_they_score(caplog):
+    model, backward, calls = diverging(step=12)
+    fitted = fit(model, backward, lambda: Score(-len(calls)), Budget(steps=40, checks=8))
+    assert (fitted.best_loss, len(calls)) == (-10, 15)
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert "diverged" in caplog.text
+
+
+def test_a_training_that_diverges_before_its_first_check_fails_and_can_be_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "_SECONDS_BETWEEN_SAVES", -1)
+    budget, checkpoint = Budget(steps=10, checks=2), tmp_path / "checkpoint"
+    with pytest.raises(InputError, match="diverged"):
+        fit(*diverging(step=3)[:2], lambda: Score(0.0), budget, checkpoint)
+    model, backward, validate, calls = problem()
+    assert math.isfinite(fit(model, backward, validate, budget, checkpoint).best_loss)
+    assert len(calls) == 8

@@ -12,7 +12,7 @@ from synthehr.generate.private.rates import Rates
 from synthehr.model.clock import PERIODS
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator
-from synthehr.model.heads import BANNED
+from synthehr.model.heads import BANNED, is_banned
 from synthehr.model.lexicon import END, SAME_INSTANT, Lexicon
 from synthehr.model.windows import Windows
 
@@ -33,7 +33,7 @@ def _weighted(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     """Score by the sum of w(p - y log p) over tokens. Like cross-entropy, this is least at the true probabilities."""
     log_p = logits.log_softmax(-1)
     own = log_p.gather(-1, target[..., None])[..., 0]
-    return torch.where(own > BANNED / 2, log_p.exp() @ weights - weights[target] * own, 0)
+    return torch.where(is_banned(logits, target), 0, log_p.exp() @ weights - weights[target] * own)
 
 
 class PersonLoss(nn.Module):
@@ -60,8 +60,9 @@ class PersonLoss(nn.Module):
             tensor[:, 2:] for tensor in (windows.gap, windows.moment.code, windows.bin, windows.repeat, windows.scored)
         )
         value = -forecast.value.log_probability(bin, repeat, self.model.tables)
+        value = torch.where(forecast.value.bans(bin, repeat), 0, value)
         event = _weighted(forecast.code, code, self.code_weights)
-        event = event + torch.where(value < -BANNED / 2, _VALUE_WEIGHT * self.code_weights[code] * value, 0)
+        event = event + _VALUE_WEIGHT * self.code_weights[code] * value
         steps = _weighted(forecast.gap, gap, self.gap_weights) + torch.where(gap != END, event, 0)
         # Given that a patient is discharged, where to? That is the outcome most often asked about.
         which = _weighted(torch.where(self.discharges, forecast.code, BANNED), code, _OUTCOME_WEIGHT * self.discharges)

@@ -130,4 +130,5 @@ def pretrain(
 
     steps = max(_FEWEST_STEPS, _TIMES_A_PATIENT * len(train) // lessons.rows)
     checks = int(np.clip(12 * minutes, 2, 12))
-    return model, fit(model, backward, validate, Budget(steps, 60 * minutes, checks, _RATE, _DECAY, seed), checkpoint)
+    budget = Budget(steps, 60 * minutes, checks, rate=_RATE, weight_decay=_DECAY, table_decay=0.0, seed=seed)
+    return model, fit(model, backward, validate, budget, checkpoint)

@@ -1,0 +1,73 @@
+"""The generator's loss and its stored weights, once training has gone wrong."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from benchmarks.toy import toy_generator, toy_lexicon, toy_prompts
+from synthehr.errors import InputError
+from synthehr.generate.moments import Columns, Moments
+from synthehr.generate.sampler import Prompts, sample_all
+from synthehr.generate.step import Rules
+from synthehr.generate.tilting import errors
+from synthehr.model.corpus import corpus_of
+from synthehr.model.likelihood import MemorisationWatch, timeline_losses
+from synthehr.model.transformer import Shape
+
+
+@pytest.fixture
+def model():
+    return toy_generator(Shape(1, 32, 1, 16), codes=12, bins=6, noise=0.15)
+
+
+@pytest.fixture
+def corpus(model):
+    return corpus_of(sample_all(model, Prompts(toy_prompts(4)), Rules(max_steps=12), seed=0), model.lexicon)
+
+
+def mean_loss(model, corpus):
+    return timeline_losses(model, corpus, np.arange(len(corpus)), most=1)[0].mean()
+
+
+@pytest.mark.parametrize("head", ["gap_head", "code_head", "value_head"])
+@pytest.mark.parametrize("factor", [np.nan, np.inf, 1e12])
+@torch.no_grad()
+def test_diverged_weights_never_score_better(model, corpus, head, factor):
+    before = mean_loss(model, corpus)
+    for weight in getattr(model, head).parameters():
+        weight.mul_(factor)
+    assert not mean_loss(model, corpus) <= before
+
+
+def test_steps_that_break_the_grammar_add_no_loss(model, corpus):
+    before = mean_loss(model, corpus)
+    model.tables.valued[:] = False
+    assert 0 < mean_loss(model, corpus) < before
+
+
+@torch.no_grad()
+def test_nan_weights_do_not_become_the_reference(model, corpus, tmp_path):
+    watch = MemorisationWatch(model, corpus, corpus, tmp_path / "reference")
+    model.gap_head.out.bias.fill_(np.nan)
+    assert np.isnan(watch().loss) and not (tmp_path / "reference").exists()
+
+
+def test_stored_nan_weights_are_refused(model):
+    stored = model.state_dict() | {"gap_tilt": torch.full_like(model.gap_tilt, np.nan)}
+    with pytest.raises(InputError, match="diverged"):
+        model.load_state_dict(stored)
+
+
+@given(st.integers(0, 2**32 - 1))
+def test_moments_that_are_not_finite_ask_for_no_tilt_that_is_not_finite(seed):
+    rng, lexicon = np.random.default_rng(seed), toy_lexicon(codes=3, bins=2)
+    at = Columns.of(lexicon)
+    shape = (lexicon.outcomes, len(at))
+    sums = rng.choice([np.nan, np.inf, -np.inf, -5, 0, 40, 900, 1e300], shape)
+    sums[:, [at.records, at.steps]] = 1000
+    wanted = Moments(sums, np.ones(shape, bool), 1000, rng.choice([0, 1, np.nan], len(at)))
+    error, precision = errors(sparse.csr_array(rng.poisson(1.0, (30, sums.size)).astype(float)), wanted, at)
+    assert precision.any() and np.isfinite(error).all() and np.isfinite(precision).all()
