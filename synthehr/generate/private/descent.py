@@ -1,5 +1,7 @@
 """Fit a generator by DP-SGD: one gradient a person, from a few windows of that person's timelines."""
 
+import copy
+import logging
 import math
 import time
 import warnings
@@ -18,7 +20,7 @@ from synthehr.generate.pretrain import shape_of
 from synthehr.generate.private.loss import PersonLoss
 from synthehr.model.corpus import Corpus, corpus_of
 from synthehr.model.dp import Gaussian, PrivateGradients, clip_factors, secret_rng
-from synthehr.model.fit import Budget, Fitted, Score, fit
+from synthehr.model.fit import Budget, Fitted, Score, fit, seconds_a_step
 from synthehr.model.generator import Generator
 from synthehr.model.lexicon import END, START
 from synthehr.model.tokens import RECORD, STEP, Timelines
@@ -26,10 +28,15 @@ from synthehr.model.transformer import Shape
 from synthehr.model.windows import Windows, read_windows, tile
 from synthehr.storage import whole_file
 
+log = logging.getLogger(__name__)
+
 FEWEST_WINDOWS, MOST_WINDOWS = 3, 8  # a person
 CLIP = 1.0  # far below any gradient's norm, so every person counts the same
 _HIDDEN_SHARE = 0.1
 _MOST_EPOCHS, _STEPS = 100, (10, 3_000)
+# The share of the time that the plan fills. Every planned step is taken, so the rest is room for real people to be
+# slower than made-up ones; more would learn more, and overrun more often.
+_PLANNED_SHARE = 0.8
 _FLOATS_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 
 
@@ -112,10 +119,23 @@ def _seconds_a_person(loss: PersonLoss, windows: int) -> float:
     return float(np.median(times[1:])) / len(sampled)
 
 
+def _seconds_an_empty_step(loss: PersonLoss) -> float:
+    """Time the part of a step that no person adds to: drawing the noise, and updating the weights."""
+    model = copy.deepcopy(loss.model)
+    zeros = [torch.zeros_like(parameter) for parameter in model.parameters()]
+    mechanism = Gaussian(noise=1.0, steps=_STEPS[1])
+    return seconds_a_step(model, PrivateGradients(list(model.parameters()), lambda *_: zeros, 0, mechanism, batch=1))
+
+
 def schedule(loss: PersonLoss, windows: int, people: int, minutes: float) -> tuple[float, int]:
     """Return the sampling rate and the number of steps that fit in the time. `people` is a noisy count."""
-    gradients = min(0.9 * 60 * minutes / _seconds_a_person(loss, windows), _MOST_EPOCHS * people)
-    steps = int(np.clip(1.3 * math.sqrt(gradients), *_STEPS))
+    seconds = _PLANNED_SHARE * 60 * minutes
+    a_person = _seconds_a_person(loss, windows)
+    a_step = _seconds_an_empty_step(loss)
+    most = _MOST_EPOCHS * people  # gradients
+    wanted = 1.3 * math.sqrt(min(seconds / a_person, most))
+    steps = int(np.clip(min(wanted, seconds / 2 / a_step), *_STEPS))  # at least half the time goes to the people
+    gradients = min((seconds - steps * a_step) / a_person, most)
     return min(max(gradients / steps, 1) / people, 1), steps
 
 
@@ -129,9 +149,11 @@ class Plan:
 def pretrain_privately(
     loss: PersonLoss, train: Corpus, person: np.ndarray, plan: Plan, minutes: float, reference: Path, checkpoint: Path
 ) -> Fitted:
-    """Take the plan's steps, or fewer if time runs out. No real patient chooses the checkpoint: the last is kept.
+    """Take every step of the plan, even if that takes longer than `minutes`, and keep the last checkpoint.
 
-    An early one is saved at `reference`, for the audit's attack on the weights.
+    How long a step takes depends on whose records it reads, and ε does not cover that. So the clock sets neither the
+    learning rate, nor the step of any checkpoint, nor the end. An early checkpoint is saved at `reference`, for the
+    audit's attack on the weights.
     """
     model, mechanism = loss.model, plan.mechanism
     people = People(model, train, person, plan.windows)
@@ -146,4 +168,7 @@ def pretrain_privately(
     backward = PrivateGradients(
         list(loss.parameters()), partial(sum_of, loss, people), len(people), mechanism, batch, CLIP
     )
-    return replace(fit(model, backward, unscored, Budget(mechanism.steps, 60 * minutes), checkpoint), best_loss=None)
+    fitted = fit(model, backward, unscored, Budget(mechanism.steps), checkpoint)
+    if (late := fitted.seconds - 60 * minutes) >= 1:
+        log.warning(f"Training took {late:.0f} s longer than planned: under --epsilon, every planned step is taken.")
+    return replace(fitted, best_loss=None)
