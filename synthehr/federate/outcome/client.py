@@ -23,7 +23,7 @@ from synthehr.federate.outcome.flower import (
     MetricRecord,
     RecordDict,
 )
-from synthehr.federate.outcome.learner import Learner, Round, Update, epsilon_after
+from synthehr.federate.outcome.learner import DIVERGED, Learner, Round, Update, epsilon_after
 from synthehr.federate.outcome.masking import Masker, Refusal
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Plan
 from synthehr.storage import whole_file
@@ -70,6 +70,23 @@ def load_state(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
     return weights, numbers
 
 
+def _whole_number(content: RecordDict, name: str) -> int:
+    number = content.config_records["config"].get(name)
+    if type(number) is not int or number < 0:  # a bool is an instance of int
+        raise Refusal(f"`{name}` must be a whole number, and not negative")
+    return number
+
+
+def _shared_weights(content: RecordDict, like: np.ndarray) -> np.ndarray:
+    try:
+        weights = vector_of(content)
+    except (KeyError, TypeError, ValueError, EOFError):
+        raise Refusal("the request holds no weights") from None
+    if (weights.shape, weights.dtype) != (like.shape, like.dtype) or not np.isfinite(weights).all():
+        raise Refusal("the weights do not fit the plan's network, or are not finite")
+    return weights
+
+
 class Site:
     """Trains once at most for each round of its plan, so no coordinator can make it spend more than its budget."""
 
@@ -92,18 +109,21 @@ class Site:
         return epsilon_after(self.plan.federation, self.rounds_trained)
 
     def update(self, content: RecordDict) -> Update:
-        config: Mapping[str, Any] = content.config_records["config"]
-        round = Round(config["server-round"], config["examples"])
-        if not max(self.round, 0) <= round.number <= self.plan.federation.rounds:
+        """Answer a request to train. All of it is checked before any budget is spent."""
+        round = Round(_whole_number(content, "server-round"), _whole_number(content, "examples"))
+        weights = _shared_weights(content, like=self.learner.model.weights())
+        if not self.round <= round.number <= self.plan.federation.rounds:
             raise Refusal("the round is over, or lies outside the plan")
         if round.number > self.round:  # a round that is asked for again gets the same answer, which costs nothing
-            self.latest = self.learner.train(vector_of(content), round)
+            self.latest = self.learner.take_round(weights, round)
             self.round, self.rounds_trained = round.number, self.rounds_trained + (round.number > 0)
             if self.ledger:
                 numbers = {"round": self.round, "rounds_trained": self.rounds_trained, "count": self.latest.examples}
                 save_state(self.ledger, self.latest.weights, **numbers, plan=self.plan.digest)
                 log.info("Trained for round %d of %d.", round.number, self.plan.federation.rounds)
         assert self.latest
+        if not np.isfinite(self.latest.weights).all():  # only now, so that a failed round is never drawn again
+            raise Refusal(DIVERGED)
         return self.latest
 
     def train(self, message: Message) -> dict[str, Any]:
@@ -140,7 +160,7 @@ def client_app(site: Site, finish: Callable[[np.ndarray], dict[str, float]] | No
 
     def answer_with(handler: Callable[[Message], dict[str, Any]]) -> Callable[[Message, Context], Message]:
         def answer(message: Message, context: Context) -> Message:
-            if message.content.config_records["config"]["plan"] != site.plan.digest:
+            if message.content.config_records.get("config", ConfigRecord()).get("plan") != site.plan.digest:
                 raise InputError("The coordinator runs another plan than the invitation's; ask for the current one.")
             try:
                 return Message(RecordDict(handler(message)), reply_to=message)

@@ -34,6 +34,7 @@ CLIP = 0.8 * SUMMARY_NORM  # about the gradient of a patient whose outcome surpr
 _SUMMARY_CLIP = 1.5 * SUMMARY_NORM
 _PRIOR = 40.0  # weight decay is this over the number of examples, as under a fixed Gaussian prior
 _BATCH_SIZES = (16, 2048)  # the least and most, without DP
+DIVERGED = "training diverged to NaN or infinite weights; lower --learning-rate"
 
 
 class Round(NamedTuple):
@@ -119,7 +120,9 @@ class People:
         """Add up each person's mean summary, to which no one contributes more than _SUMMARY_CLIP in norm."""
         summaries = self.examples.features[:, :width].astype(np.float64)
         norms = np.sqrt(summaries.power(2).sum(1))
-        return _SUMMARY_CLIP / np.maximum(norms, _SUMMARY_CLIP) / np.bincount(self.owner)[self.owner] @ summaries
+        shares = _SUMMARY_CLIP / np.maximum(norms, _SUMMARY_CLIP) / np.bincount(self.owner)[self.owner]
+        finite = np.flatnonzero(np.isfinite(norms))  # no noise could hide a NaN in the sum
+        return shares[finite] @ summaries[finite]
 
 
 class Learner:
@@ -134,6 +137,14 @@ class Learner:
             self.count = count or max(MIN_PEOPLE, round(secret_rng().normal(len(self.people), self.private[0].noise)))
 
     def train(self, weights: np.ndarray, round: Round) -> Update:
+        """Take one round from these weights, and raise an InputError if training diverges."""
+        update = self.take_round(weights, round)
+        if not np.isfinite(update.weights).all():
+            raise InputError(f"In round {round.number}, {DIVERGED}.")
+        return update
+
+    def take_round(self, weights: np.ndarray, round: Round) -> Update:
+        """Take one round from these weights. The result may be NaN, and under DP it costs budget all the same."""
         self.model.with_weights(weights)
         if round.number == 0:
             self._find_centre()

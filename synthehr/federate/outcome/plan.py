@@ -17,6 +17,7 @@ from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import Columns
 from synthehr.federate.outcome.network import SHAPE, Classifier
 from synthehr.model.dp import DEFAULT_DELTA, check_budget
+from synthehr.model.finite import refuse_diverged
 from synthehr.model.transformer import Shape
 from synthehr.predict.task import Task
 from synthehr.storage import read_versioned, whole_folder, write_json
@@ -133,8 +134,10 @@ PLAN_JSON = TypeAdapter(Plan)
 
 
 def save_classifier(folder: Path, plan: Plan, weights: np.ndarray) -> None:
+    model = plan.classifier(weights)
+    refuse_diverged(model)
     with whole_folder(folder) as partial:
-        tensors = {name: tensor.clone() for name, tensor in plan.classifier(weights).state_dict().items()}
+        tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         (partial / _WEIGHTS).write_bytes(save(tensors))
         write_json(partial / _PLAN, {"format_version": FORMAT_VERSION, **PLAN_JSON.dump_python(plan, mode="json")})
 
@@ -146,4 +149,5 @@ def load_classifier(folder: Path) -> tuple[Plan, Classifier]:
         model.load_state_dict(load_file(folder / _WEIGHTS))
     except (ValidationError, SafetensorError, RuntimeError, FileNotFoundError) as error:
         raise InputError(f"The outcome model in {folder} is damaged; restore it from a copy.") from error
+    refuse_diverged(model)
     return plan, model

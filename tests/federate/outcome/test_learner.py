@@ -53,6 +53,7 @@ def test_a_person_whose_gradient_is_not_finite_adds_nothing(plan_for, visits):
     everyone = np.arange(len(people))
     sums = (people.clipped_sum(model, chosen, 4.0) for chosen in (everyone, np.delete(everyone, people.owner[0])))
     assert all(torch.allclose(ours, theirs, atol=1e-4) for ours, theirs in zip(*sums, strict=True))
+    assert np.isfinite(people.summary_sum(model.columns.summary)).all()
 
 
 def test_one_person_moves_the_sum_of_summaries_only_so_far(plan_for, visits):

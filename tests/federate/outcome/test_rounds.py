@@ -1,17 +1,22 @@
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from synthehr.errors import InputError
 from synthehr.federate.outcome import client
 from synthehr.federate.outcome.client import Site, as_arrays, client_app
-from synthehr.federate.outcome.evaluate import auc_of
-from synthehr.federate.outcome.flower import ConfigRecord
+from synthehr.federate.outcome.evaluate import auc_of, train_alone
+from synthehr.federate.outcome.flower import ConfigRecord, Message, RecordDict
 from synthehr.federate.outcome.grid import LocalGrid
-from synthehr.federate.outcome.plan import Federation
+from synthehr.federate.outcome.learner import Learner, Update
+from synthehr.federate.outcome.masking import Refusal
+from synthehr.federate.outcome.plan import Federation, save_classifier
 from synthehr.federate.outcome.rounds import Coordinator, Progress, TooFewAnswers, strategy_for
 from synthehr.federate.outcome.simulate import PoisonedSite, federate
 
@@ -170,6 +175,59 @@ def test_no_request_or_restart_makes_a_site_overspend(plan_for, common, tmp_path
     assert [answer(number) for number in (1, 3, -1)] == [([], second[1])] * 3
     with pytest.raises(InputError, match="other terms"):
         Site(plan_for(3, secure=False, epsilon=3, rounds=4, local_steps=1), common[2], tmp_path / "ledger")
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_malformed_request_is_refused_and_spends_nothing(plan_for, common, secure):
+    plan = plan_for(3, secure=secure, epsilon=3, rounds=2, local_steps=1)
+    site, weights = Site(plan, common[2]), plan.classifier().weights()
+    numbers = [0.5, 1.0, True, float("nan"), float("inf"), -1, "1", b"1", [1]]
+    configs = [{"server-round": number, "examples": 1000} for number in numbers]
+    configs += [{"server-round": 1, "examples": number} for number in numbers] + [{"examples": 1000}]
+    requests = [
+        {"arrays": as_arrays(weights), "config": ConfigRecord({"plan": plan.digest, **config})} for config in configs
+    ]
+    valid = question(plan, 1)[2]
+    requests += [valid | {"arrays": as_arrays(bad)} for bad in (weights * np.nan, weights[1:], weights.astype(int))]
+    requests.append({"config": valid["config"]})
+    grid = LocalGrid({2: client_app(site)})
+    replies = grid.send_and_receive(
+        Message(RecordDict(request), 2, client.COLLECT if secure else client.TRAIN) for request in requests
+    )
+    assert [reply.error.code for reply in replies] == [client.REFUSED] * len(requests)
+    assert (site.round, site.rounds_trained, site.latest) == (-1, 0, None)
+
+
+@given(st.lists(st.integers(-1, 4) | st.floats(0, 3) | st.booleans(), max_size=12))
+def test_no_sequence_of_round_numbers_buys_more_rounds_than_the_plan_has(plan_for, common, numbers):
+    plan = plan_for(3, secure=False, **QUICK)
+    site, taken = Site(plan, common[2]), []
+    site.learner.take_round = lambda weights, round: taken.append(round.number) or Update(weights, 1)
+    for number in numbers:
+        with suppress(Refusal):
+            site.update(RecordDict(question(plan, number)[2]))
+    assert [str(number) for number in taken] == [str(number) for number in range(3) if number in taken]
+
+
+def test_a_diverged_round_is_refused_and_never_drawn_again(plan_for, common, tmp_path, monkeypatch):
+    plan, rounds = plan_for(3, secure=False, epsilon=3, rounds=2, local_steps=1), []
+    monkeypatch.setattr(Learner, "_descend", lambda self, round: rounds.append(self.model.base.data.fill_(np.nan)))
+    for _ in range(2):
+        site = Site(plan, common[2], tmp_path / "ledger")
+        with pytest.raises(Refusal, match="diverged"):
+            site.update(RecordDict(question(plan, 1)[2]))
+    assert len(rounds) == site.rounds_trained == 1
+
+
+def test_a_diverged_outcome_model_is_neither_chosen_nor_saved(plan_for, common, tmp_path, monkeypatch):
+    plan = plan_for(3, **QUICK)
+    start = plan.classifier().weights()
+    with pytest.raises(InputError, match="diverged"):
+        save_classifier(tmp_path / "model", plan, start * np.nan)
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(Learner, "_descend", lambda self, round: self.model.base.data.fill_(np.nan))
+    with pytest.raises(InputError, match="diverged"):
+        train_alone(plan, start, common[2], common[1])
 
 
 def test_megabytes_count_both_directions(plan_for, common, visits):
