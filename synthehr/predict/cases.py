@@ -27,6 +27,7 @@ def _read_labels(file: Path) -> pl.DataFrame:
         table = table.rename({"patient_id": "subject_id"}, strict=False)
     if "integer_value" in table.columns and not table.get_column("float_value", default=pl.Series()).count():
         table = table.with_columns(float_value="integer_value")
+    table = table.with_columns(pl.selectors.float().fill_nan(None))  # NaN is no answer either
     types = table.schema
     if not (types.get("subject_id", pl.Null).is_integer() and types.get("prediction_time") in (pl.Datetime, pl.Date)):
         raise InputError(f"{file} needs whole numbers in `subject_id` and timestamps in `prediction_time`.")

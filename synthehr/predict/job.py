@@ -108,7 +108,8 @@ def predict(
     """Answer tasks (names, files or "all"), or whether a `code` is recorded `within` a time.
 
     Prediction times are a task's own, `after` the start of each record, or those of the MEDS label file `at`.
-    `out` is a parquet file, or a folder for several tasks. With `score`, report/prediction.json and .html are written.
+    `out` is a parquet file, or a folder for several tasks. It holds the cases that can be scored, and a
+    .details.parquet file beside it holds all. With `score`, report/prediction.json and .html are written.
     """
     if method not in ("futures", "query"):
         raise InputError(f"--method must be futures or query, not `{method}`.")

@@ -1,5 +1,6 @@
 """Write patient-level results: owner-only, and never where the run keeps what is passed on."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,8 @@ from synthehr.predict.estimates import CLASS, NUMBER, RISK
 from synthehr.predict.task import Task
 from synthehr.run import Run
 from synthehr.storage import whole_file
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["parquet", "page", "folder"]
 
@@ -44,21 +47,29 @@ def write_private(table: pl.DataFrame, path: Path) -> Path:
 
 
 def evaluation_table(table: pl.DataFrame, task: Task, threshold: float | None = None) -> pl.DataFrame:
-    """Return the columns of meds-evaluation's schema, which admits no others."""
-    truth = pl.col(task.column)
-    columns = {
-        "probability": [
-            truth.fill_null(False),  # the schema has no "unknown"; the outcome was not recorded
-            (pl.col(RISK) >= (threshold or 0.5)).alias("predicted_boolean_value"),
-            pl.col(RISK),
-        ],
-        "class": [truth, pl.col(CLASS)],
-        "number": [truth, pl.col(NUMBER)],
+    """Return the cases whose true answer is known, in meds-evaluation's schema, which admits no other columns.
+
+    The schema has no null label, but the label's column is optional. So if no answer is known, every case is returned
+    without that column.
+    """
+    predicted = {
+        "probability": [(pl.col(RISK) >= (threshold or 0.5)).alias("predicted_boolean_value"), pl.col(RISK)],
+        "class": [pl.col(CLASS)],
+        "number": [pl.col(NUMBER)],
     }[task.answer]
-    return table.select(ID, WHEN, *columns)
+    known = table.drop_nulls(task.column)
+    if known.is_empty():
+        return table.select(ID, WHEN, *predicted)
+    return known.select(ID, WHEN, task.column, *predicted)
 
 
 def write_predictions(table: pl.DataFrame, task: Task, out: Path, threshold: float | None) -> list[Path]:
-    """Write `out` for meds-evaluation, and everything else beside it."""
+    """Write `out` for meds-evaluation, and every case with every column beside it."""
     details = out.with_name(f"{out.name.removesuffix('.parquet')}.details.parquet")
-    return [write_private(evaluation_table(table, task, threshold), out), write_private(table, details)]
+    scorable = evaluation_table(table, task, threshold)
+    if unknown := table.height - scorable.height:
+        log.warning(
+            f"{unknown:,} of {table.height:,} cases of `{task.name}` have no known answer and cannot be scored, so "
+            f"{out} leaves them out. {details} has every prediction."
+        )
+    return [write_private(scorable, out), write_private(table, details)]

@@ -19,6 +19,7 @@ from synthehr.generate.job import train
 from synthehr.predict.cases import read_labels, seen_in_training
 from synthehr.predict.estimates import CLASS, NUMBER, RISK
 from synthehr.predict.job import predict
+from synthehr.predict.output import evaluation_table
 from synthehr.predict.task import load_task, shipped_tasks
 from synthehr.run import Run
 
@@ -60,7 +61,9 @@ def test_every_shipped_task_runs(run, few, as_meds, tmp_path):
     assert sorted(result.tables) == shipped_tasks()
     for name, table in result.tables.items():
         column = {"probability": RISK, "class": CLASS, "number": NUMBER}[load_task(name).answer]
-        assert pl.read_parquet(tmp_path / f"all/{name}.parquet")[column].equals(table[column])
+        known = table.drop_nulls(load_task(name).column)
+        assert pl.read_parquet(tmp_path / f"all/{name}.parquet")[column].equals(known[column])
+        assert pl.read_parquet(tmp_path / f"all/{name}.details.parquet")[column].equals(table[column])
         assert table[column].count()
 
 
@@ -119,6 +122,30 @@ def test_a_label_file_keeps_its_rows_order_and_answers_and_only_unseen_patients_
     assert "boosting" in scored.scores
 
 
+@pytest.mark.parametrize("method", ["futures", "query"])
+def test_a_stay_that_is_not_over_gets_a_risk_but_no_label(query_run, few, as_meds, tmp_path, method):
+    admitted = TIME.filter(pl.col("code").str.starts_with("HOSPITAL_ADMISSION")).max().over(ID)
+    events = few.filter(TIME.is_null() | (admitted >= TIME) | (ID % 2 == 0))
+    asked = {"task": "hospital-mortality", "method": method, "futures": 1, "max_events": 20, "score": False}
+    files = predict(query_run, data=as_meds(events), out=tmp_path / "risks.parquet", **asked).files
+    scorable, details = map(pl.read_parquet, files)
+    still_in = events.filter(ID % 2 == 1).group_by(ID).agg(prediction_time=TIME.max())
+    unknown = details.join(still_in, on=still_in.columns, how="semi")
+    assert unknown[RISK].count() == unknown["boolean_value"].null_count() == unknown.height > 0
+    known = details.join(still_in, on=still_in.columns, how="anti", maintain_order="left")
+    assert scorable.drop("predicted_boolean_value").equals(known.select(ID, "prediction_time", "boolean_value", RISK))
+
+
+@pytest.mark.parametrize(("name", "answer"), [("icu-mortality", False), ("drg", "DRG//1"), ("sofa", 2.0)])
+def test_no_kind_of_task_writes_a_null_or_made_up_label(hours, name, answer):
+    task = load_task(name)
+    answers = {task.column: [None, answer], RISK: 0.1, CLASS: "DRG//2", NUMBER: 3.0}
+    table = pl.DataFrame({"subject_id": [1, 2], "prediction_time": hours(0), **answers})
+    assert evaluation_table(table, task).select(ID, task.column).rows() == [(2, answer)]
+    unlabelled = evaluation_table(table.head(1), task)
+    assert unlabelled.height == 1 and task.column not in unlabelled.columns
+
+
 def test_patients_are_recognised_by_their_records_and_not_by_ids_alone(run, hospital, as_meds):
     real = open_cohort(Run(run).real)
     assert seen_in_training(open_cohort(hospital), real).height == len(real.split("train", "tuning"))
@@ -138,6 +165,8 @@ def test_a_label_files_whole_numbers_are_answers(held_out, hours, tmp_path):
     labels = held_out.subjects.select(ID, prediction_time=hours(0), integer_value=7, float_value=None)
     labels.write_parquet(tmp_path / "l.parquet")
     assert (read_labels(tmp_path / "l.parquet", held_out)["float_value"] == 7).all()
+    labels.with_columns(float_value=np.nan).drop("integer_value").write_parquet(tmp_path / "l.parquet")
+    assert "float_value" not in read_labels(tmp_path / "l.parquet", held_out).columns
 
 
 @pytest.mark.parametrize(
