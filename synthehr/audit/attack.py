@@ -8,21 +8,21 @@ import numpy as np
 from scipy import stats
 
 from synthehr.audit.policy import Policy
+from synthehr.audit.power import ANEW as ANEW
+from synthehr.audit.power import more_needed
 from synthehr.audit.statistics import (
+    LOW_FPR,
     POWER,
     UNCORRECTED,
     Interval,
     auc_with_error,
     no_leak_error,
-    non_members_needed,
     tpr_at,
     true_positives,
 )
-from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, fail_if, round_up, smallest_count
-from synthehr.cohort.split import WANTED_HELD_OUT
+from synthehr.audit.verdict import TOO_FEW, UNSETTLED, Check, Group, Verdict, by_bounds, doubt_if, smallest_count, worst
 
 RETRAIN = "Train a new model (`synthehr train --retrain`): for less time, smaller, or with --epsilon."
-ANEW = "Train in a new --run folder"  # a run that has been audited keeps its data and splits
 FALSE_POSITIVE_RATES = {"tpr_at_1_percent": 0.01, "tpr_at_0.1_percent": 0.001}
 _CURVE_POINTS = 40
 
@@ -40,20 +40,26 @@ class Attack:
         return self.score[self.is_member & among], self.score[~self.is_member & among]
 
 
-def _auc(members: np.ndarray, non_members: np.ndarray, level: float) -> tuple[Interval, float]:
-    """Return the AUC and its corrected upper bound.
+def _judge_auc(
+    members: np.ndarray, non_members: np.ndarray, level: float, bound: float, policy: Policy
+) -> tuple[Verdict, Interval]:
+    """Return the verdict on an AUC, and the AUC. An attack that is reliably wrong leaks too, once it is turned round.
 
-    The interval's lower bound is corrected for the number of tests. Its upper bound needs no correction, since a PASS
-    asks that every attack's bound be low.
+    The lower bound is corrected for the number of tests. The upper bound needs no correction, since a PASS asks that
+    every attack's bound be low.
     """
     auc, error = auc_with_error(members, non_members)
     corrected, plain = error * stats.norm.isf([level, UNCORRECTED])
-    return Interval(auc, max(auc - corrected, 0), min(auc + plain, 1)), auc + corrected
+    shown, turned = (Interval(value, max(value - corrected, 0), min(value + plain, 1)) for value in (auc, 1 - auc))
+    stronger = max(shown, turned)
+    return by_bounds(stronger, policy.max_auc, bound, significant=stronger.low > 0.5), shown
 
 
-def _leaks(auc: Interval, corrected_high: float, policy: Policy) -> bool:
-    """An attack that is reliably wrong leaks too: the attacker only has to turn it round."""
-    return (auc.value > policy.max_auc and auc.low > 0.5) or (auc.value < 1 - policy.max_auc and corrected_high < 0.5)
+def _judge_tpr(members: np.ndarray, non_members: np.ndarray, level: float, policy: Policy) -> Verdict:
+    """Judge the true-positive rate at few false positives. A PASS rests on the upper bound that the report shows."""
+    shown = tpr_at(members, non_members, LOW_FPR, level, smallest_count(policy))
+    rate = tpr_at(members, non_members, LOW_FPR, level)._replace(high=shown.high)
+    return by_bounds(rate, policy.max_tpr, policy.max_tpr_bound, significant=rate.low > LOW_FPR)
 
 
 def _rounded(interval: Interval) -> dict[str, Any]:
@@ -82,21 +88,6 @@ def _curve(members: np.ndarray, non_members: np.ndarray, policy: Policy) -> list
     return [[float(f"{rate:.2g}") for rate in point] for point in points]
 
 
-def more_needed(members: int, non_members: int, attacks: int, policy: Policy, auc: float = 0.5) -> str:
-    """Say how many non-members would settle the matter, by the power of the test."""
-    needed = non_members_needed(max(members, 1), attacks, policy.max_auc, policy.max_auc_bound)
-    if auc > policy.max_auc:  # enough to tell an AUC like this one from chance
-        error = (auc - 0.5) / (stats.norm.isf(policy.level(attacks)) + stats.norm.ppf(POWER))
-        needed = max(needed, 1 / max(12 * error**2 - 1 / members, 6 * error**2))
-    total = round_up(max(needed, policy.min_non_members, 1.5 * non_members))
-    more = f" ({round_up(total - non_members):,} more)" if non_members >= smallest_count(policy) else ""
-    how = "with --resplit" if total <= WANTED_HELD_OUT else "with that many in the data's held_out split"
-    return (
-        f"A PASS needs at least {policy.min_non_members} non-members, and about {total:,}{more} give the test "
-        f"{POWER:.0%} power. That takes a cohort of about {round_up(3 * total):,} patients or more. {ANEW}, {how}."
-    )
-
-
 def _judge(attack: Attack, tests: int, policy: Policy) -> Check:
     members, non_members = attack.sides()
     sizes = (len(members), len(non_members), tests, policy)
@@ -106,39 +97,65 @@ def _judge(attack: Attack, tests: int, policy: Policy) -> Check:
         remedy = "Check the input for missing numbers; if there are none, report this as a bug."
         return Check(attack.name, Group.MEMBERSHIP, Verdict.INCONCLUSIVE, "The attack gave no number.", remedy)
     level = policy.level(tests)
-    auc, corrected_high = _auc(members, non_members, level)
+    by_auc, auc = _judge_auc(members, non_members, level, policy.max_auc_bound, policy)
+    by_tpr = worst(_judge_tpr(sign * members, sign * non_members, level, policy) for sign in (1.0, -1.0))
+    doubtful = max(auc.value, 1 - auc.value) > policy.max_auc or len(non_members) < policy.min_non_members
+    verdict = worst([by_auc, by_tpr, doubt_if(doubtful)])
+
+    finding = f"AUC {auc.value:.3f} ({auc.low:.3f} to {auc.high:.3f})"
+    if by_auc is Verdict.FAIL:
+        finding += ": the attack tells members from non-members."
+    elif by_tpr is Verdict.FAIL:
+        finding += f", but the attack names over {policy.max_tpr:.0%} of members at {LOW_FPR:.0%} false positives."
+    elif verdict is Verdict.PASS:
+        finding += ": close to guessing."
+    else:
+        finding += f". {UNSETTLED}"
+    remedy = more_needed(*sizes, auc.value) if verdict is Verdict.INCONCLUSIVE else RETRAIN
     figures = {"auc": _rounded(auc), **_rates(members, non_members, level, policy)}
     figures["roc"] = _curve(members, non_members, policy)
-    finding, verdict, remedy = f"AUC {auc.value:.3f} ({auc.low:.3f} to {auc.high:.3f})", Verdict.FAIL, RETRAIN
-    if _leaks(auc, corrected_high, policy):
-        finding += ": the attack tells members from non-members."
-    elif tpr_at(members, non_members, 0.01, level).low > policy.max_tpr:
-        finding += f", but the attack names over {policy.max_tpr:.0%} of members at 1% false positives."
-    elif auc.value <= policy.max_auc and auc.high <= policy.max_auc_bound and sizes[1] >= policy.min_non_members:
-        finding, verdict = finding + ": close to guessing.", Verdict.PASS
-    else:
-        finding += ": the non-members are too few either to show a leak or to rule one out."
-        verdict, remedy = Verdict.INCONCLUSIVE, more_needed(*sizes, auc.value)
     return Check(attack.name, Group.MEMBERSHIP, verdict, finding, remedy, figures)
 
 
-def _judge_subgroups(attacks: Sequence[Attack], policy: Policy) -> Check:
-    names = list(dict.fromkeys(name for attack in attacks for name in attack.subgroups))
-    level = policy.level(sum(len(attack.subgroups) for attack in attacks))
-    rows: list[dict[str, Any]] = []
+def _subgroup_row(name: str, attacks: Sequence[Attack], level: float, policy: Policy) -> dict[str, Any]:
+    """Judge every attack within one subgroup, and describe the strongest."""
     least = max(policy.min_subgroup, smallest_count(policy))
-    for name in names:
-        sides = {a.name: a.sides(a.subgroups[name]) for a in attacks if name in a.subgroups}
-        aucs = {attack: _auc(*pair, level) for attack, pair in sides.items() if min(map(len, pair)) >= least}
-        if not aucs:
-            rows.append({"subgroup": name, "verdict": None, "note": "too small to judge"})
-            continue
-        leaks, _, strongest = max((_leaks(*auc, policy), auc[0].value, attack) for attack, auc in aucs.items())
-        row = {"subgroup": name, "verdict": fail_if(leaks).value, "attack": strongest}
-        rows.append(row | {"auc": _rounded(aucs[strongest][0])} | _rates(*sides[strongest], level, policy))
-    exposed = "; ".join(str(row["subgroup"]) for row in rows if row["verdict"] == Verdict.FAIL)
-    finding = f"An attack finds the members among: {exposed}." if exposed else "No large enough subgroup is exposed."
-    return Check("subgroups", Group.MEMBERSHIP, fail_if(exposed), finding, RETRAIN, {"subgroups": rows})
+    sides = {attack.name: attack.sides(attack.subgroups[name]) for attack in attacks if name in attack.subgroups}
+    judged = {
+        attack: _judge_auc(*pair, level, policy.max_subgroup_auc_bound, policy)
+        for attack, pair in sides.items()
+        if min(map(len, pair)) >= least
+    }
+    if not judged:
+        return {"subgroup": name, "verdict": None, "note": f"too small to judge: under {least} members or non-members"}
+    verdict = worst(own for own, _ in judged.values())
+    deciding = {attack: auc for attack, (own, auc) in judged.items() if own is verdict}
+    strongest = max(deciding, key=lambda attack: abs(deciding[attack].value - 0.5))
+    row = {"subgroup": name, "verdict": verdict.value, "attack": strongest, "auc": _rounded(deciding[strongest])}
+    return row | _rates(*sides[strongest], level, policy)
+
+
+def _judge_subgroups(attacks: Sequence[Attack], policy: Policy) -> Check:
+    names = dict.fromkeys(name for attack in attacks for name in attack.subgroups)
+    level = policy.level(sum(len(attack.subgroups) for attack in attacks))
+    rows = [_subgroup_row(name, attacks, level, policy) for name in names]
+
+    def named(verdict: Verdict | None) -> str:
+        return "; ".join(row["subgroup"] for row in rows if row["verdict"] == verdict)
+
+    verdict = worst(Verdict(row["verdict"]) for row in rows if row["verdict"])
+    remedy = RETRAIN
+    if verdict is Verdict.FAIL:
+        finding = f"An attack finds the members among: {named(verdict)}."
+    elif verdict is Verdict.PASS:
+        finding = "No large enough subgroup is exposed."
+    else:
+        finding = f"The people are too few to rule out a leak among: {named(verdict) or 'any subgroup'}."
+        members, non_members = attacks[0].sides()
+        remedy = more_needed(len(members), len(non_members), len(attacks), policy)
+    if named(None):
+        finding += f" Too small to test: {named(None)}."
+    return Check("subgroups", Group.MEMBERSHIP, verdict, finding, remedy, {"subgroups": rows})
 
 
 def judge_attacks(attacks: Sequence[Attack], policy: Policy, aside: Sequence[Attack] = ()) -> list[Check]:

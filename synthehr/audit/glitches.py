@@ -5,14 +5,29 @@ import polars as pl
 from synthehr.audit import plant
 from synthehr.audit.codebook import AGE, BATCH_EVENTS, demographics, with_role
 from synthehr.audit.evidence import Evidence
+from synthehr.audit.policy import Policy
+from synthehr.audit.rates import Rate, compare, difference, growth_needed
 from synthehr.audit.statistics import excess_p
-from synthehr.audit.verdict import Check, Group, Verdict, control, fail_if, share_in_words, smallest_count
+from synthehr.audit.verdict import (
+    Check,
+    Group,
+    Verdict,
+    by_bounds,
+    control,
+    doubt_if,
+    fail_if,
+    not_tested,
+    round_up,
+    share_in_words,
+    smallest_count,
+)
 from synthehr.cohort.profile import Profile, Stay, has_role
 from synthehr.cohort.read import CODE, HELD_OUT, ID, MIN_PEOPLE, TIME, TRAIN, VALUE, Cohort, in_order
 from synthehr.cohort.strata import record_starts
 
 BEFORE_BIRTH, AFTER_DEATH, TWO_SEXES = NEVER = ("events before birth", "events after death", "two sexes")
 OTHER_SEX, OTHER_AGE, IMPOSSIBLE = LEARNED = ("codes of the other sex", "codes of another age", "impossible values")
+_UNPAIRED = "unpaired {} stays"
 _MARKER = r"(?:^|[_/])(START|END|STOP)(?:/|$)"
 _GRACE = pl.duration(days=1)
 _AGE_MARGIN = 10  # years beyond the youngest and the oldest training person with a code
@@ -93,13 +108,35 @@ def find_glitches(events: pl.DataFrame, codebook: pl.DataFrame, profile: Profile
         .drop(once)
         .collect()
     )
-    broken = {f"unpaired {name} stays": _unpaired(events, stay) for name, stay in profile.stays.items()}
+    broken = {_UNPAIRED.format(name): _unpaired(events, stay) for name, stay in profile.stays.items()}
     broken["unmatched starts and ends"] = _unmatched(events)
     return flags.with_columns(ID.is_in(ids.implode()).alias(name) for name, ids in broken.items()).sort(ID)
 
 
 def glitches_of(cohort: Cohort, codebook: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     return pl.concat(find_glitches(events, codebook, profile) for events in cohort.batches(BATCH_EVENTS))
+
+
+def judge_glitch(synthetic: Rate, real: Rate, level: float, policy: Policy) -> Verdict:
+    """Judge the share of synthetic patients with a glitch, less the share of real ones."""
+    excess = compare(difference, synthetic, real, level)
+    # What is released is this very cohort, so in clearing it only the real share is uncertain.
+    counted = compare(lambda _, baseline: synthetic.share - baseline, synthetic, real, level)
+    counts = (round(number) for share, size in (synthetic, real) for number in (share * size, size))
+    return by_bounds(
+        excess._replace(high=counted.high),
+        policy.max_glitch_excess,
+        policy.max_glitch_excess_bound,
+        significant=excess_p(*counts) < level,
+    )
+
+
+def _more_patients(name: str, synthetic: Rate, real: Rate, policy: Policy) -> str:
+    """Say how many patients would settle a glitch check."""
+    growth = growth_needed(difference, synthetic, real, policy.max_glitch_excess_bound)
+    patients, people = (round_up(max(growth * rate.size, policy.min_non_members)) for rate in (synthetic, real))
+    split = HELD_OUT if name in LEARNED else TRAIN
+    return f"Sample about {patients:,} patients. If that does not settle it, it takes about {people:,} in `{split}`."
 
 
 def _compare(name: str, synthetic: pl.Series, real: pl.DataFrame, tests: int, evidence: Evidence) -> Check:
@@ -112,18 +149,38 @@ def _compare(name: str, synthetic: pl.Series, real: pl.DataFrame, tests: int, ev
         affected = baseline.filter(name)["person"].n_unique()
         figures["real"] = share_in_words(real_count, baseline.height, policy, (affected, people - affected))
     finding = f"Synthetic patients: {figures['synthetic']}. Real patients: {figures['real']}."
+    rates = Rate(count / len(synthetic), len(synthetic)), Rate(real_count / max(baseline.height, 1), baseline.height)
     if name in NEVER and not training[name].any():
         verdict = fail_if(count)
-    elif count / len(synthetic) <= policy.max_glitch_excess:
-        verdict = Verdict.PASS
-    elif people < smallest_count(policy):
-        verdict = Verdict.INCONCLUSIVE
+    elif people < smallest_count(policy):  # the real share may be anything, down to none
+        verdict = doubt_if(rates[0].share > min(policy.max_glitch_excess, policy.max_glitch_excess_bound))
     else:
-        material = count / len(synthetic) - real_count / baseline.height > policy.max_glitch_excess
-        chance = excess_p(count, len(synthetic), real_count, baseline.height)
-        verdict = fail_if(material and chance < policy.level(tests))
-    remedy = "The generator writes malformed records. Sample at temperature 1 or below, or train for longer."
-    return Check(name, Group.GLITCHES, verdict, finding, remedy if verdict is Verdict.FAIL else "", figures)
+        verdict = judge_glitch(*rates, policy.level(tests), policy)
+    remedy = ""
+    if verdict is Verdict.FAIL:
+        remedy = "The generator writes malformed records. Sample at temperature 1 or below, or train for longer."
+    elif verdict is Verdict.INCONCLUSIVE:
+        remedy = _more_patients(name, *rates, policy)
+    return Check(name, Group.GLITCHES, verdict, finding, remedy, figures)
+
+
+def _untestable(codebook: pl.DataFrame, profile: Profile) -> dict[str, str]:
+    """Return, with the reason, the glitches that rest on a kind of code that the real data lacks."""
+    needs = {
+        BEFORE_BIRTH: {"birth": profile.birth},
+        AFTER_DEATH: {"death": profile.death},
+        TWO_SEXES: {"female": profile.female, "male": profile.male},
+        OTHER_SEX: {"female": profile.female, "male": profile.male},
+    }
+    needs |= {
+        _UNPAIRED.format(name): {f"the start of {name} stays": stay.start} for name, stay in profile.stays.items()
+    }
+    return {
+        glitch: f"No code in the real data is known to mean {meaning}."
+        for glitch, roles in needs.items()
+        for meaning, role in roles.items()
+        if codebook.filter(has_role(role)).is_empty()
+    }
 
 
 def _controls(evidence: Evidence, real: pl.DataFrame, tests: int) -> list[Check]:
@@ -137,12 +194,19 @@ def _controls(evidence: Evidence, real: pl.DataFrame, tests: int) -> list[Check]
     spoiled = {BEFORE_BIRTH: plant.born_too_late(timed, *birth)} if birth else {}
     spoiled |= {AFTER_DEATH: plant.dead_too_early(timed, *death)} if death else {}
     spoiled |= {TWO_SEXES: plant.of_two_sexes(hosts, *female, *male)} if female and male else {}
+    untestable = _untestable(evidence.codebook, profile)
     checks = []
-    for name, events in spoiled.items():
-        # A glitch that most real patients have cannot be planted as an excess.
-        if events.height and real[name].sum() < real.height / 2:
-            flagged = find_glitches(in_order(events), evidence.codebook, profile)[name]
-            checks.append(control(f"planted glitch: {name}", _compare(name, flagged, real, tests, evidence)))
+    for name in NEVER:
+        title = f"planted glitch: {name}"
+        if name in untestable:
+            checks.append(not_tested(title, Group.CONTROLS, untestable[name]))
+        elif spoiled[name].is_empty():
+            checks.append(not_tested(title, Group.CONTROLS, "The synthetic patients have no dated event to spoil."))
+        elif real[name].sum() >= real.height / 2:
+            checks.append(not_tested(title, Group.CONTROLS, "Most real patients have it, so no excess can be planted."))
+        else:
+            flagged = find_glitches(in_order(spoiled[name]), evidence.codebook, profile)[name]
+            checks.append(control(title, _compare(name, flagged, real, tests, evidence)))
     return checks
 
 
@@ -153,5 +217,11 @@ def check_glitches(evidence: Evidence) -> list[Check]:
     real = real.join(cohort.subjects.select(ID, "person", "split"), on="subject_id")
     real = real.join(evidence.subjects.select(ID, "comparable"), on="subject_id")
     names = synthetic.drop("subject_id").columns
-    checks = [_compare(name, synthetic[name], real, len(names), evidence) for name in names]
+    untestable = _untestable(evidence.codebook, evidence.profile)
+    checks = [
+        not_tested(name, Group.GLITCHES, untestable[name])
+        if name in untestable and not synthetic[name].any()
+        else _compare(name, synthetic[name], real, len(names), evidence)
+        for name in names
+    ]
     return checks + _controls(evidence, real, len(names))

@@ -10,9 +10,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 
 from synthehr.audit import grams
-from synthehr.audit.attack import ANEW, Attack, judge_attacks, more_needed
+from synthehr.audit.attack import Attack, judge_attacks
 from synthehr.audit.copies import copy_scores
 from synthehr.audit.evidence import CANDIDATE, PLANTED, TOGETHER, Evidence
+from synthehr.audit.power import ANEW, more_needed
 from synthehr.audit.statistics import auc_with_error
 from synthehr.audit.table import ranked
 from synthehr.audit.verdict import ENOUGH, TOO_FEW, Check, Group, Verdict, control, count_in_words, doubt_if

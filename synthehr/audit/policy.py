@@ -7,10 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from synthehr.configuration import explain, read_toml
 
-_DEFAULTS = Path(__file__).with_name("policy.toml")
+_DEFAULTS = read_toml(Path(__file__).with_name("policy.toml"))
 _STRICTER_WHEN_HIGHER = {"min_people", "min_non_members", "false_alarm"}
 
 Share = Annotated[float, Field(ge=0, le=1)]
+ShareBound = Annotated[float, Field(gt=0, le=1)]  # no upper bound is under 0
 Auc = Annotated[float, Field(ge=0.5, le=1)]
 
 
@@ -24,12 +25,18 @@ class Policy(BaseModel):
     false_alarm: float = Field(ge=1e-9, le=0.5)
     max_auc: Auc
     max_auc_bound: float = Field(gt=0.5, le=1)
+    max_subgroup_auc_bound: float = Field(default=_DEFAULTS["max_subgroup_auc_bound"], gt=0.5, le=1)
     max_tpr: Share
+    max_tpr_bound: ShareBound = _DEFAULTS["max_tpr_bound"]
     copy_floor: float = Field(gt=0)
     copy_margin: float = Field(ge=1)
     max_value_odds: float = Field(ge=1)
+    max_value_odds_bound: float = Field(default=_DEFAULTS["max_value_odds_bound"], gt=1)
     max_risk: Share
+    max_risk_bound: ShareBound = _DEFAULTS["max_risk_bound"]
+    max_excess_bound: Share = _DEFAULTS["max_excess_bound"]
     max_glitch_excess: Share
+    max_glitch_excess_bound: ShareBound = _DEFAULTS["max_glitch_excess_bound"]
     sensitive_codes: list[Annotated[str, Field(min_length=1)]] = Field(max_length=50)
 
     @property
@@ -50,6 +57,6 @@ class Policy(BaseModel):
 def load_policy(path: str | Path | None = None) -> Policy:
     """Return the default policy, with the keys in the file at `path` laid over it."""
     try:
-        return Policy(**read_toml(_DEFAULTS) | (read_toml(path) if path else {}))
+        return Policy(**_DEFAULTS | (read_toml(path) if path else {}))
     except ValidationError as error:
         raise explain(error, path) from error

@@ -7,8 +7,22 @@ from synthehr.audit import plant
 from synthehr.audit.attack import RETRAIN
 from synthehr.audit.evidence import CANDIDATE, PLANTED, Evidence
 from synthehr.audit.grams import EXACT_VALUES
+from synthehr.audit.policy import Policy
+from synthehr.audit.power import hold_out, more_needed
+from synthehr.audit.rates import clustered_rate, compare, growth_needed, odds_ratio
 from synthehr.audit.statistics import ratio_excess_p
-from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, control, fail_if, share_in_words
+from synthehr.audit.verdict import (
+    TOO_FEW,
+    UNSETTLED,
+    Check,
+    Group,
+    Verdict,
+    by_bounds,
+    control,
+    fail_if,
+    not_tested,
+    share_in_words,
+)
 from synthehr.cohort.read import CODE
 
 RARE_VALUES = "rare values"
@@ -27,26 +41,54 @@ def _code_check(codes: pl.Series, evidence: Evidence) -> Check:
     )
 
 
+def judge_excess(
+    found: np.ndarray, held: np.ndarray, is_member: np.ndarray, level: float, policy: Policy
+) -> tuple[Verdict, float]:
+    """Judge the odds that a member's item is `found` over those for a non-member's.
+
+    Where items are too few to bound the odds, it is enough to bound the share of members exposed beyond chance.
+    Return the verdict, and how many times as many people would settle an INCONCLUSIVE.
+    """
+    rates = clustered_rate(found, held, is_member), clustered_rate(found, held, ~is_member)
+    holders = np.mean(held[is_member] > 0)
+
+    def exposed(rate: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+        return np.asarray(holders * (rate - baseline))
+
+    odds = compare(odds_ratio, *rates, level)
+    significant = bool(held[~is_member].any()) and ratio_excess_p(found, held, is_member) < level
+    verdict = by_bounds(odds, policy.max_value_odds, policy.max_value_odds_bound, significant=significant)
+    if verdict is not Verdict.INCONCLUSIVE:
+        return verdict, 1.0
+    if compare(exposed, *rates, level).high < policy.max_excess_bound:
+        return Verdict.PASS, 1.0
+    ways = ((odds_ratio, policy.max_value_odds_bound), (exposed, policy.max_excess_bound))
+    return verdict, min(growth_needed(statistic, *rates, bound) for statistic, bound in ways)
+
+
 def excess_check(
     evidence: Evidence, name: str, group: Group, found: np.ndarray, held: np.ndarray, release: str, remedy: str
 ) -> Check:
-    """Fail if, of the rare items that people hold, members' are released significantly and materially more often."""
+    """Check whether, of the rare items that people hold, members' are released more often than non-members'."""
     policy, targets = evidence.policy, evidence.targets(release)
-    if evidence.too_few(targets):
-        return Check(name, group, Verdict.INCONCLUSIVE, TOO_FEW)
     found, held, is_member = found[targets].astype(float), held[targets], evidence.mask("member")[targets]
-    sides = {"members": is_member, "non_members": ~is_member}
-    (hit, missed), (chance_hit, chance_missed) = ((found[s].sum(), (held - found)[s].sum()) for s in sides.values())
-    material = hit * chance_missed > policy.max_value_odds * missed * chance_hit
-    failed = material and ratio_excess_p(found, held, is_member) < policy.level(2 * len(evidence.releases))
+    non_members = int((~is_member).sum())
+    if evidence.too_few(targets):
+        return Check(name, group, Verdict.INCONCLUSIVE, TOO_FEW, more_needed(is_member.sum(), non_members, 1, policy))
+    if not held[is_member].any():
+        return not_tested(name, group, "No member has one under the released codes.")
+    verdict, growth = judge_excess(found, held, is_member, policy.level(2 * len(evidence.releases)), policy)
     shares = {
         side: share_in_words(
             int(found[s].sum()), int(held[s].sum()), policy, (int((found[s] > 0).sum()), int((found < held)[s].sum()))
         )
-        for side, s in sides.items()
+        for side, s in {"members": is_member, "non_members": ~is_member}.items()
     }
     finding = f"Released: {shares['members']} of members' and, by chance, {shares['non_members']} of non-members'."
-    return Check(name, group, fail_if(failed), finding, remedy, shares)
+    if verdict is Verdict.INCONCLUSIVE:
+        finding += f" {UNSETTLED}"
+        remedy = hold_out(growth * non_members, non_members, policy)
+    return Check(name, group, verdict, finding, remedy, shares)
 
 
 def _value_check(evidence: Evidence, release: str) -> Check:
@@ -70,6 +112,8 @@ def control_rare(evidence: Evidence) -> list[Check]:
     members, non_members = (evidence.targets(PLANTED) & evidence.mask(side) for side in ("member", "non_member"))
     # Where chance leaves hardly anyone with an unreleased rare value, there is no such leak to plant.
     withheld = (found[PLANTED] < held)[non_members]
-    if withheld.sum() * min(members.sum() / max(len(withheld), 1), 1) >= _FEWEST_TO_PLANT:
-        checks.append(control("planted rare values", _value_check(evidence, PLANTED)))
-    return checks
+    name = "planted rare values"
+    if withheld.sum() * min(members.sum() / max(len(withheld), 1), 1) < _FEWEST_TO_PLANT:
+        why = "Too few people have a rare value that chance does not release, so there is no such leak to plant."
+        return [*checks, not_tested(name, Group.CONTROLS, why)]
+    return [*checks, control(name, _value_check(evidence, PLANTED))]

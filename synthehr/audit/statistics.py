@@ -7,6 +7,8 @@ from scipy import stats
 
 UNCORRECTED = 0.025  # one side of a 95% interval
 POWER = 0.8
+WANTED_CHANCE = 0.95  # of a PASS with no leak at the advised size; higher asks for more people, lower wastes more runs
+LOW_FPR = 0.01  # the false-positive rate at which the true-positive rate is judged
 
 
 class Interval(NamedTuple):
@@ -39,6 +41,26 @@ def true_positives(members: np.ndarray, non_members: np.ndarray, false_positives
     return len(members) - np.searchsorted(np.sort(members), thresholds, "right")
 
 
+def most_false_positives(non_members: int, fpr: float) -> int:
+    """Return how many non-members may, by bad luck, pass a threshold whose true false-positive rate is `fpr`."""
+    return int(stats.binom.isf(UNCORRECTED / 2, non_members, fpr))
+
+
+def tpr_upper_bound(hits: np.ndarray | int, members: int, least: int) -> np.ndarray:
+    """Return the Clopper-Pearson upper bound of each rate, widened so that it reveals no count under `least`."""
+    most = np.maximum(hits, least)
+    return np.where(most < members - max(least - 1, 0), stats.beta.isf(UNCORRECTED / 2, most + 1, members - most), 1.0)
+
+
+def _tied_positives(members: np.ndarray, non_members: np.ndarray, false_positives: int) -> int:
+    """Count the members at the threshold itself whom an attacker would name by breaking ties at random."""
+    if false_positives >= len(non_members):
+        return 0
+    threshold = np.sort(non_members)[-1 - false_positives]
+    share = (false_positives + 1 - np.sum(non_members > threshold)) / (np.sum(non_members == threshold) + 1)
+    return int(np.ceil(share * np.sum(members == threshold)))
+
+
 def tpr_at(members: np.ndarray, non_members: np.ndarray, fpr: float, level: float, least: int = 0) -> Interval:
     """Return the true-positive rate at `fpr`, bounded for the luck of both samples (Clopper-Pearson).
 
@@ -46,13 +68,13 @@ def tpr_at(members: np.ndarray, non_members: np.ndarray, fpr: float, level: floa
     """
     total, negatives = len(members), len(non_members)
     strict = max(int(stats.binom.ppf(level / 2, negatives, fpr)) - 1, 0)
-    lenient = int(stats.binom.isf(UNCORRECTED / 2, negatives, fpr))
+    lenient = most_false_positives(negatives, fpr)
     hits, fewest, most = true_positives(members, non_members, np.array([int(fpr * negatives), strict, lenient]))
-    fewest, most = (min(fewest, total - least) if fewest >= least else 0), max(most, least)
+    fewest = min(fewest, total - least) if fewest >= least else 0
     # Where even the strictest threshold may err more often than `fpr`, the attacker keeps a random part of its hits.
     kept = min(1.0, fpr / stats.beta.isf(level / 2, strict + 1, negatives - strict))
     low = kept * stats.beta.ppf(level / 2, fewest, total - fewest + 1) if fewest > 0 else 0.0
-    high = stats.beta.isf(UNCORRECTED / 2, most + 1, total - most) if most < total - max(least - 1, 0) else 1.0
+    high = tpr_upper_bound(most + _tied_positives(members, non_members, lenient), total, least)
     hidden = 0 < hits < least or 0 < total - hits < least
     return Interval(np.nan if hidden else float(hits / total), float(low), float(high))
 
@@ -74,11 +96,3 @@ def ratio_excess_p(found: np.ndarray, held: np.ndarray, is_member: np.ndarray) -
 
 def no_leak_error(members: float, non_members: float) -> float:
     return float(np.sqrt((1 / members + 1 / non_members) / 12))
-
-
-def non_members_needed(members: int, attacks: int, max_auc: float, max_bound: float) -> float:
-    """Return how many non-members let a cohort with no leak pass every attack with probability `POWER`."""
-    luck = stats.norm.ppf(POWER ** (1 / attacks))
-    error = min((max_auc - 0.5) / luck, (max_bound - 0.5) / (luck + stats.norm.isf(UNCORRECTED)))
-    inverse = 12 * error**2  # 1 / members + 1 / non-members may be this large
-    return float(1 / max(inverse - 1 / members, inverse / 2, 1e-9))

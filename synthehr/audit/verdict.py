@@ -7,10 +7,12 @@ from enum import StrEnum
 from typing import Any
 
 from synthehr.audit.policy import Policy
+from synthehr.audit.statistics import Interval
 from synthehr.cohort.read import MIN_PEOPLE
 
 ENOUGH = "enough non-members"  # the name of a control
 TOO_FEW = "There are too few members or non-members to compare."
+UNSETTLED = "The people are too few either to show a leak or to rule one out."
 
 
 class Verdict(StrEnum):
@@ -48,10 +50,26 @@ class Check:
         return head | {"finding": self.finding, "remedy": remedy} | self.figures
 
 
-def overall(checks: Iterable[Check]) -> Verdict:
-    """Return the worst verdict; no tested check at all is no pass."""
-    tested = (check.verdict for check in checks if check.verdict is not Verdict.NOT_TESTED)
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """Return the worst verdict; nothing tested is no pass."""
+    tested = (verdict for verdict in verdicts if verdict is not Verdict.NOT_TESTED)
     return max(tested, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+
+
+def overall(checks: Iterable[Check]) -> Verdict:
+    """Return the worst verdict of these checks."""
+    return worst(check.verdict for check in checks)
+
+
+def by_bounds(figure: Interval, limit: float, bound: float, *, significant: bool) -> Verdict:
+    """Judge a figure that grows with the leak. This is the rule of every statistical check.
+
+    FAIL if it is shown to be over `limit`: by its lower bound, or by an estimate over it that differs from chance
+    (`significant`). PASS only if its upper bound is under `bound`, so a test too weak to fail cannot pass either.
+    """
+    if figure.low > limit or (figure.value > limit and significant):
+        return Verdict.FAIL
+    return Verdict.PASS if figure.low <= limit and figure.high < bound else Verdict.INCONCLUSIVE
 
 
 def not_tested(name: str, group: Group, why: str) -> Check:

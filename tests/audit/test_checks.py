@@ -68,7 +68,8 @@ def test_a_named_sensitive_code_is_attacked_reproducibly(case):
     policy = load_policy().model_copy(update={"sensitive_codes": ["ICU_ADMISSION"]})
     evidence = Evidence(case.real, case.write(case.stand_in), policy=policy)
     checks = check_anonymity(evidence)
-    assert "inference of sensitive code 1" in named(checks, "PASS")
+    assert checks[-1].name == "inference of sensitive code 1"
+    assert checks[-1].figures["risk"]["low"] == 0
     assert check_anonymity(evidence) == checks
 
 
@@ -80,8 +81,34 @@ def test_a_sensitive_code_that_few_non_members_have_cannot_pass(case):
     policy = load_policy().model_copy(update={"sensitive_codes": ["HIV", "NOT RELEASED"]})
     checks = check_anonymity(Evidence(real, synthetic, policy=policy))
     assert [(c.name, c.verdict) for c in checks if "sensitive" in c.name] == [
-        ("inference of sensitive code 1", "INCONCLUSIVE")
+        ("inference of sensitive code 1", "INCONCLUSIVE"),
+        ("inference of sensitive code 2", "NOT TESTED"),
     ]
+
+
+def test_what_the_data_leaves_nothing_to_test_is_listed_with_why(case):
+    def plain(events):
+        return plant.with_event(events.filter(CODE != "MEDS_DEATH"), "EVERYONE").with_columns(VALUE * None)
+
+    real = case.write(plain(case.real.frame()), splits=case.splits)
+    policy = load_policy().model_copy(update={"sensitive_codes": ["EVERYONE"]})
+    checks = examine(
+        Evidence(real, case.write(plain(case.stand_in)), policy=policy),
+        ["anonymeter", "rare content", "planted rare content", "glitches"],
+    )
+    why = {check.name: check.finding for check in checks if check.verdict is Verdict.NOT_TESTED}
+    assert "nothing to guess" in why["inference of sensitive code 1"]
+    assert "No released patient dies" in why["inference of death"]
+    assert why.keys() >= {"rare values", "planted rare values", "events after death"}
+    assert "death" in why["planted glitch: events after death"]
+
+
+@pytest.mark.parametrize("copies", [12, 25])
+def test_singling_out_cannot_pass_a_handful_of_copies(case, copies):
+    few = case.members.filter(ID.is_in(case.members["subject_id"].unique().sort().head(copies).implode()))
+    singling_out = check_anonymity(Evidence(case.real, case.write(few)))[0]
+    assert singling_out.verdict == "INCONCLUSIVE"
+    assert "Sample about 600 patients" in singling_out.remedy
 
 
 def test_a_common_code_that_most_have_once_is_still_a_secret(case):
@@ -99,12 +126,20 @@ def test_a_common_code_that_most_have_once_is_still_a_secret(case):
 def test_linkability_and_inference_count_what_the_librarys_own_search_does():
     rng, columns = np.random.default_rng(0), list("abcdef")
     members, non_members = (pd.DataFrame(rng.random((80, 6)) * [1, 9, 1, 1, 3, 1], columns=columns) for _ in range(2))
-    tables = anonymity.Tables(members, non_members, members + rng.normal(0, 0.15, (80, 6)))
-    theirs = LinkabilityEvaluator(members, tables.released, (columns[::2], columns[1::2]), 80, 3, non_members)
-    assert anonymity._linkability(tables).risk() == theirs.evaluate(n_jobs=1).risk()
-    tables = anonymity.Tables(*(table.assign(secret=(table["a"] > 0.5).astype(str)) for table in tables))
-    theirs = InferenceEvaluator(tables.members, tables.released, columns, "secret", False, 80, tables.non_members)
-    assert anonymity._inference(tables).risk() == theirs.evaluate(n_jobs=1).risk()
+    released = members + rng.normal(0, 0.15, (80, 6))
+    theirs = LinkabilityEvaluator(members, released, (columns[::2], columns[1::2]), 80, 3, non_members)
+    counts = theirs.evaluate(n_jobs=1).results(n_neighbors=3)
+    ours = anonymity._linkability(anonymity.Tables(members, non_members, released, {"": 80}))
+    assert ours.hits == (counts.n_success, counts.n_control)
+
+    members, non_members, released = (
+        table.assign(secret=(table["a"] > table["a"].median()).astype(str))
+        for table in (members, non_members, released)
+    )
+    theirs = InferenceEvaluator(members, released, columns, "secret", False, 80, non_members)
+    counts = theirs.evaluate(n_jobs=1).results()
+    ours = anonymity._inference(anonymity.Tables(members, non_members, released, {"False": 40, "True": 40}))
+    assert ours.hits == (counts.n_success, counts.n_control)
 
 
 def test_a_small_or_steered_cohort_or_other_sites_cannot_clear_the_weights(case):
@@ -218,7 +253,7 @@ def test_short_common_records_match_by_chance_and_pass(case, make_case):
     events = in_order(pl.concat([pl.DataFrame(rows, SCHEMA, orient="row"), case.real.frame()]))
     brief = make_case(events, members=1400, non_members=700)
     checks = examine(Evidence(brief.real, brief.write(brief.stand_in)))
-    assert [check.name for check in checks if check.verdict != "PASS"] == []
+    assert named(checks) == named(checks, "INCONCLUSIVE") == set()
     assert "%" in checks[1].figures["members"]
 
 

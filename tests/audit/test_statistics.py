@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from synthehr.audit.attack import Attack, detectable_auc, judge_attacks, more_needed
-from synthehr.audit.policy import load_policy
-from synthehr.audit.statistics import auc_with_error, excess_p, non_members_needed, ratio_excess_p, tpr_at
+from synthehr.audit.attack import Attack, detectable_auc, judge_attacks
+from synthehr.audit.policy import Policy, load_policy
+from synthehr.audit.power import more_needed, non_members_needed
+from synthehr.audit.statistics import auc_with_error, excess_p, ratio_excess_p, tpr_at
 from synthehr.audit.verdict import Verdict, count_in_words, overall, share_in_words
 from synthehr.errors import InputError
 
@@ -54,10 +55,14 @@ def test_tpr_interval_covers_the_true_rate(non_members):
     ("members", "non_members", "auc", "verdict"),
     [
         (1500, 184, 0.5, "PASS"),
+        (150, 150, 0.5, "INCONCLUSIVE"),
         (9000, 9000, 0.54, "PASS"),
         (9000, 9000, 0.56, "FAIL"),
         (9000, 9000, 0.4, "FAIL"),
         (1500, 184, 0.56, "INCONCLUSIVE"),
+        (1500, 184, 0.44, "INCONCLUSIVE"),
+        (1500, 184, 0.41, "FAIL"),
+        (1500, 184, 0.59, "FAIL"),
         (100, 100, 0.54, "INCONCLUSIVE"),
         (1500, 99, 0.5, "INCONCLUSIVE"),
         (80, 10, 0.5, "INCONCLUSIVE"),
@@ -76,6 +81,49 @@ def test_a_few_exposed_members_fail_though_the_average_is_fine():
     (check,) = judge_attacks([few], POLICY)
     assert check.figures["auc"]["value"] < 0.55
     assert check.verdict is Verdict.FAIL
+
+
+@pytest.mark.parametrize("non_members", [300, 500, 1000, 3000])
+@pytest.mark.parametrize("members", [600, 5000])
+def test_an_attack_that_names_7_percent_of_members_for_certain_does_not_pass(members, non_members):
+    for seed in range(1, 9):
+        certain = attack(members, non_members, seed=seed)
+        certain.score[: round(0.07 * members)] += 10
+        # A tenth of the false alarms, as among ten attacks, makes the lower bounds weakest.
+        (check,) = judge_attacks([certain], POLICY.model_copy(update={"false_alarm": POLICY.false_alarm / 10}))
+        assert check.verdict is not Verdict.PASS
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.integers(100, 1000), st.floats(0.5, 0.62), st.floats(0, 0.08), st.integers(1, 1000))
+def test_an_attack_turned_round_gets_the_same_verdict(non_members, auc, certain, seed):
+    forward = attack(1000, non_members, auc, seed)
+    forward.score[: int(1000 * certain)] += 10
+    turned = Attack("attack", -forward.score, forward.is_member)
+    assert overall(judge_attacks([forward], POLICY)) == overall(judge_attacks([turned], POLICY))
+
+
+def test_tied_scores_do_not_hide_true_positives():
+    members = np.arange(2000) < 1000
+    non_members = np.arange(1000) < 25
+    # An attacker who names 2 in 5 of those with the top score errs on 1% of non-members and finds 20% of members.
+    assert tpr_at(members.astype(int), non_members.astype(int), 0.01, 0.025).high > 0.2
+
+
+def test_a_subgroup_passes_only_if_its_auc_is_bounded():
+    plain = attack(3000, 3000)
+    few = np.arange(6000) % 60 == 0
+
+    def judged(subgroups, shift):
+        scores = plain.score.copy()
+        scores[few] = attack(50, 50, shift).score
+        return judge_attacks([Attack("attack", scores, plain.is_member, subgroups)], POLICY)[-1]
+
+    assert judged({"few": few}, 0.5).verdict == "PASS"
+    assert judged({"few": few}, 0.645).verdict == judged({"few": few}, 0.355).verdict == "INCONCLUSIVE"
+    tiny = judged({"tiny": np.arange(6000) % 400 == 0}, 0.5)
+    assert tiny.verdict == "INCONCLUSIVE"
+    assert "Too small to test: tiny." in tiny.finding
 
 
 def test_an_exposed_subgroup_fails_though_the_average_is_fine():
@@ -109,16 +157,35 @@ def test_rates_that_rest_on_few_people_are_not_shown():
     assert share_in_words(40, 100, POLICY, people=(3, 60)) == "fewer than 11"
 
 
+@pytest.mark.parametrize("members", [600, 5000])
+def test_clean_scores_pass_at_the_advised_size(members):
+    needed = non_members_needed(members, 1, POLICY)
+
+    def passes(non_members):
+        checks = (judge_attacks([attack(members, non_members, seed=seed)], POLICY) for seed in range(1, 41))
+        return np.mean([overall(own) == "PASS" for own in checks])
+
+    assert passes(needed) >= 0.87
+    assert passes(needed // 2) < 0.87
+
+
 def test_the_stated_power_holds_in_simulation():
-    needed = round(non_members_needed(2000, 5, POLICY.max_auc, POLICY.max_auc_bound))
-    passes = [
-        overall(judge_attacks([attack(2000, needed, seed=5 * trial + n) for n in range(5)], POLICY)) == "PASS"
-        for trial in range(1, 61)
-    ]
     smallest = detectable_auc(2000, 200, 1, POLICY)
     fails = [overall(judge_attacks([attack(2000, 200, smallest, seed)], POLICY)) == "FAIL" for seed in range(1, 101)]
-    assert 0.65 < np.mean(passes) < 0.95
     assert 0.68 < np.mean(fails) < 0.92
+
+
+SECOND_LIMITS = [key for key in Policy.model_fields if key.endswith("_bound")]
+
+
+@pytest.mark.parametrize("key", SECOND_LIMITS)
+def test_a_raised_second_limit_is_a_looser_policy(key):
+    assert Policy(**POLICY.model_dump() | {key: getattr(POLICY, key) + 0.01}).loosened == [key]
+    assert Policy(**POLICY.model_dump() | {key: getattr(POLICY, key) - 0.01}).loosened == []
+
+
+def test_a_policy_built_without_second_limits_takes_the_defaults():
+    assert Policy(**POLICY.model_dump(exclude=set(SECOND_LIMITS) - {"max_auc_bound"})) == POLICY
 
 
 def test_a_policy_knows_which_of_its_keys_are_looser(tmp_path):
@@ -135,5 +202,5 @@ def test_a_bad_policy_is_refused(tmp_path, line):
 
 
 def test_resplitting_is_advised_only_where_it_would_hold_out_enough():
-    assert "--resplit" in more_needed(5000, 20, 5, POLICY)
+    assert "--resplit" in more_needed(5000, 20, 1, POLICY)
     assert "--resplit" not in more_needed(5000, 700, 5, POLICY, auc=0.56)
