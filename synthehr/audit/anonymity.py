@@ -67,7 +67,8 @@ def _singling_out(tables: Tables) -> Successes:
     for table in (tables.members, tables.non_members):
         hits = pl.from_pandas(table).select(query.alias(str(n)) for n, query in enumerate(queries)).to_numpy()
         isolated.append(int(hits[:, hits.sum(axis=0) == 1].any(axis=1).sum()) if queries else 0)
-    return Successes.counted(size, *isolated)._replace(queried=min(released.height, len(queries)))
+    distinct = len(tables.released.drop_duplicates())
+    return Successes.counted(size, *isolated)._replace(queried=min(distinct, len(queries)))
 
 
 def _linkability(tables: Tables) -> Successes:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from synthehr.audit.policy import Policy
-from synthehr.audit.power import ANEW as ANEW
+from synthehr.audit.power import ANEW as ANEW  # other checks take both remedies from here
 from synthehr.audit.power import more_needed
 from synthehr.audit.statistics import (
     LOW_FPR,
@@ -106,7 +106,9 @@ def _judge(attack: Attack, tests: int, policy: Policy) -> Check:
     if by_auc is Verdict.FAIL:
         finding += ": the attack tells members from non-members."
     elif by_tpr is Verdict.FAIL:
-        finding += f", but the attack names over {policy.max_tpr:.0%} of members at {LOW_FPR:.0%} false positives."
+        finding += (
+            f", but its extreme scores name over {policy.max_tpr:.0%} of members at {LOW_FPR:.0%} false positives."
+        )
     elif verdict is Verdict.PASS:
         finding += ": close to guessing."
     else:

@@ -20,7 +20,7 @@ from synthehr.cohort.split import WANTED_HELD_OUT
 
 ANEW = "Train in a new --run folder"  # a run that has been audited keeps its data and splits
 _MEMBERS_EACH = 1.5  # for each non-member; holding out a third of a cohort leaves more than this
-_SIZES = np.geomspace(20, 10**6, 250).astype(int)
+_SIZES = np.geomspace(20, 10**5, 200).astype(int)
 
 
 def _chance_of_passing(members: int, non_members: int, attacks: int, policy: Policy) -> float:

@@ -1,6 +1,7 @@
 """Compare the rate of something among members with its rate among non-members."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,16 +36,20 @@ def risk(rate: np.ndarray, baseline: np.ndarray) -> np.ndarray:
     return np.asarray((rate - baseline) / (1 - baseline))
 
 
+@lru_cache(maxsize=16)
+def _draws(rate: Rate, seed: int) -> np.ndarray:
+    """Draw from a rate's posterior under Jeffreys's prior."""
+    return np.random.default_rng(seed).beta(rate.share * rate.size + 0.5, (1 - rate.share) * rate.size + 0.5, _DRAWS)
+
+
 def compare(statistic: Statistic, rate: Rate, baseline: Rate, level: float, high: float = UNCORRECTED) -> Interval:
     """Return a statistic of two rates, with a lower bound at the one-sided `level` and an upper one at `high`.
 
     The bounds are Jeffreys's, by seeded draws. Unlike a normal approximation, they stay wide when a rate is 0 or 1.
     """
-    rng = np.random.default_rng(0)
-    draws = [rng.beta(share * size + 0.5, (1 - share) * size + 0.5, _DRAWS) for share, size in (rate, baseline)]
     with np.errstate(divide="ignore", invalid="ignore"):
         value = statistic(np.array(rate.share), np.array(baseline.share))
-        bounds = np.quantile(statistic(*draws), [level, 1 - high], method="nearest")
+        bounds = np.quantile(statistic(_draws(rate, 0), _draws(baseline, 1)), [level, 1 - high], method="nearest")
     return Interval(float(value), *map(float, bounds))
 
 

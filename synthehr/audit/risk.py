@@ -33,7 +33,7 @@ class Successes(NamedTuple):
     size: int
     members: Rate
     non_members: Rate
-    queried: int | None = None  # for singling out: the distinct released patients behind its queries
+    queried: int | None = None  # for singling out: its queries, or the distinct released patients if those are fewer
 
     @classmethod
     def counted(cls, size: int, hits: int, chance_hits: int) -> Self:
