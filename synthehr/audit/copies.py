@@ -1,5 +1,6 @@
-"""Find whole, edited and partial copies of real people, and measure how small a copy would have been found."""
+"""Find whole, disguised and partial copies of real people, and measure how small a copy would have been found."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,20 @@ from synthehr.audit import plant
 from synthehr.audit.attack import ANEW, RETRAIN
 from synthehr.audit.evidence import CANDIDATE, Evidence
 from synthehr.audit.grams import RECORDS
+from synthehr.audit.near_copies import SHARES, check_near_copies, smallest_shares
 from synthehr.audit.rare import excess_check
 from synthehr.audit.statistics import POWER
-from synthehr.audit.verdict import Check, Group, count_in_words, doubt_if, fail_if, round_up
+from synthehr.audit.verdict import Check, Group, Verdict, count_in_words, doubt_if, fail_if, not_tested, round_up
 
 _SHORTEST_EXACT_COPY = 8  # events
 _DUPLICATE = 10  # a match this many times the 90th percentile is a duplicate record, not chance
 _MOST_RAISED = 2
 _MOST_OVERLAP = 0.02
-_CAUGHT = {plant.WHOLE: 0.9, plant.EDITED: 0.5}
+_CAUGHT = {plant.WHOLE: 0.9, plant.EDITED: 0.5, plant.SHUFFLED: 0.5, plant.UNDATED: 0.5}  # of single planted copies
+_UNORDERED = (plant.SHUFFLED, plant.UNDATED)
+# A person's events are distinctive if chance gives them to at most this many people of a cohort as large as the real
+# one. Where fewer than that share of members have such events, a copy without order or times points at nobody.
+_DISTINCTIVE, _FEWEST_DISTINCTIVE = 0.01, 0.05
 
 
 def _chance_reaches(best: np.ndarray, tries: float, usual: float) -> float:
@@ -96,6 +102,7 @@ def check_copies(evidence: Evidence) -> list[Check]:
             {"copied": count, "thresholds": limits},
         ),
         excess_check(evidence, "exact short records", Group.COPIES, exact, np.ones(len(exact)), CANDIDATE, RETRAIN),
+        check_near_copies(evidence),
     ]
 
 
@@ -109,30 +116,98 @@ def _share_caught(planted: pl.DataFrame) -> float:
 
 
 def sensitivity(evidence: Evidence) -> dict[str, Any]:
-    """Return the share of planted copies of each kind that were caught, and the smallest kind caught reliably.
+    """Measure how small a leak of copies would have been found.
 
-    Shares are rounded to tenths, so that they give no count of people.
+    `copies_caught` has the share of single planted copies of each kind that were caught, rounded to tenths so that it
+    gives no count of people. `smallest_copy` is the smallest kind caught reliably. `smallest_share` has, for each kind
+    of whole record, the smallest share of the members that the check of near copies finds, or None.
     """
-    planted, caught, smallest, reliable = _planted(evidence), {}, None, True
+    planted = _planted(evidence)
+    of_kind = {kind: planted.filter("long", kind=kind) for kind in (*_CAUGHT, *plant.FRAGMENTS)}
+    of_kind[plant.SHORT] = planted.filter(~pl.col("long"), kind=plant.WHOLE)
+    caught = {kind: _share_caught(rows) for kind, rows in of_kind.items() if rows.height >= plant.FEWEST_VICTIMS}
+
+    smallest = None
     for kind in (plant.WHOLE, plant.EDITED, *plant.FRAGMENTS):
-        if (rows := planted.filter("long", kind=kind)).height >= plant.FEWEST_VICTIMS:
-            caught[kind] = round(_share_caught(rows), 1)
-            reliable &= _share_caught(rows) >= POWER or kind == plant.EDITED
-            smallest = kind if reliable and _share_caught(rows) >= POWER else smallest
-    short = planted.filter(~pl.col("long"), kind=plant.WHOLE)
-    if short.height >= plant.FEWEST_VICTIMS:
-        caught[plant.SHORT] = round(_share_caught(short), 1)
-    return {"smallest_copy": smallest, "copies_caught": caught}
+        if caught.get(kind, 0) >= POWER:
+            smallest = kind
+        elif kind in caught and kind != plant.EDITED:
+            break
+    return {
+        "smallest_copy": smallest,
+        "copies_caught": {kind: round(share, 1) for kind, share in caught.items()},
+        "smallest_share": smallest_shares(evidence, tuple(_CAUGHT)),
+    }
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def _kinds_in_words(kinds: list[str]) -> str:
+    *others, last = (kind.removesuffix(" record") for kind in kinds)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def smallest_copies(found: Mapping[str, Any]) -> list[str]:
+    """Say in plain sentences which leaks of copies the audit could have found, given a report's `sensitivity`."""
+    copy = found["smallest_copy"]
+    caught = found["copies_caught"]
+    shares = found.get("smallest_share", {})  # older reports have none
+    lines = ["The audit could not show that it would find a single copied record."]
+    if copy:
+        what = f"copied run of {copy}" if copy in plant.FRAGMENTS else f"copy of one {copy}"
+        lines = [f"A single {what} would have been found at least 4 times in 5. A smaller piece could be missed."]
+        if unordered := [kind for kind in _UNORDERED if caught.get(kind, 0) >= POWER]:
+            lines.append(f"A single {_kinds_in_words(unordered)} copy of a record would have been found as often.")
+        if (short := caught.get(plant.SHORT, 1)) < POWER:
+            lines.append(f"That holds for the longer records. Of copies of shorter ones, about {short:.0%} were found.")
+
+    for share in sorted({share for share in shares.values() if share}):
+        kinds = _kinds_in_words([kind for kind in shares if shares[kind] == share])
+        lines.append(
+            f"{kinds.capitalize()} copies of {_percent(share)} of the training people would have been found at least "
+            "4 times in 5."
+        )
+    if missed := [kind for kind, share in shares.items() if not share and caught.get(kind, 0) < _CAUGHT[kind]]:
+        lines.append(
+            f"{_kinds_in_words(missed).capitalize()} copies of {_percent(SHARES[-1])} of them could have been missed."
+        )
+    return lines
+
+
+def _alike_without_order(evidence: Evidence) -> bool:
+    """Say whether hardly any member is singled out by their events alone, without order or times."""
+    information = evidence.sharing.information[evidence.mask("member")]
+    distinctive = information > np.log(evidence.people.height / _DISTINCTIVE)
+    return bool(distinctive.mean() < _FEWEST_DISTINCTIVE)
+
+
+def _control(evidence: Evidence, kind: str, caught: float, share: float | None) -> Check:
+    """Confirm that planted copies of one kind are found: one at a time, or else as a small share of the members."""
+    name = f"planted copies: {kind}"
+    least = _CAUGHT[kind]
+    if caught >= least:
+        return Check(name, Group.CONTROLS, Verdict.PASS, f"At least {least:.0%} of the planted copies were caught.")
+    singly = f"Less than {least:.0%} of the planted copies were caught one at a time"
+    if share:
+        finding = f"{singly}, but copies of {_percent(share)} of the training people were caught together."
+        return Check(name, Group.CONTROLS, Verdict.PASS, finding, figures={"smallest_share": share})
+    if kind in _UNORDERED and _alike_without_order(evidence):
+        why = "Without their order and times, these records are too alike for a copy to point at anyone."
+        return not_tested(name, Group.CONTROLS, why)
+    finding = f"{singly}, and copies of {_percent(SHARES[-1])} of the training people were missed together."
+    remedy = (
+        "Copies of records this short or alike show only against many non-members. "
+        f"{ANEW}, with more people held out. If records repeat, remove the duplicates or give --person-map."
+    )
+    return Check(name, Group.CONTROLS, Verdict.INCONCLUSIVE, finding, remedy)
 
 
 def control_copies(evidence: Evidence) -> list[Check]:
-    planted, checks = _planted(evidence), []
-    remedy = "These records are too short or too alike to show a copy. Remove duplicate records, or give --person-map."
-    for kind, least in _CAUGHT.items():
-        missed = _share_caught(planted.filter("long", kind=kind)) < least
-        finding = f"{'Less than' if missed else 'At least'} {least:.0%} of the planted copies were caught."
-        checks.append(Check(f"planted copies: {kind}", Group.CONTROLS, doubt_if(missed), finding, remedy))
-    return checks
+    planted = _planted(evidence).filter("long")
+    shares = smallest_shares(evidence, tuple(_CAUGHT))
+    return [_control(evidence, kind, _share_caught(planted.filter(kind=kind)), shares[kind]) for kind in _CAUGHT]
 
 
 def control_non_members(evidence: Evidence) -> list[Check]:

@@ -141,7 +141,7 @@ class Evidence:
         chosen = members.filter("comparable") if (members["comparable"]).any() else members
         victims = plant.a_few(self.real.only(chosen["subject_id"]), plant.VICTIMS).frame()
         releasable = victims.filter(CODE.is_in(self.released_codes.implode()))
-        return plant.leaks(releasable, self.hosts, members.select(ID, victim="owner"))
+        return plant.leaks(releasable, self.hosts, members.select(ID, victim="owner"), self.profile)
 
     @cached_property
     def owners(self) -> pl.DataFrame:

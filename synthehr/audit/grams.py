@@ -19,6 +19,11 @@ OUTLINE = "codes and quartiles"  # 8 consecutive events; survives noise on both 
 RECORDS = "whole record"  # finds records too short for the others
 COPY_FAMILIES = (VALUES, RUNS, EVENTS, SERIES, TIMING, OUTLINE, RECORDS)
 
+# Two more that need neither order nor times. Their n-grams are single events, which `sets` compares as multisets.
+EVENT_SET = "codes and values in any order"
+CODE_SET = "codes in any order"  # survives any change of the values too
+SET_FAMILIES = (EVENT_SET, CODE_SET)
+
 EXACT_VALUES, VALUE_PAIRS, CODE_TRIPLES, QUARTILE_PAIRS = "values", "pairs", "triples", "quartiles"
 FAMILIES = (*COPY_FAMILIES, EXACT_VALUES, VALUE_PAIRS, CODE_TRIPLES, QUARTILE_PAIRS)
 
@@ -68,12 +73,18 @@ def _canonical(events: pl.DataFrame, codebook: pl.DataFrame) -> pl.DataFrame:
     value = VALUE.abs() * VALUE.sign()  # -0.0 and 0.0 are one value
     return (
         events.lazy()
-        .join(codebook.lazy().select(CODE, *QUARTILES), on="code", how="left", maintain_order="left")
+        .join(
+            codebook.lazy().select(CODE, *QUARTILES, panel=pl.col("panel").hash()),
+            on="code",
+            how="left",
+            maintain_order="left",
+        )
         .select(
             subject=ID.rle_id(),
             instant=((ID.shift() != ID) | TIME.ne_missing(TIME.shift())).fill_null(True).cum_sum(),
             second=TIME.dt.epoch("s"),
             code=CODE.hash(),
+            panel=pl.col("panel").fill_null(CODE.hash()),
             value=value.hash(),
             valued=VALUE.is_not_null(),
             quartile=pl.sum_horizontal(pl.col(name) < VALUE for name in QUARTILES),
@@ -89,6 +100,11 @@ def grams_of(events: pl.DataFrame, codebook: pl.DataFrame) -> Iterator[tuple[str
     subject, code, valued = (table[name].to_numpy() for name in ("subject", "code", "valued"))
     exact = mixed(code * _ODD + table["value"].to_numpy())
     coarse = mixed(code + table["quartile"].to_numpy().astype(np.uint64))
+
+    # A panel counts as one code, or two people who had the same rare order would seem to share many rare events.
+    panel = table["panel"].to_numpy()
+    yield EVENT_SET, Grams(mixed(panel * _ODD + table["value"].to_numpy()), subject)
+    yield CODE_SET, Grams(mixed(panel), subject)
 
     yield VALUES, _windows(exact[valued], subject[valued], 4)
     yield RUNS, _windows(exact[valued], subject[valued], 10)
@@ -110,7 +126,9 @@ def grams_of(events: pl.DataFrame, codebook: pl.DataFrame) -> Iterator[tuple[str
 
     timed = exact.copy()
     timed[instants] += gaps
-    yield EVENTS, _windows(timed, subject, 8, across=instant)  # within one instant, order sets repeat by chance
+    # A schedule, such as a yearly refill, counts as one event. Within one instant, order sets repeat by chance.
+    new = run_starts(timed) | run_starts(subject)
+    yield EVENTS, _windows(timed[new], subject[new], 8, across=instant[new])
 
     records = np.flatnonzero(run_starts(subject[instants]))
     whole = np.add.reduceat(mixed(np.add.reduceat(exact, instants) + gaps), records)

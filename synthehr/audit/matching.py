@@ -72,7 +72,7 @@ class Closest:
         self.other[person[best]] = other[best]
 
 
-def _pairs_in(part: Holdings, is_real: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+def pairs_in(part: Holdings, is_real: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Pair each owner of a rare n-gram with its real owners.
 
     An n-gram that `n` real people (other than that owner) have is used with probability 1 / `n`. That weights it by
@@ -100,7 +100,7 @@ def scored_pairs(parts: Iterable[Holdings], is_real: np.ndarray, most: int, scra
     keys, sizes, by_chance = SortedKeys(scratch), np.zeros(len(is_real)), 1
     for part in parts:
         sizes += np.bincount(part.owner, minlength=len(is_real))
-        person, other = _pairs_in(part, is_real, most)
+        person, other = pairs_in(part, is_real, most)
         by_chance += int(is_real[other].sum())
         keys.add((person << bits | other).astype(np.uint64) << np.uint64(64 - 2 * bits))
     rate = by_chance / max(sizes[is_real].sum() ** 2 / 2, 1)

@@ -8,13 +8,17 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, Cohort, in_order
 
-WHOLE, EDITED = "whole record", "edited record"
+WHOLE, EDITED, SHUFFLED, UNDATED = "whole record", "edited record", "shuffled record", "undated record"
 SHORT = "whole record, among shorter records"
 FRAGMENTS = {f"{events} events": events for events in (160, 80, 40, 20, 10)}
 VICTIMS, FEWEST_VICTIMS = 200, 11
 _PARTIAL_VICTIMS = 40
+# Disguised copies are made of this many victims, and of more while they fit in so many events. More measure the
+# share caught more exactly, and take longer.
+_DISGUISED_VICTIMS, _DISGUISED_EVENTS = 80, 20_000
 _BRIEF = 10  # events; shorter records are often common to many people, so they do not count towards the median
 _MOST_EVENTS = 1_000_000
 _SHIFT = pl.duration(days=777)
@@ -32,6 +36,24 @@ def edited_copies(victims: pl.DataFrame, rng: np.random.Generator) -> pl.DataFra
     changed, kept = rng.random((2, victims.height))
     nudged = pl.when(pl.Series(changed < _EDITED_SHARE)).then(VALUE * _NUDGE).otherwise(VALUE)
     return copies(victims.with_columns(nudged.cast(pl.Float32)).filter(kept > _EDITED_SHARE))
+
+
+def _is_clinical(profile: Profile) -> pl.Expr:
+    return TIME.is_not_null() & ~has_role(profile.birth) & ~has_role(profile.death)
+
+
+def shuffled_copies(victims: pl.DataFrame, profile: Profile, rng: np.random.Generator) -> pl.DataFrame:
+    """Copies whose times are dealt anew among their events. Birth, death and static events stay in place."""
+    clinical = victims.filter(_is_clinical(profile))
+    dealt = TIME.sort_by("lot").over(ID)
+    shuffled = clinical.with_columns(lot=rng.random(clinical.height)).with_columns(dealt).drop("lot")
+    return copies(pl.concat([victims.filter(~_is_clinical(profile)), shuffled]))
+
+
+def undated_copies(victims: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Copies with all events at the time of the first. Birth, death and static events stay in place."""
+    clinical = victims.filter(_is_clinical(profile))
+    return copies(pl.concat([victims.filter(~_is_clinical(profile)), clinical.with_columns(TIME.min().over(ID))]))
 
 
 def fragments(victims: pl.DataFrame, hosts: pl.DataFrame, events: int, rng: np.random.Generator) -> pl.DataFrame:
@@ -84,8 +106,11 @@ def a_few(cohort: Cohort, subjects: int) -> Cohort:
     return cohort.only(drawn.filter(pl.col("events").cum_sum() - pl.col("events") < _MOST_EVENTS)["subject_id"])
 
 
-def leaks(victims: pl.DataFrame, hosts: pl.DataFrame, numbers: pl.DataFrame) -> Plants:
-    """Copy every victim whole, and some of the longer half in part. `numbers` maps subject_id to `victim`."""
+def leaks(victims: pl.DataFrame, hosts: pl.DataFrame, numbers: pl.DataFrame, profile: Profile) -> Plants:
+    """Copy every victim whole, some in disguise, and some of the longer half in part.
+
+    `numbers` maps subject_id to `victim`.
+    """
     rng = np.random.default_rng(0)
     length = pl.col("len")
     is_long = (length >= length.filter(length >= _BRIEF).median()).fill_null(True)
@@ -95,7 +120,15 @@ def leaks(victims: pl.DataFrame, hosts: pl.DataFrame, numbers: pl.DataFrame) -> 
         able = sizes.filter("long", pl.col("len") >= least)["subject_id"].shuffle(seed=0)
         return victims.filter(ID.is_in(able.head(_PARTIAL_VICTIMS).implode()))
 
-    kinds = {WHOLE: copies(victims), EDITED: edited_copies(some(0), rng)}
+    affordable = (pl.int_range(pl.len()) < _DISGUISED_VICTIMS) | (length.cum_sum() <= _DISGUISED_EVENTS)
+    drawn = sizes.sample(fraction=1, shuffle=True, seed=0).filter(affordable)["subject_id"]
+    disguised = victims.filter(ID.is_in(drawn.implode()))
+    kinds = {
+        WHOLE: copies(victims),
+        EDITED: edited_copies(disguised, rng),
+        SHUFFLED: shuffled_copies(disguised, profile, rng),
+        UNDATED: undated_copies(disguised, profile),
+    }
     kinds |= {kind: fragments(some(events), hosts, events, rng) for kind, events in FRAGMENTS.items()}
     events = pl.concat(part.with_columns(kind=pl.lit(kind)) for kind, part in kinds.items())
     owners = events.select("kind", ID).unique().sort("kind", ID).with_row_index("number")

@@ -10,6 +10,7 @@ import polars as pl
 from synthehr.audit import grams
 from synthehr.audit.index import GramIndex
 from synthehr.audit.matching import Closest, Pairs, Releases, Shared, log_ratios, rare_grams, scored_pairs
+from synthehr.audit.sets import SetIndex
 from synthehr.progress import track
 
 
@@ -27,6 +28,7 @@ class Matches:
 class Sharing:
     matches: dict[str, Matches]  # by family
     shared: dict[str, Shared]  # by family
+    information: np.ndarray  # how surprising each real person's events are without their order and times, in nats
 
 
 def _best(pairs: Iterator[Pairs], victims: np.ndarray, is_member: np.ndarray, releases: Releases) -> Matches:
@@ -39,7 +41,7 @@ def _best(pairs: Iterator[Pairs], victims: np.ndarray, is_member: np.ndarray, re
             inside = released[other]
             best.released[name].update(person[inside], other[inside], score[inside])
         planted = victims[other] == person
-        best.planted[other[planted]] = score[planted]
+        np.maximum.at(best.planted, other[planted], score[planted])
         real = other < people
         for one, another in ((person[real], other[real]), (other[real], person[real])):
             np.maximum.at(best.real, one, score[real])
@@ -60,19 +62,23 @@ def measure_sharing(
 ) -> Sharing:
     """Real people come first among `owners`. An n-gram is rare if at most `most` of them have it."""
     indexes = {family: GramIndex(owners.height, scratch) for family in grams.FAMILIES}
+    sets = {family: SetIndex(len(is_member)) for family in grams.SET_FAMILIES}
     lengths = np.full(owners.height, np.inf)  # of each owner's shortest record
     with track("Indexing records", events) as update:
         done = 0
         for batch, batch_owners in batches:
             for family, found in grams.grams_of(batch, codebook):
-                indexes[family].add(found.hashes, batch_owners[found.subjects])
+                if family in sets:
+                    sets[family].add(found, batch_owners)
+                else:
+                    indexes[family].add(found.hashes, batch_owners[found.subjects])
             np.minimum.at(lengths, batch_owners, batch["subject_id"].rle().struct["len"].to_numpy())
             update(done := done + batch.height)
 
     is_real = np.arange(owners.height) < len(is_member)
     victims = owners["victim"].fill_null(-1).to_numpy()
-    sharing = Sharing({}, {})
-    with track("Matching records", len(indexes)) as update:
+    sharing = Sharing({}, {}, sets[grams.EVENT_SET].information())
+    with track("Matching records", len(indexes) + len(sets)) as update:
         for done, (family, index) in enumerate(indexes.items(), start=1):
             if family in grams.COPY_FAMILIES:
                 pairs = scored_pairs(index.holdings(), is_real, most, scratch)
@@ -84,5 +90,8 @@ def measure_sharing(
             else:
                 holders = most if family == grams.EXACT_VALUES else 1
                 sharing.shared[family] = rare_grams(index.holdings(), is_real, releases, holders)
+            update(done)
+        for done, (family, records) in enumerate(sets.items(), start=len(indexes) + 1):
+            sharing.matches[family] = _best(records.scored_pairs(most, scratch), victims, is_member, releases)
             update(done)
     return sharing
