@@ -1,11 +1,12 @@
 """Measure how often the audit finds one planted fault, and how often it fails a clean cohort.
 
-    python -m benchmarks.detection DATA... [--seeds 10] [--fault-seeds 5]
+    python -m benchmarks.detection DATA... [--seeds 10] [--fault-seeds 5] [--share 0.01] [--limit 12000]
 
 Each seed deals a real data set's people into members (1/2), non-members (1/4) and a stand-in for a perfect generator
 (1/4). The clean stand-in gets every check of events. Then one of its patients is spoiled, and the group of checks that
-should notice is run. DATA is a MEDS folder, anything that `synthehr import` reads with no options, or `hospital` for
-the simulated one. The result is a Markdown table; the reason for each clean cohort that did not pass goes to stderr.
+should notice is run. A single copy is of a member with a longer record; with --share, that share of all members is
+copied instead. DATA is a MEDS folder, anything that `synthehr import` reads with no options, or `hospital` for the
+simulated one. The result is a Markdown table; the reason for each clean cohort that did not pass goes to stderr.
 """
 
 import argparse
@@ -33,7 +34,8 @@ from synthehr.cohort.read import CODE, HELD_OUT, ID, MIN_PEOPLE, TIME, TRAIN, Co
 from synthehr.cohort.split import with_people
 from synthehr.cohort.write import write_cohort
 
-FAULTS = ("Whole copy", "Edited copy", "40 events", "Rare code", "After death", "Two sexes")
+FAULTS = ("Whole copy", "Edited copy", "Shuffled", "Undated", "40 events", "Rare code", "After death", "Two sexes")
+VERDICTS = (Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL)
 
 
 def open_people(name: str, scratch: Path) -> Cohort:
@@ -58,22 +60,40 @@ def deal(cohort: Cohort, rng: np.random.Generator) -> tuple[Cohort, pl.DataFrame
     return dealt.split(TRAIN, HELD_OUT), dealt.split("rest").frame().filter(CODE.is_in(common.implode()))
 
 
-def faults(clean: Evidence, host: pl.DataFrame, rng: np.random.Generator) -> Iterator[tuple[str, Step, pl.DataFrame]]:
-    """Yield each fault that the data has codes for, the checks meant to catch it, and the spoiled patient."""
+def draw(ids: pl.Series, count: int, rng: np.random.Generator) -> list[int]:
+    return list(rng.choice(ids.unique().sort(), min(count, ids.n_unique()), replace=False).tolist())
+
+
+def faults(
+    clean: Evidence, stand_in: pl.DataFrame, share: float, rng: np.random.Generator
+) -> Iterator[tuple[str, Step, pl.DataFrame]]:
+    """Yield each fault that the data has codes for, the checks meant to catch it, and the spoiled stand-in."""
     members, profile, book = clean.real.split(TRAIN).subjects, clean.profile, clean.codebook
+    timed = stand_in.filter(TIME.is_not_null())["subject_id"]
     longer = members.filter(pl.col("events") >= pl.col("events").median())["subject_id"]
-    victim = clean.real.only([rng.choice(longer)]).frame().filter(CODE.is_in(clean.common_codes.implode()))
+    victim_ids = draw(members["subject_id"] if share else longer, max(round(share * members.height), 1), rng)
+    victims = clean.real.only(victim_ids).frame().filter(CODE.is_in(clean.common_codes.implode()))
+    is_host = ID.is_in(draw(timed, len(victim_ids), rng))
+    copied = {
+        "Whole copy": plant.copies(victims),
+        "Edited copy": plant.edited_copies(victims, rng),
+        "Shuffled": plant.shuffled_copies(victims, profile, rng),
+        "Undated": plant.undated_copies(victims, profile),
+        "40 events": plant.fragments(victims, stand_in.filter(is_host), 40, rng),
+    }
+    for name, copies in copied.items():
+        yield name, check_copies, pl.concat([stand_in.filter(~is_host), copies])
+
+    is_host = ID.is_in(draw(timed, 1, rng))
+    host, others = stand_in.filter(is_host), stand_in.filter(~is_host)
     death, female, male = (
         book.filter(has_role(role))["code"].head(1).to_list() for role in (profile.death, profile.female, profile.male)
     )
-    yield "Whole copy", check_copies, plant.copies(victim)
-    yield "Edited copy", check_copies, plant.edited_copies(victim, rng)
-    yield "40 events", check_copies, plant.fragments(victim, host, 40, rng)
     rare = book.filter(pl.col("people") < MIN_PEOPLE)["code"].to_list() or ["UNKNOWN"]
-    yield "Rare code", check_rare, plant.with_event(host, rng.choice(rare).item())
-    yield "After death", check_glitches, plant.dead_too_early(host, *death or ["MEDS_DEATH"])
+    yield "Rare code", check_rare, pl.concat([others, plant.with_event(host, rng.choice(rare).item())])
+    yield "After death", check_glitches, pl.concat([others, plant.dead_too_early(host, *death or ["MEDS_DEATH"])])
     if female and male:
-        yield "Two sexes", check_glitches, plant.of_two_sexes(host, *female, *male)
+        yield "Two sexes", check_glitches, pl.concat([others, plant.of_two_sexes(host, *female, *male)])
 
 
 def as_cohort(events: pl.DataFrame, scratch: Path) -> Cohort:
@@ -81,7 +101,7 @@ def as_cohort(events: pl.DataFrame, scratch: Path) -> Cohort:
     return open_cohort(scratch / "stand-in")
 
 
-def measure(cohort: Cohort, seeds: int, fault_seeds: int, scratch: Path) -> list[str]:
+def measure(cohort: Cohort, seeds: int, fault_seeds: int, share: float, scratch: Path) -> list[str]:
     """Return the cells of one row."""
     verdicts, caught, tried = Counter[Verdict](), Counter[str](), Counter[str]()
     for seed in range(seeds):
@@ -90,16 +110,14 @@ def measure(cohort: Cohort, seeds: int, fault_seeds: int, scratch: Path) -> list
         checks = examine(clean := Evidence(real, as_cohort(stand_in, scratch)))
         verdicts[overall(checks)] += 1
         for check in checks:
-            if check.verdict is not Verdict.PASS:
+            if check.verdict in (Verdict.INCONCLUSIVE, Verdict.FAIL):
                 print(f"  seed {seed}, clean: {check.verdict} {check.name}: {check.finding}", file=sys.stderr)
         if tried[FAULTS[0]] >= fault_seeds or overall(checks) is Verdict.FAIL:  # a FAIL would prove nothing there
             continue
-        host = rng.choice(stand_in.filter(TIME.is_not_null())["subject_id"].unique().sort()).item()
-        for name, step, spoiled in faults(clean, stand_in.filter(host == ID), rng):
-            events = pl.concat([stand_in.filter(host != ID), spoiled.with_columns(subject_id=pl.lit(host, pl.Int64))])
+        for name, step, events in faults(clean, stand_in, share, rng):
             tried[name] += 1
             caught[name] += overall(step(Evidence(real, as_cohort(events, scratch)))) is Verdict.FAIL
-    return [" / ".join(str(verdicts[verdict]) for verdict in Verdict), *(f"{caught[f]}/{tried[f]}" for f in FAULTS)]
+    return [" / ".join(str(verdicts[verdict]) for verdict in VERDICTS), *(f"{caught[f]}/{tried[f]}" for f in FAULTS)]
 
 
 def main() -> None:
@@ -107,11 +125,16 @@ def main() -> None:
     parser.add_argument("data", nargs="+")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--fault-seeds", type=int, default=5)
+    parser.add_argument("--share", type=float, default=0, help="of the members to copy (default: one member)")
+    parser.add_argument("--limit", type=int, help="most people to use of each data set")
     arguments = parser.parse_args()
-    print(f"| Data | Clean: {' / '.join(Verdict)} | {' | '.join(FAULTS)} |\n{'|---' * (len(FAULTS) + 2)}|", flush=True)
+    print(f"| Data | Clean: {' / '.join(VERDICTS)} | {' | '.join(FAULTS)} |")
+    print(f"{'|---' * (len(FAULTS) + 2)}|", flush=True)
     for name in arguments.data:
         with tempfile.TemporaryDirectory() as folder:
-            cells = measure(open_people(name, Path(folder)), arguments.seeds, arguments.fault_seeds, Path(folder))
+            cohort = open_people(name, Path(folder))
+            cohort = cohort.sample(arguments.limit) if arguments.limit else cohort
+            cells = measure(cohort, arguments.seeds, arguments.fault_seeds, arguments.share, Path(folder))
         print(f"| {Path(name).name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -158,7 +158,7 @@ def smallest_copies(found: Mapping[str, Any]) -> list[str]:
     if copy:
         what = f"copied run of {copy}" if copy in plant.FRAGMENTS else f"copy of one {copy}"
         lines = [f"A single {what} would have been found at least 4 times in 5. A smaller piece could be missed."]
-        if unordered := [kind for kind in _UNORDERED if caught.get(kind, 0) >= POWER]:
+        if unordered := [kind for kind in _UNORDERED if caught.get(kind, 0) > POWER]:  # the shares are rounded
             lines.append(f"A single {_kinds_in_words(unordered)} copy of a record would have been found as often.")
         if (short := caught.get(plant.SHORT, 1)) < POWER:
             lines.append(f"That holds for the longer records. Of copies of shorter ones, about {short:.0%} were found.")

@@ -12,7 +12,7 @@ from synthehr.cohort.read import CODE, ID, TIME, VALUE
 # Seven ways to recognise a copy. Each survives edits that defeat another.
 VALUES = "values in order"  # 4 consecutive measurements; survives any change of the gaps
 RUNS = "long runs of values"  # 10 consecutive measurements; stands out even between very long records
-EVENTS = "events and gaps"  # 8 consecutive events, not all at one instant; finds short pieces with few values
+EVENTS = "events and gaps"  # 8 consecutive events, varied and not all at one instant; finds short pieces
 SERIES = "one code's values"  # 5 consecutive values of one code; survives jittered times and dropped codes
 TIMING = "gaps and codes"  # 3 consecutive instants; survives any change of the values
 OUTLINE = "codes and quartiles"  # 8 consecutive events; survives noise on both values and gaps
@@ -48,14 +48,29 @@ def run_starts(ordered: np.ndarray) -> np.ndarray:
     return first
 
 
+def _distinct_in_windows(tokens: np.ndarray, length: int) -> np.ndarray:
+    """Count the distinct tokens among every `length` consecutive ones."""
+    count = max(len(tokens) - length + 1, 0)
+    distinct = np.ones(count, np.int8)
+    unseen = np.ones(len(tokens), bool)  # among the `step` tokens before it
+    for step in range(1, length):
+        unseen[step:] &= tokens[step:] != tokens[:-step]
+        distinct += unseen[step : step + count]
+    return distinct
+
+
 def _windows(
     tokens: np.ndarray,
     subjects: np.ndarray,
     length: int,
     within: np.ndarray | None = None,
     across: np.ndarray | None = None,
+    distinct: int = 1,
 ) -> Grams:
-    """Hash every `length` consecutive tokens with one `within` (by default, one subject) and several `across`."""
+    """Hash every `length` consecutive tokens with one `within` (by default, one subject) and several `across`.
+
+    At least `distinct` of the tokens must differ.
+    """
     within = subjects if within is None else within
     count = max(len(tokens) - length + 1, 0)
     hashes = tokens[:count].copy()
@@ -65,6 +80,8 @@ def _windows(
     whole = within[:count] == within[length - 1 :]
     if across is not None:
         whole &= across[:count] != across[length - 1 :]
+    if distinct > 1:
+        whole &= _distinct_in_windows(tokens, length) >= distinct
     return Grams(mixed(hashes[whole]), subjects[:count][whole])
 
 
@@ -126,9 +143,8 @@ def grams_of(events: pl.DataFrame, codebook: pl.DataFrame) -> Iterator[tuple[str
 
     timed = exact.copy()
     timed[instants] += gaps
-    # A schedule, such as a yearly refill, counts as one event. Within one instant, order sets repeat by chance.
-    new = run_starts(timed) | run_starts(subject)
-    yield EVENTS, _windows(timed[new], subject[new], 8, across=instant[new])
+    # Order sets within one instant repeat by chance, and so do schedules, such as a yearly refill or dialysis.
+    yield EVENTS, _windows(timed, subject, 8, across=instant, distinct=6)
 
     records = np.flatnonzero(run_starts(subject[instants]))
     whole = np.add.reduceat(mixed(np.add.reduceat(exact, instants) + gaps), records)
