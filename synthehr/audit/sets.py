@@ -17,7 +17,10 @@ from synthehr.audit.index import GramIndex
 from synthehr.audit.matching import Pairs, pairs_in
 
 _TOKEN_BITS = 24  # tokens are hashed to this many bits; a collision only makes a token look commoner
-_SKETCH = 96  # tokens kept of each record: more tell long records apart better, and take more memory
+_CODE_BITS = 16
+_SKETCH = 256  # tokens kept of each record: more tell long records apart better, and take more memory
+_OF_ONE_CODE = 16  # of those; more would match long series of one measurement, which cover its range, by chance
+_SIGNED = 48  # of those, the tokens that signatures are made of: more help where all are common, and take more time
 _ORDERS = 6  # random orders that signatures are cut from: more find heavier edits, and take more time
 _MISMATCH = 0.75  # what an unshared token costs, for its weight: less forgives more edits, and more of chance
 _AT_ONCE = 20_000  # records, or pairs of them
@@ -30,29 +33,32 @@ class _Batch(NamedTuple):
     tokens: np.ndarray  # of one sketch after another
 
 
-def _places(records: np.ndarray) -> np.ndarray:
-    """Number each record's entries from 0."""
-    first = np.flatnonzero(run_starts(records))
-    return np.arange(len(records)) - np.repeat(first, np.diff(first, append=len(records)))
+def _places(groups: np.ndarray) -> np.ndarray:
+    """Number the entries of each run of equal `groups` from 0."""
+    first = np.flatnonzero(run_starts(groups))
+    return np.arange(len(groups)) - np.repeat(first, np.diff(first, append=len(groups)))
 
 
-def _tokens(events: Grams) -> tuple[np.ndarray, np.ndarray]:
-    """Return the record and the token of each entry, sorted.
+def _top_bits(hashes: np.ndarray, bits: int) -> np.ndarray:
+    return (hashes >> np.uint64(64 - bits)).astype(np.int64)
+
+
+def _tokens(events: Grams, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the record, the code and the token of each entry. Entries of one record and code come sorted by token.
 
     A record has a token for each distinct event, and one for each distinct number of repeats. Events that are measured
     together repeat equally often, so that token names only the first of the events with that count.
     """
-    hashes = (events.hashes >> np.uint64(64 - _TOKEN_BITS)).astype(np.int64)
-    keys, counts = np.unique(events.subjects.astype(np.int64) << _TOKEN_BITS | hashes, return_counts=True)
-    records, tokens = np.divmod(keys, 2**_TOKEN_BITS)
+    series = events.subjects.astype(np.int64) << _CODE_BITS | _top_bits(codes, _CODE_BITS)
+    keys, counts = np.unique(series << _TOKEN_BITS | _top_bits(events.hashes, _TOKEN_BITS), return_counts=True)
+    series, tokens = np.divmod(keys, 2**_TOKEN_BITS)
+    records, codes = np.divmod(series, 2**_CODE_BITS)
 
     repeated = np.flatnonzero(counts > 1)
     _, first = np.unique(records[repeated] << 32 | counts[repeated], return_index=True)
     named = repeated[first]
-    counted = mixed((counts[named] << _TOKEN_BITS | tokens[named]).astype(np.uint64)) >> np.uint64(64 - _TOKEN_BITS)
-    keys = np.concatenate([keys, records[named] << _TOKEN_BITS | counted.astype(np.int64)])
-    keys.sort(kind="stable")  # nearly sorted already
-    return np.divmod(keys[run_starts(keys)], 2**_TOKEN_BITS)
+    counted = _top_bits(mixed((counts[named] << _TOKEN_BITS | tokens[named]).astype(np.uint64)), _TOKEN_BITS)
+    return np.append(records, records[named]), np.append(codes, codes[named]), np.append(tokens, counted)
 
 
 def _signatures(sketches: sparse.csr_array, information: float) -> Grams:
@@ -60,15 +66,16 @@ def _signatures(sketches: sparse.csr_array, information: float) -> Grams:
 
     Each subset is the start or the end of a random order of the tokens, cut off once it weighs `information`.
     """
-    first = sketches.indptr[:-1]
-    sizes = np.diff(sketches.indptr)
+    sizes = np.minimum(np.diff(sketches.indptr), _SIGNED)
+    first = np.cumsum(sizes) - sizes
     records = np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes)
-    hashes = mixed(sketches.indices.astype(np.uint64) + np.uint64(1))
-    signatures = [np.add.reduceat(hashes, first)]  # the whole sketch, so that no exact match is left to luck
+    entries = np.repeat(sketches.indptr[:-1], sizes) + _places(records)
+    hashes = mixed(sketches.indices[entries].astype(np.uint64) + np.uint64(1))
+    signatures = [np.add.reduceat(hashes, first)]  # all of them, so that no exact match is left to luck
     for seed in range(1, _ORDERS + 1):
         priority = mixed(hashes + np.uint64(seed)) >> np.uint64(32)
         order = np.argsort(records << np.uint64(32) | priority, kind="stable")
-        weights = sketches.data[order].astype(np.float64)
+        weights = sketches.data[entries[order]].astype(np.float64)
         through = np.cumsum(weights)
         before = through - weights - np.repeat(through[first] - weights[first], sizes)
         after = np.repeat(through[first + sizes - 1], sizes) - through
@@ -85,13 +92,20 @@ class SetIndex:
         self._holders = np.zeros(2**_TOKEN_BITS, np.int32)  # real records with each token
         self._batches: list[_Batch] = []
 
-    def add(self, events: Grams, owners: np.ndarray) -> None:
-        """Add a batch of records, given a hash of each event and the owner of each record."""
-        records, tokens = _tokens(events)
+    def add(self, events: Grams, codes: np.ndarray, owners: np.ndarray) -> None:
+        """Add a batch of records, given a hash of each event and of its code, and the owner of each record."""
+        records, codes, tokens = _tokens(events, codes)
         np.add.at(self._holders, tokens[owners[records] < self._people], np.int32(1))
+
+        # What no real record has, such as a changed value, says nothing about which of them was copied.
+        known = np.flatnonzero(self._holders[tokens])
+        varied = known[_places(records[known] << _CODE_BITS | codes[known]) < _OF_ONE_CODE]
+        records, tokens = np.divmod(np.unique(records[varied] << _TOKEN_BITS | tokens[varied]), 2**_TOKEN_BITS)
         kept = _places(records) < _SKETCH
-        sizes = np.bincount(records[kept])
-        self._batches.append(_Batch(owners, np.bincount(events.subjects), sizes, tokens[kept].astype(np.int32)))
+
+        present, sizes = np.unique(records[kept], return_counts=True)
+        lengths = np.bincount(events.subjects)[present]
+        self._batches.append(_Batch(owners[present], lengths, sizes, tokens[kept].astype(np.int32)))
 
     def _weighted(self, batch: _Batch, real_records: int, mean_events: float) -> sparse.csr_array:
         """Return a row for each record. A token weighs -log of the chance that a real record of this length has it.
@@ -99,7 +113,7 @@ class SetIndex:
         A record of twice the mean length has two chances at each token. Were that ignored, very long records would
         seem to share many rare tokens.
         """
-        share = (self._holders[batch.tokens] + 1) / (real_records + 2)
+        share = np.minimum(self._holders[batch.tokens] + 1, real_records + 1) / (real_records + 2)
         chances = np.repeat(np.maximum(batch.events / mean_events, 1), batch.sizes)
         weights = -np.log1p(-((1 - share) ** chances)).astype(np.float32)
         ends = np.append(0, np.cumsum(batch.sizes))

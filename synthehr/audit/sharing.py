@@ -67,11 +67,14 @@ def measure_sharing(
     with track("Indexing records", events) as update:
         done = 0
         for batch, batch_owners in batches:
+            unordered = {}
             for family, found in grams.grams_of(batch, codebook):
-                if family in sets:
-                    sets[family].add(found, batch_owners)
-                else:
+                if family in indexes:
                     indexes[family].add(found.hashes, batch_owners[found.subjects])
+                else:
+                    unordered[family] = found
+            for family, found in unordered.items():
+                sets[family].add(found, unordered[grams.CODE_SET].hashes, batch_owners)
             np.minimum.at(lengths, batch_owners, batch["subject_id"].rle().struct["len"].to_numpy())
             update(done := done + batch.height)
 

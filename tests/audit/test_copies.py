@@ -8,11 +8,24 @@ import pytest
 
 from synthehr.audit import evidence as evidence_module
 from synthehr.audit import plant
-from synthehr.audit.copies import check_copies, control_copies, control_non_members, copy_scores, who_matched_whom
+from synthehr.audit.copies import (
+    check_copies,
+    control_copies,
+    control_non_members,
+    copy_scores,
+    sensitivity,
+    smallest_copies,
+    who_matched_whom,
+)
 from synthehr.audit.evidence import Evidence
+from synthehr.audit.grams import EVENTS
 from synthehr.audit.policy import load_policy
+from synthehr.audit.sets import SetIndex
 from synthehr.audit.verdict import overall
+from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order
+
+DISGUISED = (plant.EDITED, plant.SHUFFLED, plant.UNDATED)
 
 
 def named(checks, verdict="FAIL"):
@@ -32,6 +45,10 @@ DISGUISES = {
     "edited": lambda victim, host, rng: plant.edited_copies(victim, rng),
     "fragment": lambda victim, host, rng: plant.fragments(victim, host, 40, rng),
     "no values": lambda victim, host, rng: victim.with_columns(numeric_value=pl.lit(None, pl.Float32)),
+    "shuffled": lambda victim, host, rng: plant.shuffled_copies(victim, load_profile(), rng),
+    "undated and edited": lambda victim, host, rng: plant.undated_copies(
+        plant.edited_copies(victim, rng), load_profile()
+    ),
     "other gaps": lambda victim, host, rng: stretched(victim),
     "other gaps and values": lambda victim, host, rng: noisy(stretched(victim), rng),
 }
@@ -114,4 +131,105 @@ def test_non_members_who_are_members_under_another_id_are_inconclusive(case):
 def test_a_blind_copy_check_misses_its_control(case):
     blind = load_policy().model_copy(update={"copy_floor": 1e9})
     checks = control_copies(Evidence(case.real, case.write(case.stand_in), policy=blind))
-    assert "planted copies: edited record" in named(checks, "INCONCLUSIVE")
+    assert named(checks, "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED}
+
+
+def claims(people, codes=150):
+    """Records of 5 to 15 codes without values, on a few days, some codes far commoner than others."""
+    rng = np.random.default_rng(0)
+    subjects = np.repeat(np.arange(people), rng.integers(5, 16, people))
+    frequency = 1 / np.arange(1, codes + 1)
+    drawn = rng.choice(codes, len(subjects), p=frequency / frequency.sum())
+    events = pl.DataFrame({"subject_id": subjects, "day": rng.integers(0, 30, len(subjects)), "number": drawn})
+    time = pl.datetime(2010, 1, 1) + pl.duration(days="day")
+    return events.select(ID, time=time, code=pl.format("DX//{}", "number"), numeric_value=pl.lit(None, pl.Float32))
+
+
+@pytest.fixture(scope="module")
+def short(make_case):
+    return make_case(in_order(claims(2400)), members=1200, non_members=600)
+
+
+def test_short_records_pass_and_the_report_says_what_would_be_found(short):
+    evidence = Evidence(short.real, short.write(short.stand_in))
+    checks = check_copies(evidence) + control_copies(evidence) + control_non_members(evidence)
+    assert {check.verdict for check in checks} == {"PASS"}
+    found = sensitivity(evidence)
+    assert found["copies_caught"][plant.SHUFFLED] < 0.5
+    assert all(0.01 < share <= 0.05 for share in found["smallest_share"].values())
+    assert "undated copies of 2% of the training people would have been found" in " ".join(smallest_copies(found))
+
+
+UNORDERED = {
+    "shuffled": lambda victims, rng: plant.shuffled_copies(victims, load_profile(), rng),
+    "undated": lambda victims, rng: plant.undated_copies(victims, load_profile()),
+    "undated and edited": lambda victims, rng: plant.undated_copies(plant.edited_copies(victims, rng), load_profile()),
+}
+
+
+@pytest.mark.parametrize("disguise", UNORDERED)
+def test_a_twentieth_of_short_records_copied_without_order_fails(short, disguise):
+    copies = UNORDERED[disguise](short.members.filter(ID % 20 == 0), np.random.default_rng(0))
+    assert "near copies" in named(check_copies(Evidence(short.real, short.beside_stand_in(copies))))
+
+
+def test_close_matches_of_members_and_non_members_alike_are_no_near_copies(short):
+    copies = plant.undated_copies(short.real.frame().filter(ID % 10 == 0), load_profile())
+    assert "near copies" in named(check_copies(Evidence(short.real, short.beside_stand_in(copies))), "PASS")
+
+
+def test_short_records_with_too_few_non_members_miss_their_controls(make_case):
+    few = make_case(in_order(claims(1200)), members=600, non_members=60)
+    evidence = Evidence(few.real, few.write(few.stand_in))
+    assert named(control_copies(evidence), "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED[1:]}
+    assert "copies of 5% of them could have been missed" in " ".join(smallest_copies(sensitivity(evidence)))
+
+
+def test_a_blind_comparison_of_sets_misses_its_controls(short, monkeypatch):
+    monkeypatch.setattr(SetIndex, "scored_pairs", lambda *_: iter(()))
+    checks = control_copies(Evidence(short.real, short.write(short.stand_in)))
+    assert named(checks, "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED[1:]}
+
+
+def test_records_that_only_their_dates_tell_apart_leave_no_unordered_copy_to_plant(make_case):
+    alike = make_case(in_order(claims(1200, codes=2)))
+    checks = control_copies(Evidence(alike.real, alike.write(alike.stand_in)))
+    assert named(checks, "NOT TESTED") == {f"planted copies: {kind}" for kind in DISGUISED[1:]}
+
+
+def with_extra_events(case, member_ids, events):
+    """Give some members, and one synthetic patient, the same events a year after their records."""
+
+    def extended(records, ids):
+        extra = pl.DataFrame(events, ["day", "code"], orient="row").join(pl.DataFrame({"subject_id": ids}), how="cross")
+        ends = records.group_by(ID).agg(end=TIME.max())
+        time = pl.col("end") + pl.duration(days=365 + pl.col("day"))
+        extra = extra.join(ends, on="subject_id").select(ID, time.alias("time"), CODE)
+        return pl.concat([records, extra], how="diagonal")
+
+    real = case.write(extended(case.real.frame(), member_ids), splits=case.splits)
+    return Evidence(real, case.write(extended(case.stand_in, [case.stand_in["subject_id"][0]])))
+
+
+def test_a_rare_panel_in_common_is_no_copy(short):
+    holders = short.members["subject_id"].unique().sort().head(12)
+    evidence = with_extra_events(short, holders, [(0, f"ALLERGEN//{n}") for n in range(40)])
+    assert copy_scores(evidence).max() < 1
+
+
+def test_a_rare_schedule_in_common_is_no_copy(short):
+    days = np.cumsum(np.random.default_rng(0).choice([2, 3], 12)).tolist()
+    visits = [(day, code) for day in days for code in ("DX//0", "DX//1")]
+    evidence = with_extra_events(short, short.members["subject_id"].head(1), visits)
+    assert EVENTS not in who_matched_whom(evidence)["matched_on"]
+
+
+def test_long_series_that_cover_the_same_range_are_no_copy(short):
+    def with_series(records, seed):
+        values = np.random.default_rng(seed).integers(100, 200, 400).astype(np.float32)
+        series = records.head(1).select(ID, TIME).join(pl.DataFrame({"numeric_value": values}), how="cross")
+        timed = series.with_columns(TIME + pl.duration(hours=pl.int_range(400)), code=pl.lit("PRESSURE"))
+        return pl.concat([records, timed], how="diagonal")
+
+    real = short.write(with_series(short.real.frame(), 0), splits=short.splits)
+    assert copy_scores(Evidence(real, short.write(with_series(short.stand_in, 1)))).max() < 1
