@@ -76,7 +76,7 @@ def read_codebook(real: Cohort, profile: Profile) -> pl.DataFrame:
 
     `people`, `valued`, `women` and `men` count training people, and `youngest` and `oldest` are their ages at the
     code. `low`, `high` and the quartiles describe the values of all real patients, so that they favour no one.
-    So does `panel`, which is the same for codes that come together, as the tests of one order do.
+    `panel` is the same for codes that come together, as the tests of one order do; it too rests on all real patients.
     """
     members = real.split(TRAIN).subjects.select(ID, "person")
     rng, share = np.random.default_rng(0), _VALUES_SAMPLED / real.events

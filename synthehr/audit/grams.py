@@ -88,14 +88,10 @@ def _windows(
 def _canonical(events: pl.DataFrame, codebook: pl.DataFrame) -> pl.DataFrame:
     """Hash codes and values, and put each instant's events in one fixed order."""
     value = VALUE.abs() * VALUE.sign()  # -0.0 and 0.0 are one value
+    book = codebook.lazy().select(CODE, *QUARTILES, panel=pl.col("panel").hash())
     return (
         events.lazy()
-        .join(
-            codebook.lazy().select(CODE, *QUARTILES, panel=pl.col("panel").hash()),
-            on="code",
-            how="left",
-            maintain_order="left",
-        )
+        .join(book, on="code", how="left", maintain_order="left")
         .select(
             subject=ID.rle_id(),
             instant=((ID.shift() != ID) | TIME.ne_missing(TIME.shift())).fill_null(True).cum_sum(),

@@ -87,7 +87,9 @@ def check_near_copies(evidence: Evidence) -> Check:
     if tests is None:
         return Check(NEAR_COPIES, Group.COPIES, Verdict.INCONCLUSIVE, TOO_FEW)
     failed = (tests.matched >= tests.limits).any()
-    finding = f"Members are {'' if failed else 'not '}closely matched far more often than non-members."
+    finding = "Close matches in the candidate give no sign of copied short records."
+    if failed:
+        finding = "Members have a close match in the candidate far more often than non-members do."
     return Check(NEAR_COPIES, Group.COPIES, fail_if(failed), finding, RETRAIN)
 
 

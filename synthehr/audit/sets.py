@@ -64,7 +64,8 @@ def _tokens(events: Grams, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
 def _signatures(sketches: sparse.csr_array, information: float) -> Grams:
     """Hash small subsets of each record's tokens, so that similar records are likely to share one and others are not.
 
-    Each subset is the start or the end of a random order of the tokens, cut off once it weighs `information`.
+    Each subset is the start or the end of a random order of the tokens, cut off once it weighs `information`. At the
+    log of the number of real records, about one of those has it by chance.
     """
     sizes = np.minimum(np.diff(sketches.indptr), _SIGNED)
     first = np.cumsum(sizes) - sizes
