@@ -93,6 +93,15 @@ class Cohort:
                 parts.append(scan.filter(ID.is_in(ids.implode())).collect())
         return in_order(pl.concat(parts))
 
+    def codes(self) -> pl.Series:
+        """Return the distinct codes in the files, sorted. They cover every split, whichever subjects are chosen."""
+        parts = [SCHEMA.to_frame().select(CODE)]
+        for file in self.files:
+            with reading(file):
+                if not _is_empty(file):
+                    parts.append(_scan(file).select(CODE.unique()).collect())
+        return pl.concat(parts)["code"].unique().sort()
+
     def metadata(self) -> dict[str, Any]:
         path = self.root / DATASET_FILE
         with reading(path):
@@ -145,10 +154,14 @@ def _scan(file: Path) -> pl.LazyFrame:
     )
 
 
+def _is_empty(file: Path) -> bool:
+    return not pl.scan_parquet(file, glob=False).select(pl.len()).collect().item()
+
+
 def _census(file: Path) -> pl.DataFrame:
     """Count each subject's events in one shard."""
     with reading(file):
-        if not pl.scan_parquet(file, glob=False).select(pl.len()).collect().item():
+        if _is_empty(file):
             return pl.DataFrame(schema={"subject_id": pl.Int64, "events": pl.Int64})
         counts = _scan(file).group_by(ID).agg(events=pl.len().cast(pl.Int64), blank=CODE.null_count()).collect()
     for column, blank in (("subject_id", counts["subject_id"].has_nulls()), ("code", counts["blank"].sum())):

@@ -1,0 +1,174 @@
+"""Judge each series by how its numbers are spread over people, and by what they rise and fall with."""
+
+import math
+
+import polars as pl
+
+from synthehr.cohort.identifiers import signs
+from synthehr.cohort.identifiers.holdings import SERIES
+from synthehr.cohort.identifiers.signs import MOMENTS, NUMBER, age_at
+from synthehr.cohort.identifiers.spelling import UNITS
+from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import POOLED_AGE, YEAR
+
+# The share of people who must show a sign. The rest may have typing errors, or a number that stands for "unknown".
+_MOST = 0.75
+# The rank correlation of a number that tracks time. Five whole years reach 0.98; no measurement of adults comes close.
+_TRACKS = 0.97
+# Standard deviations that a correlation must reach too, so that of thousands of codes with 11 holders none does by
+# chance.
+_SIGNIFICANT = 6.5
+_FEWEST_NUMBERS = 5  # that do not stand for "missing"
+_FEWEST_POSTCODES = 8  # fewer distinct numbers are categories, such as concept ids for race
+_PEOPLE = pl.col("people")
+
+
+def _correlations(holdings: pl.DataFrame) -> pl.DataFrame:
+    """Return each series' rank correlation with each clock, or 0 where it may be chance."""
+    clocks = {"birth": pl.col("birth")}
+    for moment in MOMENTS:
+        clocks[f"age {moment}"] = age_at(moment)
+        clocks[f"calendar {moment}"] = pl.col(moment)
+        clocks[f"elapsed {moment}"] = pl.col(moment) - pl.col("start")
+    del clocks["elapsed start"]
+    table = holdings.select(SERIES).unique()
+    for name, clock in clocks.items():
+        pairs = holdings.select(*SERIES, NUMBER, clock=clock).drop_nulls()
+        found = pairs.group_by(SERIES).agg(rho=pl.corr(NUMBER, "clock", method="spearman").fill_nan(0), n=pl.len())
+        rho = pl.col("rho").clip(-1, 1)
+        score = rho.abs().arctanh() * ((pl.col("n") - 3.0) / 1.06).sqrt()  # Fisher's z for Spearman's correlation
+        significant = pl.when((pl.col("n") >= _FEWEST_NUMBERS * 2) & (score >= _SIGNIFICANT)).then(rho)
+        table = table.join(found.select(*SERIES, significant.alias(name)), on=SERIES, how="left")
+    return table.fill_null(0)
+
+
+def _commonest(column: str) -> pl.Expr:
+    return pl.col(column).drop_nulls().mode().max()
+
+
+def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
+    size = NUMBER.abs()
+    holdings = holdings.with_columns(
+        by_record=signs.unit_by_record(),
+        by_name=signs.unit_by_name(),
+        is_date=signs.reads_as_date(),
+        is_whole=signs.IS_WHOLE,
+        is_round=NUMBER % 5 == 0,
+        is_quantity=signs.IS_QUANTITY,
+        is_repeated=pl.col("lasted") > 0,
+        can_show_age=pl.col("birth").is_not_null() | (pl.col("lasted") >= 2 * YEAR),
+        age=age_at("time"),
+        per_unit=age_at("time") / NUMBER,
+        oldest=age_at("end"),
+        size=size,
+        log=size.log(),
+    )
+    return holdings.group_by(SERIES).agg(
+        pl.col("is_date", "is_whole", "is_round", "is_quantity", "static", "varies").mean(),
+        pl.col("is_repeated", "can_show_age").sum(),
+        pl.col("age", "per_unit", "size").median(),
+        pl.col("oldest").max(),
+        people=pl.len().cast(pl.Float64),
+        distinct=NUMBER.n_unique(),
+        dated=pl.col("is_date").count(),
+        by_name=_commonest("by_name"),
+        by_record=_commonest("by_record"),
+        aged=pl.col("by_record").count(),
+        lowest=NUMBER.min(),
+        highest=NUMBER.max(),
+        low=NUMBER.quantile(0.05, "nearest"),
+        high=NUMBER.quantile(0.95, "nearest"),
+        widest_gap=NUMBER.sort().slice(pl.len() // 10, pl.len() - pl.len() // 10 * 2).diff().max(),
+        spread=NUMBER.std(),
+        log_mean=pl.col("log").mean(),
+        log_spread=pl.col("log").std(),
+    )
+
+
+def _age_unit() -> pl.Expr:
+    """Return the unit in which a series is people's age, or null."""
+    showing = pl.col("can_show_age")
+    most_match = (showing >= _FEWEST_NUMBERS) & (pl.col("aged") >= _MOST * showing)
+    # Where births are known only to the decade, too few match. Children's height rises with age too.
+    rises = (pl.max_horizontal("^age .*$") >= 0.9) & (pl.col("age") >= 18 * YEAR)
+    scales = (pl.when((pl.col("per_unit") / unit).is_between(0.8, 1.2)).then(float(unit)) for unit in UNITS.values())
+    return pl.coalesce(pl.when(most_match).then("by_record"), pl.when(rises).then(pl.coalesce(scales)), "by_name")
+
+
+def _tracks_calendar() -> pl.Expr:
+    calendar = pl.max_horizontal(pl.col("^calendar .*$").abs(), "birth")
+    # Where all records start on one day, a length of stay follows the calendar. Unlike a date, it starts near zero.
+    from_zero = pl.col("lowest").abs() < (pl.col("highest") - pl.col("lowest")) / 2
+    elapsed = pl.when(from_zero).then(pl.max_horizontal(pl.col("^elapsed .*$").abs())).otherwise(0)
+    # In a cohort born in one year, growth follows the calendar, but follows age no less.
+    age = pl.when(from_zero).then(pl.max_horizontal("^age .*$")).otherwise(0)
+    return (calendar >= _TRACKS) & (calendar > pl.max_horizontal(elapsed, age))
+
+
+def _tracks_old_age() -> pl.Expr:
+    """Tell whether a series, such as a standardised age, would single out people over 89."""
+    age = pl.max_horizontal(pl.col("^age .*$").abs(), -pl.col("birth"))
+    return (age >= _TRACKS) & (pl.col("oldest") >= POOLED_AGE * YEAR)
+
+
+def _is_unlike_measurement() -> pl.Expr:
+    """Tell whether numbers are spread evenly, in blocks or very narrowly, and not in a bell on any scale."""
+    bell = math.sqrt(2 * math.pi * math.e)  # the range of the even spread that is as likely as a normal one, in σ
+    bell_range = bell * pl.min_horizontal("spread", pl.col("log_spread") * pl.col("log_mean").exp())
+    is_even = pl.col("highest") - pl.col("lowest") < bell_range
+    middle = pl.col("high") - pl.col("low")
+    in_blocks = (pl.col("widest_gap") > middle / 2) & (_PEOPLE >= 30)
+    return is_even | in_blocks | (middle < pl.col("size") / 10)
+
+
+def _identifies() -> pl.Expr:
+    """Tell whether a series holds numbers that are unique to a person, or are shared as postcodes are."""
+    size, distinct, repeated = pl.col("size"), pl.col("distinct"), pl.col("is_repeated")
+    is_constant = pl.col("varies") * _PEOPLE <= (1 - _MOST) * repeated
+    is_attribute = is_constant & ((pl.col("static") >= _MOST) | (repeated >= _FEWEST_NUMBERS))
+    is_unique = distinct >= 0.9 * _PEOPLE
+    unlike_measurement = _is_unlike_measurement()
+    long_and_unique = is_unique & (size >= 10_000) & (is_attribute | (is_constant & unlike_measurement))
+    one_for_each_visit = is_unique & (size >= 100_000) & unlike_measurement & ~pl.col("inside")
+
+    # The birthday problem: measurements in a range of this width would coincide about this often.
+    width = pl.col("high") - pl.col("low") + 1
+    expected_distinct = width * (1 - (-_PEOPLE / width).exp())
+    expected_ties = _PEOPLE - expected_distinct
+    ties = _PEOPLE - distinct
+    short_and_unique = is_constant & (expected_ties >= 8) & (ties <= expected_ties / 5)
+
+    digits = [pl.col(end).log10().floor() + 1 for end in ("low", "high")]  # a leading zero is lost
+    like_postcodes = digits[0].is_between(4, 6) & digits[1].is_between(4, 6) & (digits[1] - digits[0] <= 1)
+    like_postcodes &= (digits[1] < 6) | (digits[0] == 6)
+    like_phones = (digits[0] >= 9) & (digits[1] == 10)
+    is_clustered = (ties >= 3) & (ties >= 2 * expected_ties) | (distinct <= expected_distinct / 2)
+    shared = is_constant & (distinct >= _FEWEST_POSTCODES) & (like_postcodes | like_phones)
+    shared &= is_clustered | ((size >= 10_000) & (is_attribute | unlike_measurement))
+
+    is_label = (pl.col("is_whole") >= 0.95) & (pl.col("is_round") < 0.7) & (pl.col("is_quantity") < 0.5)
+    return is_label & (long_and_unique | one_for_each_visit | short_and_unique | shared)
+
+
+def judge(holdings: pl.DataFrame) -> pl.DataFrame:
+    """Return the series that identify, with their `kind`, and those that are ages, with their `unit`.
+
+    A series that too few people hold is never released, and is judged by its name alone.
+    """
+    labelled = holdings.drop_nulls("label").select(*SERIES, kind="label", unit=pl.lit(None, pl.Float64))
+    common = holdings.filter(pl.len().over(SERIES) >= MIN_PEOPLE).drop_nulls("value")
+    table = _statistics(common).join(_correlations(common), on=SERIES).filter(_PEOPLE >= _FEWEST_NUMBERS)
+    table = table.with_columns(unit=_age_unit())
+    reads_as_dates = (pl.col("dated") >= _FEWEST_NUMBERS) & (pl.col("is_date") >= _MOST)
+    kind = (
+        pl.when(pl.col("unit").is_not_null())
+        .then(None)
+        .when(reads_as_dates | _tracks_calendar())
+        .then(pl.lit("date"))
+        .when(_tracks_old_age())
+        .then(pl.lit("age"))
+        .when(_identifies())
+        .then(pl.lit("number"))
+    )
+    found = table.select(*SERIES, kind=kind, unit="unit").filter(pl.any_horizontal(pl.col("kind", "unit").is_not_null()))
+    return pl.concat([labelled, found]).unique(SERIES, keep="first")

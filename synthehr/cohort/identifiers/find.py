@@ -1,0 +1,52 @@
+"""Find a cohort's identifiers, by their spelling and by what the data shows."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from synthehr.cohort.identifiers import exact, private
+from synthehr.cohort.identifiers.decide import decisions, screening_of
+from synthehr.cohort.identifiers.holdings import batches, every_holding, sampled_holdings
+from synthehr.cohort.identifiers.screening import Screening
+from synthehr.cohort.identifiers.spelling import read_spelling
+from synthehr.cohort.profile import Profile, is_code
+from synthehr.cohort.read import Cohort
+from synthehr.errors import InputError
+
+
+def check_allowed(codes: pl.Series, allowed: Sequence[str]) -> None:
+    """Refuse a name that matches none of the codes."""
+    table = pl.DataFrame({"code": codes})
+    for name in allowed:
+        if table.filter(is_code(name)).is_empty():
+            raise InputError(f"--allow-code {name} matches no code; check its spelling and letter case.")
+
+
+def _spelling(cohort: Cohort, profile: Profile, allowed: Sequence[str]) -> pl.DataFrame:
+    codes = cohort.codes()
+    check_allowed(codes, allowed)
+    return read_spelling(codes, cohort.descriptions(), profile)
+
+
+def find_identifiers(cohort: Cohort, profile: Profile, allowed: Sequence[str] = ()) -> Screening:
+    """Return the screening that takes the identifiers out of a cohort, except the `allowed` codes.
+
+    The data is judged on the cohort's own subjects. The screening covers every code in its files, so one that is
+    found on the training split can be applied to all splits.
+    """
+    spelling = _spelling(cohort, profile, allowed)
+    verdicts = exact.judge(sampled_holdings(batches(cohort), spelling))
+    return screening_of(decisions(spelling, verdicts, allowed), allowed)
+
+
+def find_identifiers_privately(
+    train: Cohort, profile: Profile, gate: private.Gate, allowed: Sequence[str] = ()
+) -> Screening:
+    """Do what `find_identifiers` does, with one query to a differentially private gate.
+
+    What becomes of a code follows from its spelling and from the gate's answer alone. The screening's lists of codes
+    still tell which codes occur, so they and their counts are outside the guarantee.
+    """
+    spelling = _spelling(train, profile, allowed)
+    verdicts = private.judge(every_holding(batches(train), spelling), gate)
+    return screening_of(decisions(spelling, verdicts, allowed), allowed)

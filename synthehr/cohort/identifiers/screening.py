@@ -1,0 +1,145 @@
+"""What to withhold from a cohort and what to pool, and a view of the cohort with that done."""
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import StrEnum
+
+import polars as pl
+from pydantic import BaseModel, ConfigDict
+
+from synthehr.cohort.identifiers.spelling import families
+from synthehr.cohort.read import CODE, ID, VALUE, Cohort
+
+POOLED_VALUES, POOLED_CODES = "ages over 89 as values", "ages over 89 in the code"
+IN_DESCRIPTION = "an identifier in the description"
+_MOST_NAMED = 8  # codes or families in one line of the log
+
+
+class Reason(StrEnum):
+    """Why a code is withheld."""
+
+    NAME = "a person's name in the code"
+    CONTACT = "a phone number, or an e-mail or web address, in the code"
+    PLACE = "a postcode or an address in the code"
+    DATE = "a calendar date in the code"
+    NUMBER = "a record number or a postcode in the code"
+    AGE = "a number that tracks age in the code"
+    DATE_VALUES = "calendar dates or years as values"
+    NUMBER_VALUES = "record numbers or postcodes as values"
+    AGE_VALUES = "values that track age in no known unit"
+
+    @property
+    def in_values(self) -> bool:
+        """Whether the values identify, and not the code itself."""
+        return self in (Reason.DATE_VALUES, Reason.NUMBER_VALUES, Reason.AGE_VALUES)
+
+
+class Screening(BaseModel):
+    """The changes that take the identifiers out of a cohort. It names them, so keep it private."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    withheld: dict[str, Reason] = {}
+    capped: dict[str, float] = {}  # the value that stands for every age over 89, in the code's own unit
+    # These events stay, under the new code and without their values. They are ages over 89, and withheld codes whose
+    # events a record cannot do without, such as an admission under a doctor's name.
+    renamed: dict[str, str] = {}
+    dropped_descriptions: tuple[str, ...] = ()  # codes
+    allowed: tuple[str, ...] = ()
+
+    @property
+    def removed(self) -> list[str]:
+        """The codes whose events are left out."""
+        return [code for code in self.withheld if code not in self.renamed]
+
+    @property
+    def pooled(self) -> dict[str, str]:
+        """The codes that hold an age over 89, each with the code that pools it."""
+        return {code: new for code, new in self.renamed.items() if code not in self.withheld}
+
+    def apply(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Return the events without their identifiers, in the same order."""
+        if removed := self.removed:
+            events = events.filter(~CODE.is_in(removed))
+        if self.capped:
+            cap = CODE.replace_strict(self.capped, default=None, return_dtype=pl.Float32)
+            events = events.with_columns(numeric_value=pl.when(VALUE > cap).then(cap).otherwise(VALUE))
+        if self.renamed:
+            kept_value = pl.when(~CODE.is_in(list(self.renamed))).then(VALUE)
+            events = events.with_columns(CODE.replace(self.renamed), numeric_value=kept_value)
+        return events
+
+    def counts(self) -> dict[str, int]:
+        """Return the number of codes that are changed for each reason. This names no code."""
+        counts = Counter(reason.value for reason in self.withheld.values())
+        counts[POOLED_VALUES] = len(self.capped)
+        counts[POOLED_CODES] = len(self.pooled)
+        counts[IN_DESCRIPTION] = len(self.dropped_descriptions)
+        return {reason: count for reason, count in sorted(counts.items()) if count}
+
+    def lines(self) -> list[str]:
+        """Tell the steward what was changed and why. A code that is itself an identifier is named by its family."""
+        lines = []
+        for reason in Reason:
+            if codes := [code for code, why in self.withheld.items() if why is reason]:
+                names = codes if reason.in_values else _by_family(codes)
+                lines.append(f"Withheld for {reason}: {_listed(names)}.")
+        if kept := sorted({new for code, new in self.renamed.items() if code in self.withheld}):
+            lines.append(f"The events of some withheld codes stay, without values, as {_listed(kept)}.")
+        if self.capped:
+            caps = [f"{code} at {cap:,.0f}" for code, cap in self.capped.items()]
+            lines.append(f"Pooled {POOLED_VALUES}: {_listed(caps)}.")
+        if pooled := self.pooled:
+            lines.append(f"Pooled {POOLED_CODES}, as {_listed(sorted(set(pooled.values())))}.")
+        if self.dropped_descriptions:
+            lines.append(f"Dropped descriptions that hold an identifier: {_listed(list(self.dropped_descriptions))}.")
+        if lines:
+            lines.append("To keep a code or a family of codes as it is, train with --allow-code CODE.")
+        if self.allowed:
+            lines.append(f"Allowed, and so not screened: {_listed(_by_family(list(self.allowed), count=False))}.")
+        return lines
+
+
+def _by_family(codes: list[str], count: bool = True) -> list[str]:
+    sizes = Counter(family or "other" for family in families(codes)).most_common()
+    return [f"{family} ({size:,} code{'s' * (size > 1)})" if count else family for family, size in sizes]
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+@dataclass(frozen=True)
+class Screened(Cohort):
+    """A cohort that is read through screenings. Its files still hold everything."""
+
+    screenings: tuple[Screening, ...]
+
+    def frame(self) -> pl.DataFrame:
+        events = super().frame()
+        for screening in self.screenings:
+            events = screening.apply(events)
+        return events
+
+    def codes(self) -> pl.Series:
+        codes = super().codes()
+        for screening in self.screenings:
+            codes = codes.filter(~codes.is_in(screening.removed)).replace(screening.renamed)
+        return codes.unique().sort()
+
+    def descriptions(self) -> dict[str, str]:
+        hidden = set[str]()
+        for screening in self.screenings:
+            hidden.update(screening.withheld, screening.renamed, screening.dropped_descriptions)
+        return {code: text for code, text in super().descriptions().items() if code not in hidden}
+
+
+def screened(cohort: Cohort, screening: Screening) -> Cohort:
+    """Return a view of the cohort with the screening applied. A subject with no event left is not in it."""
+    earlier = cohort.screenings if isinstance(cohort, Screened) else ()
+    view = Screened(cohort.root, cohort.files, cohort.subjects, (*earlier, screening))
+    if not screening.removed or not len(cohort):
+        return view
+    left = pl.concat(events.group_by(ID).agg(events=pl.len().cast(pl.Int64)) for events in view.batches())
+    subjects = cohort.subjects.drop("events").join(left, on="subject_id", maintain_order="left")
+    return Screened(cohort.root, cohort.files, subjects.select(cohort.subjects.columns), view.screenings)

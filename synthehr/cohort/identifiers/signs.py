@@ -1,0 +1,78 @@
+"""Signs of an identifier that one person's own holding can show. Each is an expression over a table of holdings."""
+
+import polars as pl
+
+from synthehr.cohort.identifiers.holdings import OLDEST
+from synthehr.cohort.identifiers.spelling import UNITS
+from synthehr.conventions import DAY, YEAR
+
+NUMBER = pl.col("value")
+IS_WHOLE = NUMBER == NUMBER.floor()
+IS_ROUND = NUMBER % 10 == 0
+IS_QUANTITY = pl.col("is_measure") | pl.col("is_item")  # by its spelling
+MOMENTS = ("time", "start", "end")  # at which a stated age or date may have been true
+_YEARS = (1900, 2100)
+
+
+def age_at(moment: str) -> pl.Expr:
+    return pl.col(moment) - pl.col("birth")
+
+
+def _equals_age(unit: float, age: pl.Expr) -> pl.Expr:
+    """Tell whether the number is this age, rounded either way. A birth may be known only to the year."""
+    slack = pl.min_horizontal(age / 10, YEAR) + DAY
+    excess = age - NUMBER * unit
+    close = excess.is_between(-slack - unit / 2, slack + unit)
+    if unit != YEAR:
+        return close
+    in_decade = IS_ROUND & excess.is_between(0, 10 * YEAR)
+    near_five = (NUMBER % 10 == 5) & (excess.abs() <= 5 * YEAR)  # the start of five years, or the middle of ten
+    return close | in_decade | near_five
+
+
+def unit_by_record() -> pl.Expr:
+    """Return the unit, in seconds, in which the number is the person's age, or null.
+
+    With no birth to compare with, a number is an age in years if it grows by one each year.
+    """
+    matches = []
+    for unit in UNITS.values():
+        is_age = pl.any_horizontal(_equals_age(unit, age_at(moment)) for moment in MOMENTS)
+        matches.append(pl.when(is_age & (NUMBER >= 2)).then(float(unit)))  # a newborn's age is 0 or 1 in most units
+    grows = pl.col("birth").is_null() & advances(YEAR) & NUMBER.is_between(2, OLDEST / YEAR)
+    return pl.coalesce(*matches, pl.when(grows).then(float(YEAR)))
+
+
+def unit_by_name() -> pl.Expr:
+    """For a number that is named as an age, return the unit named, or else the longest that gives a possible age."""
+    possible = (pl.when(NUMBER * UNITS[name] <= OLDEST).then(UNITS[name]) for name in UNITS if name != "weeks")
+    return pl.when(pl.col("named_age") & NUMBER.is_not_null()).then(pl.coalesce("named_unit", *possible))
+
+
+def advances(unit: float) -> pl.Expr:
+    """Tell whether the person's numbers keep pace with the clock, at one for each `unit` seconds."""
+    lasted = pl.col("lasted")
+    return (lasted >= 2 * unit) & ((pl.col("change") * unit - lasted).abs() <= unit + lasted / 50)
+
+
+def reads_as_date() -> pl.Expr:
+    """Tell whether the number is a year, YYYYMM, YYYYMMDD or the like. It is null for 1950 and 2000, common doses."""
+    is_own_year = pl.any_horizontal(
+        NUMBER == (pl.col(moment) / YEAR).floor() + 1970 for moment in ("birth", *MOMENTS)
+    ).fill_null(False)
+    is_year = NUMBER.is_between(*_YEARS) & (is_own_year | ~IS_QUANTITY)
+    packed = [_starts_with_month(NUMBER // 10**more) for more in (0, 2, 6, 8)]  # with a day, a minute, a second
+    is_date = is_year | (IS_WHOLE & ~IS_QUANTITY & pl.any_horizontal(packed))
+    return pl.when(~(NUMBER.is_between(*_YEARS) & (NUMBER % 50 == 0))).then(is_date)
+
+
+def _starts_with_month(digits: pl.Expr) -> pl.Expr:
+    return (digits // 100).is_between(*_YEARS) & (digits % 100).is_between(1, 12)
+
+
+def may_be_serial() -> pl.Expr:
+    """Tell whether the number could be a record number, a postcode or a count of days or seconds since some epoch."""
+    size = NUMBER.abs()
+    is_long = ((size >= 1000) & IS_WHOLE & ~IS_ROUND) | ((size >= 10_000) & ~IS_WHOLE)
+    is_steady = ~pl.col("varies") | (size >= 1e5) & ~pl.col("inside") | advances(DAY) | advances(UNITS["months"])
+    return is_long & is_steady & ~IS_QUANTITY
