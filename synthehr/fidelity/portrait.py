@@ -8,9 +8,10 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 
+from synthehr.cohort.identifiers.find import find_identifiers
+from synthehr.cohort.identifiers.screening import Screened, Screening, screened
 from synthehr.cohort.profile import Profile, has_role, is_code
 from synthehr.cohort.read import ID, MIN_PEOPLE, Cohort
-from synthehr.cohort.strata import pool_ages
 from synthehr.errors import InputError
 from synthehr.fidelity.distances import QUANTITIES, Amounts, Measure, fit_measures, people_behind
 from synthehr.fidelity.features import feature_table
@@ -58,12 +59,14 @@ class Yardstick:
     strata: dict[str, Members]
     outcome: pl.Expr
     after: timedelta
+    screening: Screening  # a report must not show identifiers or ages over 89
 
     def portray(self, cohort: Cohort, name: str, read: tuple[pl.DataFrame, Records] | None = None) -> Portrait:
         """`read` is the cohort's bounded sample, if that has been read already."""
+        cohort = cohort if read else screened(cohort, self.screening)
         with track(f"Reading the {name} patients", 2 * cohort.events) as update:  # the census is about half the work
             census = take_census(cohort, self.scheme, update)
-            events = read[0] if read else pool_ages(bounded(cohort).frame(), self.profile)
+            events = read[0] if read else bounded(cohort).frame()
             records = read[1] if read else read_records(events, self.codes, self.profile)
             people = _people(records, cohort)
             amounts = {name: measure.amounts(records) for name, measure in self.measures.items()}
@@ -82,11 +85,16 @@ def _people(records: Records, cohort: Cohort) -> np.ndarray:
 def fit_yardstick(
     training: Cohort, profile: Profile, outcome: str | None, after: timedelta, conditions: Sequence[str]
 ) -> tuple[Yardstick, Portrait]:
-    """Return the yardstick and the training patients' own portrait. With no `outcome`, it is death."""
+    """Return the yardstick and the training patients' own portrait. With no `outcome`, it is death.
+
+    Training patients who come unscreened, as outside data does, are screened here, and every other cohort like them.
+    """
+    screening = Screening() if isinstance(training, Screened) else find_identifiers(training, profile)
+    training = screened(training, screening)
     sample = bounded(training)
     if sample.people < MIN_PEOPLE:
         raise InputError(f"Fidelity needs at least {MIN_PEOPLE} training people to compare with, and there are fewer.")
-    events = pool_ages(sample.frame(), profile)
+    events = sample.frame()
     codes = common_codes(events, sample.subjects)
     selector = is_code(outcome) if outcome is not None else has_role(profile.death)
     if outcome is not None and sample.only(events.filter(selector)["subject_id"].unique()).people < MIN_PEOPLE:
@@ -97,5 +105,5 @@ def fit_yardstick(
     people = _people(records, sample)
     scheme, measures = Scheme(profile, fit_deciles(events)), fit_measures(records, people)
     strata = choose_strata(records, people, profile, conditions)
-    yardstick = Yardstick(profile, codes, scheme, measures, strata, selector, after)
+    yardstick = Yardstick(profile, codes, scheme, measures, strata, selector, after, screening)
     return yardstick, yardstick.portray(training, "training", (events, records))

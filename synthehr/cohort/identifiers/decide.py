@@ -18,8 +18,14 @@ _IN_CODE = {
     "date": Reason.DATE,
     "number": Reason.NUMBER,
     "age": Reason.AGE,
+    "suspect": Reason.SUSPECT,
 }
-_IN_VALUES = {"date": Reason.DATE_VALUES, "number": Reason.NUMBER_VALUES, "age": Reason.AGE_VALUES}
+_IN_VALUES = {
+    "date": Reason.DATE_VALUES,
+    "number": Reason.NUMBER_VALUES,
+    "age": Reason.AGE_VALUES,
+    "suspect": Reason.SUSPECT_VALUES,
+}
 _UNIT, _NUMBER = pl.col("unit"), pl.col("number")
 
 

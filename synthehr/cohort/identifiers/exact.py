@@ -5,7 +5,7 @@ import math
 import polars as pl
 
 from synthehr.cohort.identifiers import signs
-from synthehr.cohort.identifiers.holdings import SERIES
+from synthehr.cohort.identifiers.holdings import OLDEST, SERIES
 from synthehr.cohort.identifiers.signs import MOMENTS, NUMBER, age_at
 from synthehr.cohort.identifiers.spelling import UNITS
 from synthehr.cohort.read import MIN_PEOPLE
@@ -18,27 +18,48 @@ _TRACKS = 0.97
 # Standard deviations that a correlation must reach too, so that of thousands of codes with 11 holders none does by
 # chance.
 _SIGNIFICANT = 6.5
+# The log likelihood ratio at which long, distinct numbers count as a measurement's bell. A higher one withholds more
+# rare unnamed measurements, and a lower one passes more rare record numbers.
+_BELL_EVIDENCE = 3
 _FEWEST_NUMBERS = 5  # that do not stand for "missing"
 _FEWEST_POSTCODES = 8  # fewer distinct numbers are categories, such as concept ids for race
 _PEOPLE = pl.col("people")
+_MIDDLE = pl.col("high") - pl.col("low")  # the range of all but the most extreme numbers
+_FROM_ZERO = pl.col("lowest").abs() < (pl.col("highest") - pl.col("lowest")) / 2  # as a duration is, and a date is not
+_IS_NARROW = _MIDDLE < pl.col("size") / 10
+_KEEPS_PACE = (pl.col("paced") >= _FEWEST_NUMBERS) & (pl.col("paced") >= _MOST * pl.col("is_repeated"))
 
 
-def _correlations(holdings: pl.DataFrame) -> pl.DataFrame:
-    """Return each series' rank correlation with each clock, or 0 where it may be chance."""
+def _clocks() -> dict[str, pl.Expr]:
+    """Return what a number may track: the date of birth, and the age, date and time since the start at each moment."""
     clocks = {"birth": pl.col("birth")}
     for moment in MOMENTS:
         clocks[f"age {moment}"] = age_at(moment)
         clocks[f"calendar {moment}"] = pl.col(moment)
-        clocks[f"elapsed {moment}"] = pl.col(moment) - pl.col("start")
-    del clocks["elapsed start"]
-    table = holdings.select(SERIES).unique()
-    for name, clock in clocks.items():
-        pairs = holdings.select(*SERIES, NUMBER, clock=clock).drop_nulls()
-        found = pairs.group_by(SERIES).agg(rho=pl.corr(NUMBER, "clock", method="spearman").fill_nan(0), n=pl.len())
+        if moment != "start":
+            clocks[f"elapsed {moment}"] = pl.col(moment) - pl.col("start")
+    return clocks
+
+
+def _may_track_time(holdings: pl.DataFrame) -> pl.Series:
+    """Return the series whose order follows some clock at all. This takes one sort, where ranking takes nine."""
+    ordered = holdings.select("series", NUMBER, **_clocks()).sort(NUMBER)
+    ordered = ordered.with_columns(place=pl.int_range(pl.len()).over("series"))
+    loose = ordered.group_by("series").agg(pl.corr("place", name).abs().alias(name) for name in _clocks())
+    return loose.filter(pl.any_horizontal(pl.col(list(_clocks())).fill_nan(0) >= 0.5))["series"]
+
+
+def _correlations(holdings: pl.DataFrame) -> pl.DataFrame:
+    """Return each series' rank correlation with each clock, or 0 where it may be chance."""
+    table = holdings.select(pl.col("series").unique())
+    holdings = holdings.filter(pl.col("series").is_in(_may_track_time(holdings).implode()))
+    for name, clock in _clocks().items():
+        pairs = holdings.select("series", NUMBER, clock=clock).drop_nulls()
+        found = pairs.group_by("series").agg(rho=pl.corr(NUMBER, "clock", method="spearman").fill_nan(0), n=pl.len())
         rho = pl.col("rho").clip(-1, 1)
         score = rho.abs().arctanh() * ((pl.col("n") - 3.0) / 1.06).sqrt()  # Fisher's z for Spearman's correlation
         significant = pl.when((pl.col("n") >= _FEWEST_NUMBERS * 2) & (score >= _SIGNIFICANT)).then(rho)
-        table = table.join(found.select(*SERIES, significant.alias(name)), on=SERIES, how="left")
+        table = table.join(found.select("series", significant.alias(name)), on="series", how="left")
     return table.fill_null(0)
 
 
@@ -51,6 +72,8 @@ def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
     holdings = holdings.with_columns(
         by_record=signs.unit_by_record(),
         by_name=signs.unit_by_name(),
+        pace=signs.pace(),
+        has_birth=pl.col("birth").is_not_null(),
         is_date=signs.reads_as_date(),
         is_whole=signs.IS_WHOLE,
         is_round=NUMBER % 5 == 0,
@@ -63,8 +86,9 @@ def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
         size=size,
         log=size.log(),
     )
-    return holdings.group_by(SERIES).agg(
-        pl.col("is_date", "is_whole", "is_round", "is_quantity", "static", "varies").mean(),
+    return holdings.group_by("series").agg(
+        pl.col(SERIES).first(),
+        pl.col("is_date", "is_whole", "is_round", "is_quantity", "static", "varies", "has_birth").mean(),
         pl.col("is_repeated", "can_show_age").sum(),
         pl.col("age", "per_unit", "size").median(),
         pl.col("oldest").max(),
@@ -74,6 +98,8 @@ def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
         by_name=_commonest("by_name"),
         by_record=_commonest("by_record"),
         aged=pl.col("by_record").count(),
+        pace=_commonest("pace"),
+        paced=pl.col("pace").count(),
         lowest=NUMBER.min(),
         highest=NUMBER.max(),
         low=NUMBER.quantile(0.05, "nearest"),
@@ -92,17 +118,33 @@ def _age_unit() -> pl.Expr:
     # Where births are known only to the decade, too few match. Children's height rises with age too.
     rises = (pl.max_horizontal("^age .*$") >= 0.9) & (pl.col("age") >= 18 * YEAR)
     scales = (pl.when((pl.col("per_unit") / unit).is_between(0.8, 1.2)).then(float(unit)) for unit in UNITS.values())
-    return pl.coalesce(pl.when(most_match).then("by_record"), pl.when(rises).then(pl.coalesce(scales)), "by_name")
+    # With no births, ages are what keeps pace with the clock, is no date, and spans decades.
+    pace = pl.col("pace")
+    spans_lives = (_MIDDLE * pace >= 30 * YEAR) & (pl.col("high") * pace <= OLDEST)
+    grows = (pl.col("has_birth") < 0.5) & _KEEPS_PACE & spans_lives & ~_tracks_calendar()
+    return pl.coalesce(
+        pl.when(most_match).then("by_record"),
+        pl.when(rises).then(pl.coalesce(scales)),
+        pl.when(grows).then(pace),
+        "by_name",
+    )
 
 
 def _tracks_calendar() -> pl.Expr:
     calendar = pl.max_horizontal(pl.col("^calendar .*$").abs(), "birth")
-    # Where all records start on one day, a length of stay follows the calendar. Unlike a date, it starts near zero.
-    from_zero = pl.col("lowest").abs() < (pl.col("highest") - pl.col("lowest")) / 2
-    elapsed = pl.when(from_zero).then(pl.max_horizontal(pl.col("^elapsed .*$").abs())).otherwise(0)
+    # Where all records start on one day, a length of stay follows the calendar.
+    elapsed = pl.when(_FROM_ZERO).then(pl.max_horizontal(pl.col("^elapsed .*$").abs())).otherwise(0)
     # In a cohort born in one year, growth follows the calendar, but follows age no less.
-    age = pl.when(from_zero).then(pl.max_horizontal("^age .*$")).otherwise(0)
+    age = pl.when(_FROM_ZERO).then(pl.max_horizontal("^age .*$")).otherwise(0)
     return (calendar >= _TRACKS) & (calendar > pl.max_horizontal(elapsed, age))
+
+
+def _counts_from_epoch() -> pl.Expr:
+    """Tell whether numbers look like days or seconds since an epoch, even if the records' own dates were shifted."""
+    size = pl.col("size")
+    moves_with_clock = _KEEPS_PACE & (size >= 300) & ~_FROM_ZERO
+    is_far_from_zero = _IS_NARROW & (size >= 10_000) & (pl.col("distinct") >= _PEOPLE / 2) & (pl.col("is_whole") < 0.5)
+    return (moves_with_clock | is_far_from_zero) & (pl.col("is_quantity") < 0.5)
 
 
 def _tracks_old_age() -> pl.Expr:
@@ -115,10 +157,10 @@ def _is_unlike_measurement() -> pl.Expr:
     """Tell whether numbers are spread evenly, in blocks or very narrowly, and not in a bell on any scale."""
     bell = math.sqrt(2 * math.pi * math.e)  # the range of the even spread that is as likely as a normal one, in σ
     bell_range = bell * pl.min_horizontal("spread", pl.col("log_spread") * pl.col("log_mean").exp())
-    is_even = pl.col("highest") - pl.col("lowest") < bell_range
-    middle = pl.col("high") - pl.col("low")
-    in_blocks = (pl.col("widest_gap") > middle / 2) & (_PEOPLE >= 30)
-    return is_even | in_blocks | (middle < pl.col("size") / 10)
+    is_bell = _PEOPLE * ((pl.col("highest") - pl.col("lowest")) / bell_range).log() >= _BELL_EVIDENCE
+    is_even = ~is_bell & (pl.col("highest") < 3 * pl.col("size"))
+    in_blocks = (pl.col("widest_gap") > _MIDDLE / 2) & (_PEOPLE >= 30)
+    return is_even | in_blocks | _IS_NARROW
 
 
 def _identifies() -> pl.Expr:
@@ -129,10 +171,11 @@ def _identifies() -> pl.Expr:
     is_unique = distinct >= 0.9 * _PEOPLE
     unlike_measurement = _is_unlike_measurement()
     long_and_unique = is_unique & (size >= 10_000) & (is_attribute | (is_constant & unlike_measurement))
+    long_and_unique |= _IS_NARROW & (size >= 10_000) & (distinct >= _PEOPLE / 2)
     one_for_each_visit = is_unique & (size >= 100_000) & unlike_measurement & ~pl.col("inside")
 
     # The birthday problem: measurements in a range of this width would coincide about this often.
-    width = pl.col("high") - pl.col("low") + 1
+    width = _MIDDLE + 1
     expected_distinct = width * (1 - (-_PEOPLE / width).exp())
     expected_ties = _PEOPLE - expected_distinct
     ties = _PEOPLE - distinct
@@ -143,7 +186,7 @@ def _identifies() -> pl.Expr:
     like_postcodes &= (digits[1] < 6) | (digits[0] == 6)
     like_phones = (digits[0] >= 9) & (digits[1] == 10)
     is_clustered = (ties >= 3) & (ties >= 2 * expected_ties) | (distinct <= expected_distinct / 2)
-    shared = is_constant & (distinct >= _FEWEST_POSTCODES) & (like_postcodes | like_phones)
+    shared = is_constant & (distinct >= pl.min_horizontal(_FEWEST_POSTCODES, _PEOPLE / 2)) & (like_postcodes | like_phones)
     shared &= is_clustered | ((size >= 10_000) & (is_attribute | unlike_measurement))
 
     is_label = (pl.col("is_whole") >= 0.95) & (pl.col("is_round") < 0.7) & (pl.col("is_quantity") < 0.5)
@@ -156,14 +199,14 @@ def judge(holdings: pl.DataFrame) -> pl.DataFrame:
     A series that too few people hold is never released, and is judged by its name alone.
     """
     labelled = holdings.drop_nulls("label").select(*SERIES, kind="label", unit=pl.lit(None, pl.Float64))
-    common = holdings.filter(pl.len().over(SERIES) >= MIN_PEOPLE).drop_nulls("value")
-    table = _statistics(common).join(_correlations(common), on=SERIES).filter(_PEOPLE >= _FEWEST_NUMBERS)
+    common = holdings.filter(pl.len().over("series") >= MIN_PEOPLE).drop_nulls("value")
+    table = _statistics(common).join(_correlations(common), on="series").filter(_PEOPLE >= _FEWEST_NUMBERS)
     table = table.with_columns(unit=_age_unit())
     reads_as_dates = (pl.col("dated") >= _FEWEST_NUMBERS) & (pl.col("is_date") >= _MOST)
     kind = (
         pl.when(pl.col("unit").is_not_null())
         .then(None)
-        .when(reads_as_dates | _tracks_calendar())
+        .when(reads_as_dates | _tracks_calendar() | _counts_from_epoch())
         .then(pl.lit("date"))
         .when(_tracks_old_age())
         .then(pl.lit("age"))

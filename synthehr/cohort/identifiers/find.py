@@ -14,18 +14,13 @@ from synthehr.cohort.read import Cohort
 from synthehr.errors import InputError
 
 
-def check_allowed(codes: pl.Series, allowed: Sequence[str]) -> None:
-    """Refuse a name that matches none of the codes."""
-    table = pl.DataFrame({"code": codes})
+def checked_spelling(cohort: Cohort, profile: Profile, allowed: Sequence[str]) -> pl.DataFrame:
+    """Read the spelling of every code in the cohort's files. Refuse an allowed name that matches none of them."""
+    spelling = read_spelling(cohort.codes(), cohort.descriptions(), profile)
     for name in allowed:
-        if table.filter(is_code(name)).is_empty():
+        if spelling.filter(is_code(name)).is_empty():
             raise InputError(f"--allow-code {name} matches no code; check its spelling and letter case.")
-
-
-def _spelling(cohort: Cohort, profile: Profile, allowed: Sequence[str]) -> pl.DataFrame:
-    codes = cohort.codes()
-    check_allowed(codes, allowed)
-    return read_spelling(codes, cohort.descriptions(), profile)
+    return spelling
 
 
 def find_identifiers(cohort: Cohort, profile: Profile, allowed: Sequence[str] = ()) -> Screening:
@@ -34,7 +29,7 @@ def find_identifiers(cohort: Cohort, profile: Profile, allowed: Sequence[str] = 
     The data is judged on the cohort's own subjects. The screening covers every code in its files, so one that is
     found on the training split can be applied to all splits.
     """
-    spelling = _spelling(cohort, profile, allowed)
+    spelling = checked_spelling(cohort, profile, allowed)
     verdicts = exact.judge(sampled_holdings(batches(cohort), spelling))
     return screening_of(decisions(spelling, verdicts, allowed), allowed)
 
@@ -47,6 +42,6 @@ def find_identifiers_privately(
     What becomes of a code follows from its spelling and from the gate's answer alone. The screening's lists of codes
     still tell which codes occur, so they and their counts are outside the guarantee.
     """
-    spelling = _spelling(train, profile, allowed)
+    spelling = checked_spelling(train, profile, allowed)
     verdicts = private.judge(every_holding(batches(train), spelling), gate)
     return screening_of(decisions(spelling, verdicts, allowed), allowed)

@@ -18,7 +18,8 @@ OLDEST = 125 * YEAR  # no one is older
 # numbers of four digits could not be told from measurements that happen to differ.
 SAMPLE = 500
 _BATCH_EVENTS = 1_000_000
-_MISSING = [0, -1, *(sign * (10**digits - 1) for digits in range(2, 8) for sign in (1, -1))]  # 999 and the like
+# Numbers that often stand for "unknown", such as 999, and 300, which stands for "over 89" in MIMIC-III.
+_MISSING = [0, -1, 300, *(sign * (10**digits - 1) for digits in range(2, 8) for sign in (1, -1))]
 _ROW = pl.col("row")  # of an event's code in the table of spellings
 
 Batch = tuple[pl.DataFrame, pl.DataFrame]  # events, and their subjects' people
@@ -108,6 +109,7 @@ def _described(held: pl.DataFrame, spelling: pl.DataFrame) -> pl.DataFrame:
 
     inside, value = pl.col("series") >= spelling.height, pl.col("value")
     return held.select(
+        "series",
         "person",
         "birth",
         "start",

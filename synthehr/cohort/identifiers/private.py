@@ -18,7 +18,7 @@ SHARE = 0.04  # of the budget. With less, the values of a code could be released
 # for the others. But the lower it is, the smaller the minority that decides when these votes go unheard.
 _ORDINARY_WEIGHT = 0.3
 _COUNT, _KIND, _UNIT = pl.col("count"), pl.col("kind"), pl.col("unit")
-_ORDINARY, _IN_UNIT = "ordinary", "in unit"
+_ORDINARY, _IN_UNIT, _SUSPECT = "ordinary", "in unit", "suspect"
 
 
 class Gate(Protocol):
@@ -27,16 +27,13 @@ class Gate(Protocol):
 
 
 def _votes(holdings: pl.DataFrame) -> pl.DataFrame:
-    """Return one vote for each holding: a kind of identifier, an age in some unit, or ordinary."""
+    """Return one vote for each holding: suspect, an age in some unit, or ordinary."""
     holdings = holdings.filter(signs.NUMBER.is_not_null() | pl.col("label").is_not_null())
     holdings = holdings.with_columns(unit=pl.coalesce(signs.unit_by_record(), signs.unit_by_name()))
-    kind = pl.coalesce(
-        "label",
-        pl.when(_UNIT.is_not_null()).then(pl.lit(_IN_UNIT)),
-        pl.when(signs.reads_as_date()).then(pl.lit("date")),
-        pl.when(signs.may_be_serial()).then(pl.lit("number")),
-        pl.lit(_ORDINARY),
-    )
+    # Dates and record numbers share one vote: split between two, neither might be heard.
+    is_suspect = pl.col("label").is_not_null() | (_UNIT.is_null() & (signs.reads_as_date() | signs.may_be_serial()))
+    kind = pl.when(is_suspect).then(pl.lit(_SUSPECT)).when(_UNIT.is_not_null()).then(pl.lit(_IN_UNIT))
+    kind = kind.otherwise(pl.lit(_ORDINARY))
     votes = holdings.select("person", *SERIES, kind=kind, unit=_UNIT, family=0)
     return votes.with_columns(
         unit=pl.when(_KIND == _IN_UNIT).then(_UNIT).otherwise(0.0),

@@ -24,14 +24,16 @@ class Reason(StrEnum):
     DATE = "a calendar date in the code"
     NUMBER = "a record number or a postcode in the code"
     AGE = "a number that tracks age in the code"
+    SUSPECT = "what may be a date, a record number or a postcode in the code"  # a private search cannot tell which
     DATE_VALUES = "calendar dates or years as values"
     NUMBER_VALUES = "record numbers or postcodes as values"
     AGE_VALUES = "values that track age in no known unit"
+    SUSPECT_VALUES = "values that may be dates, record numbers or postcodes"
 
     @property
     def in_values(self) -> bool:
         """Whether the values identify, and not the code itself."""
-        return self in (Reason.DATE_VALUES, Reason.NUMBER_VALUES, Reason.AGE_VALUES)
+        return self.name.endswith("_VALUES")
 
 
 class Screening(BaseModel):

@@ -39,7 +39,7 @@ def unit_by_record() -> pl.Expr:
     for unit in UNITS.values():
         is_age = pl.any_horizontal(_equals_age(unit, age_at(moment)) for moment in MOMENTS)
         matches.append(pl.when(is_age & (NUMBER >= 2)).then(float(unit)))  # a newborn's age is 0 or 1 in most units
-    grows = pl.col("birth").is_null() & advances(YEAR) & NUMBER.is_between(2, OLDEST / YEAR)
+    grows = pl.col("birth").is_null() & (pace() == YEAR) & NUMBER.is_between(2, OLDEST / YEAR)
     return pl.coalesce(*matches, pl.when(grows).then(float(YEAR)))
 
 
@@ -49,20 +49,25 @@ def unit_by_name() -> pl.Expr:
     return pl.when(pl.col("named_age") & NUMBER.is_not_null()).then(pl.coalesce("named_unit", *possible))
 
 
-def advances(unit: float) -> pl.Expr:
-    """Tell whether the person's numbers keep pace with the clock, at one for each `unit` seconds."""
-    lasted = pl.col("lasted")
-    return (lasted >= 2 * unit) & ((pl.col("change") * unit - lasted).abs() <= unit + lasted / 50)
+def pace() -> pl.Expr:
+    """If the person's numbers keep pace with the clock, return the seconds in which they grow by one."""
+    lasted, change = pl.col("lasted"), pl.col("change")
+    paces = []
+    for unit in UNITS.values():
+        keeps_pace = (lasted >= 2 * unit) & ((change * unit - lasted).abs() <= unit + lasted / 50)
+        paces.append(pl.when(keeps_pace).then(float(unit)))
+    return pl.coalesce(paces)
 
 
 def reads_as_date() -> pl.Expr:
-    """Tell whether the number is a year, YYYYMM, YYYYMMDD or the like. It is null for 1950 and 2000, common doses."""
+    """Tell whether the number is a year, YYYYMMDD, DDMMYYYY or the like. It is null for 2000, a common dose."""
     is_own_year = pl.any_horizontal(
         NUMBER == (pl.col(moment) / YEAR).floor() + 1970 for moment in ("birth", *MOMENTS)
     ).fill_null(False)
     is_year = NUMBER.is_between(*_YEARS) & (is_own_year | ~IS_QUANTITY)
     packed = [_starts_with_month(NUMBER // 10**more) for more in (0, 2, 6, 8)]  # with a day, a minute, a second
-    is_date = is_year | (IS_WHOLE & ~IS_QUANTITY & pl.any_horizontal(packed))
+    ends_with_year = (NUMBER % 10_000).is_between(*_YEARS) & (NUMBER // 10_000).is_between(101, 3112)
+    is_date = is_year | (IS_WHOLE & ~IS_QUANTITY & pl.any_horizontal(*packed, ends_with_year))
     return pl.when(~(NUMBER.is_between(*_YEARS) & (NUMBER % 50 == 0))).then(is_date)
 
 
@@ -73,6 +78,6 @@ def _starts_with_month(digits: pl.Expr) -> pl.Expr:
 def may_be_serial() -> pl.Expr:
     """Tell whether the number could be a record number, a postcode or a count of days or seconds since some epoch."""
     size = NUMBER.abs()
-    is_long = ((size >= 1000) & IS_WHOLE & ~IS_ROUND) | ((size >= 10_000) & ~IS_WHOLE)
-    is_steady = ~pl.col("varies") | (size >= 1e5) & ~pl.col("inside") | advances(DAY) | advances(UNITS["months"])
+    is_long = ((size >= 500) & IS_WHOLE & ~IS_ROUND) | ((size >= 10_000) & ~IS_WHOLE)
+    is_steady = ~pl.col("varies") | ((size >= 1e5) & ~pl.col("inside")) | pace().is_not_null()
     return is_long & is_steady & ~IS_QUANTITY

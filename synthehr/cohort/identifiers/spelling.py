@@ -51,7 +51,7 @@ def _has(words: pl.Expr, pattern: str) -> pl.Expr:
 
 def _words(text: pl.Expr) -> pl.Expr:
     """Turn `Patient//ageAt_Admission` into `patient/age at admission`."""
-    spaced = text.str.replace_all(r"(\p{Ll}{2})(\p{Lu})", "$1 $2").str.to_lowercase()
+    spaced = text.str.replace_all(r"(\p{Ll})(\p{Lu})", "$1 $2").str.to_lowercase()
     parts = spaced.str.replace_all(r"[^\pL\d/|:=]+", " ").str.replace_all(r" ?[/|:=][/|:= ]*", "/")
     return parts.str.strip_chars(" ")
 
@@ -88,16 +88,19 @@ def _kind_of_values(words: pl.Expr) -> pl.Expr:
 
 
 def _unit(words: pl.Expr) -> pl.Expr:
-    """Return the unit of time that the words name after `age`, in seconds, or null."""
-    spellings = _rules()["units"]
-    named = {unit: _has(words, rf"\bage ?(.*[ /\d])?({_any_of(spellings[unit])})(/|$)") for unit in UNITS}
-    return pl.coalesce(pl.when(found).then(float(UNITS[unit])) for unit, found in named.items())
+    """Return the unit of time that the words give an age, in seconds, or null."""
+    units = []
+    for unit, seconds in UNITS.items():
+        spelled = _any_of(_rules()["units"][unit])
+        named = _has(words, rf"\b({{age}})(.*[ /\d])?({spelled})\b|\b({spelled}) (of age|old)\b")
+        units.append(pl.when(named).then(float(seconds)))
+    return pl.coalesce(units)
 
 
 def _names_age(words: pl.Expr) -> pl.Expr:
-    """Tell whether the words end in the name of an age, such as `admit age` or `age at entry/days`."""
+    """Tell whether the last part of a code names an age, as `admit age` and `age at entry/days` do."""
     unit = _any_of(spelling for spellings in _rules()["units"].values() for spelling in spellings)
-    age = rf"(^|/)(\w+ ){{0,2}}age( (at|on|in|when) [^/]+| group| band| range| bin| cat\w*| ?({unit}))?(/({unit}|a))?/?$"
+    age = rf"(^|/)(\pL\w* ){{0,2}}({{age}}|({unit}) old)( [^/\d]+|{unit})?(/({unit}|a|unk))?/?$"
     return _has(words, age) & ~_has(words, r"\b({other_age})\b")
 
 
