@@ -69,6 +69,7 @@ def test_ordinary_meds_gives_the_clean_events(tmp_path, kind):
     cohort = open_cohort(save(tmp_path, ORDINARY[kind]))
     assert cohort.frame().equals(EVENTS) and cohort.frame().schema == SCHEMA
     assert (len(cohort), cohort.events, cohort.metadata(), cohort.descriptions()) == (3, 8, {}, {})
+    assert cohort.only([1]).codes().to_list() == sorted(set(EVENTS["code"]))
 
 
 def test_bare_dates_and_absent_values_are_read(tmp_path):
@@ -212,6 +213,6 @@ def test_a_profile_file_changes_only_its_keys_and_is_checked(tmp_path):
 
 def test_ages_stated_as_values_are_pooled():
     ages = ["AGE", "Age", "age_years", "AGE//years", "DEMOGRAPHIC//AGE_AT_ADMISSION", "anchor_age"]
-    others = ["AGE//days", "LAB//VOLTAGE", "AGE_DAYS", "STAGE", "LAB//AGENT"]
+    others = ["AGE//days", "LAB//VOLTAGE", "AGE_DAYS", "STAGE", "AGE_AT_ADMISSION_DAYS"]
     events = pl.DataFrame({"code": ages + others + ages, "numeric_value": [97.0] * 11 + [89.0] * 6})
     assert pool_ages(events, load_profile())["numeric_value"].to_list() == [90] * 6 + [97] * 5 + [89] * 6

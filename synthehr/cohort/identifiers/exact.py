@@ -76,7 +76,7 @@ def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
         has_birth=pl.col("birth").is_not_null(),
         is_date=signs.reads_as_date(),
         is_whole=signs.IS_WHOLE,
-        is_round=NUMBER % 5 == 0,
+        is_round=signs.is_rounded(5),
         is_quantity=signs.IS_QUANTITY,
         is_repeated=pl.col("lasted") > 0,
         can_show_age=pl.col("birth").is_not_null() | (pl.col("lasted") >= 2 * YEAR),
@@ -117,7 +117,7 @@ def _age_unit() -> pl.Expr:
     most_match = (showing >= _FEWEST_NUMBERS) & (pl.col("aged") >= _MOST * showing)
     # Where births are known only to the decade, too few match. Children's height rises with age too.
     rises = (pl.max_horizontal("^age .*$") >= 0.9) & (pl.col("age") >= 18 * YEAR)
-    scales = (pl.when((pl.col("per_unit") / unit).is_between(0.8, 1.2)).then(float(unit)) for unit in UNITS.values())
+    scales = (pl.when((pl.col("per_unit") / unit).is_between(0.8, 1.2)).then(unit) for unit in UNITS.values())
     # With no births, ages are what keeps pace with the clock, is no date, and spans decades.
     pace = pl.col("pace")
     spans_lives = (_MIDDLE * pace >= 30 * YEAR) & (pl.col("high") * pace <= OLDEST)
@@ -186,10 +186,14 @@ def _identifies() -> pl.Expr:
     like_postcodes &= (digits[1] < 6) | (digits[0] == 6)
     like_phones = (digits[0] >= 9) & (digits[1] == 10)
     is_clustered = (ties >= 3) & (ties >= 2 * expected_ties) | (distinct <= expected_distinct / 2)
-    shared = is_constant & (distinct >= pl.min_horizontal(_FEWEST_POSTCODES, _PEOPLE / 2)) & (like_postcodes | like_phones)
+    shared = (
+        is_constant & (distinct >= pl.min_horizontal(_FEWEST_POSTCODES, _PEOPLE / 2)) & (like_postcodes | like_phones)
+    )
     shared &= is_clustered | ((size >= 10_000) & (is_attribute | unlike_measurement))
 
-    is_label = (pl.col("is_whole") >= 0.95) & (pl.col("is_round") < 0.7) & (pl.col("is_quantity") < 0.5)
+    # A name can mislead: no quantity in the millions is nearly the same for everyone and yet never quite.
+    is_no_quantity = (pl.col("is_quantity") < 0.5) | (_IS_NARROW & is_unique & (size >= 1e6) & ~pl.col("inside"))
+    is_label = (pl.col("is_whole") >= 0.95) & (pl.col("is_round") < 0.7) & is_no_quantity
     return is_label & (long_and_unique | one_for_each_visit | short_and_unique | shared)
 
 
@@ -213,5 +217,7 @@ def judge(holdings: pl.DataFrame) -> pl.DataFrame:
         .when(_identifies())
         .then(pl.lit("number"))
     )
-    found = table.select(*SERIES, kind=kind, unit="unit").filter(pl.any_horizontal(pl.col("kind", "unit").is_not_null()))
+    found = table.select(*SERIES, kind=kind, unit="unit").filter(
+        pl.any_horizontal(pl.col("kind", "unit").is_not_null())
+    )
     return pl.concat([labelled, found]).unique(SERIES, keep="first")

@@ -43,5 +43,5 @@ def find_identifiers_privately(
     still tell which codes occur, so they and their counts are outside the guarantee.
     """
     spelling = checked_spelling(train, profile, allowed)
-    verdicts = private.judge(every_holding(batches(train), spelling), gate)
+    verdicts = private.judge(every_holding(batches(train), spelling), spelling, gate)
     return screening_of(decisions(spelling, verdicts, allowed), allowed)

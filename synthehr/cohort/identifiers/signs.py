@@ -8,10 +8,14 @@ from synthehr.conventions import DAY, YEAR
 
 NUMBER = pl.col("value")
 IS_WHOLE = NUMBER == NUMBER.floor()
-IS_ROUND = NUMBER % 10 == 0
 IS_QUANTITY = pl.col("is_measure") | pl.col("is_item")  # by its spelling
 MOMENTS = ("time", "start", "end")  # at which a stated age or date may have been true
 _YEARS = (1900, 2100)
+
+
+def is_rounded(step: int) -> pl.Expr:
+    """Tell whether the number looks rounded, as measurements and doses are. So do whole days in seconds, but larger."""
+    return (NUMBER % step == 0) & (NUMBER.abs() < 1e8)
 
 
 def age_at(moment: str) -> pl.Expr:
@@ -25,7 +29,7 @@ def _equals_age(unit: float, age: pl.Expr) -> pl.Expr:
     close = excess.is_between(-slack - unit / 2, slack + unit)
     if unit != YEAR:
         return close
-    in_decade = IS_ROUND & excess.is_between(0, 10 * YEAR)
+    in_decade = (NUMBER % 10 == 0) & excess.is_between(0, 10 * YEAR)
     near_five = (NUMBER % 10 == 5) & (excess.abs() <= 5 * YEAR)  # the start of five years, or the middle of ten
     return close | in_decade | near_five
 
@@ -38,9 +42,9 @@ def unit_by_record() -> pl.Expr:
     matches = []
     for unit in UNITS.values():
         is_age = pl.any_horizontal(_equals_age(unit, age_at(moment)) for moment in MOMENTS)
-        matches.append(pl.when(is_age & (NUMBER >= 2)).then(float(unit)))  # a newborn's age is 0 or 1 in most units
+        matches.append(pl.when(is_age & (NUMBER >= 2)).then(unit))  # a newborn's age is 0 or 1 in most units
     grows = pl.col("birth").is_null() & (pace() == YEAR) & NUMBER.is_between(2, OLDEST / YEAR)
-    return pl.coalesce(*matches, pl.when(grows).then(float(YEAR)))
+    return pl.coalesce(*matches, pl.when(grows).then(UNITS["years"]))
 
 
 def unit_by_name() -> pl.Expr:
@@ -55,7 +59,7 @@ def pace() -> pl.Expr:
     paces = []
     for unit in UNITS.values():
         keeps_pace = (lasted >= 2 * unit) & ((change * unit - lasted).abs() <= unit + lasted / 50)
-        paces.append(pl.when(keeps_pace).then(float(unit)))
+        paces.append(pl.when(keeps_pace).then(unit))
     return pl.coalesce(paces)
 
 
@@ -78,6 +82,6 @@ def _starts_with_month(digits: pl.Expr) -> pl.Expr:
 def may_be_serial() -> pl.Expr:
     """Tell whether the number could be a record number, a postcode or a count of days or seconds since some epoch."""
     size = NUMBER.abs()
-    is_long = ((size >= 500) & IS_WHOLE & ~IS_ROUND) | ((size >= 10_000) & ~IS_WHOLE)
+    is_long = ((size >= 500) & IS_WHOLE & ~is_rounded(10)) | ((size >= 10_000) & ~IS_WHOLE)
     is_steady = ~pl.col("varies") | ((size >= 1e5) & ~pl.col("inside")) | pace().is_not_null()
     return is_long & is_steady & ~IS_QUANTITY

@@ -16,19 +16,20 @@ from synthehr.cohort.read import CODE
 from synthehr.configuration import read_toml
 from synthehr.conventions import DAY, HOUR, MINUTE, YEAR
 
-UNITS = {
-    "years": YEAR,
+UNITS = {  # in seconds
+    "years": float(YEAR),
     "months": YEAR / 12,
-    "weeks": 7 * DAY,
-    "days": DAY,
-    "hours": HOUR,
-    "minutes": MINUTE,
-    "seconds": 1,
+    "weeks": 7.0 * DAY,
+    "days": float(DAY),
+    "hours": float(HOUR),
+    "minutes": float(MINUTE),
+    "seconds": 1.0,
 }
 # The last number of a code, or its last band of numbers such as [90-100) or 95+, and the text on both sides.
+# A single digit that ends a word, as in `WARD7` or `m2`, is passed over.
 _NUMBER = (
     r"(?s)^(?<head>.*?)(?:\[|\(|[<>]=?|[≤≥])?(?<number>[0-9]+)(?:\.[0-9]+)?"
-    r"(?:(?: ?[-–] ?| to |_|, ?)[0-9]{2,3})?[\])+]?(?<tail>[^0-9]*)$"
+    r"(?:(?: ?[-–] ?| to |_|, ?)[0-9]{2,3})?[\])+]?(?<tail>(?:[^0-9]|\pL[0-9])*)$"
 )
 _OLD_IN_WORDS = r"(?i)\b(9\d|1[01]\d)[ -]?(y/?o|(years?|yrs?)[ -]old)\b|\baged?[:= ]+(9[1-9]|1[01]\d)\b"
 _DESCRIPTION = pl.col("description")
@@ -93,7 +94,7 @@ def _unit(words: pl.Expr) -> pl.Expr:
     for unit, seconds in UNITS.items():
         spelled = _any_of(_rules()["units"][unit])
         named = _has(words, rf"\b({{age}})(.*[ /\d])?({spelled})\b|\b({spelled}) (of age|old)\b")
-        units.append(pl.when(named).then(float(seconds)))
+        units.append(pl.when(named).then(seconds))
     return pl.coalesce(units)
 
 
