@@ -7,17 +7,22 @@ from synthehr.cohort.read import ID, Cohort, reading
 from synthehr.cohort.tables import text
 from synthehr.errors import InputError
 
-ID_COLUMNS = ("subject_id", "patient_id", "person_id", "mrn", "patient", "subject", "id")
 FIRST_ID = 1_000_000_001  # far from small source ids, so that the two kinds are not mistaken for each other
 SOURCE_ID = pl.col("source_id")
 
 
+def id_text(column: str) -> pl.Expr:
+    """Read a column of ids as trimmed text, with `12.0` as `12`. A number of 16 digits keeps the `.0` of a float."""
+    cell = text(column).replace(["NA", "NaN", "nan", "null", "None", "#N/A"], None)
+    return cell.str.replace(r"^(-?\d{1,15})\.0+$", "$1")
+
+
 def clean_ids(ids: pl.Series, label: object) -> pl.Series:
-    """Return ids as trimmed text, with `12.0` as `12`. Refuse those that lost digits on a trip through floats."""
-    ids = ids.to_frame("id").select(text("id").replace(["NA", "NaN", "nan", "null", "None", "#N/A"], None)).to_series()
+    """Return ids as `id_text` reads them. Refuse those that lost digits on a trip through floats."""
+    ids = ids.to_frame("source_id").select(id_text("source_id")).to_series()
     if ids.str.contains(r"^-?(\d([.,]\d+)?[eE]\+\d+|\d\.\d+[eE]\d+|\d{16,}\.0+)$").any():
         raise InputError(f"{label} has ids that were rounded, like 1.23E+15; export the id column as text or integers.")
-    return ids.str.replace(r"^(-?\d+)\.0+$", "$1").alias("source_id")
+    return ids
 
 
 def make_key(source_ids: pl.Series) -> pl.DataFrame:
@@ -29,23 +34,17 @@ def make_key(source_ids: pl.Series) -> pl.DataFrame:
     return pl.DataFrame({"source_id": ids, "subject_id": numbers})
 
 
-def cohort_key(cohort: Cohort) -> pl.DataFrame:
-    """Return every spelling (source_id) by which a user may name a subject (subject_id)."""
-    key = cohort.subjects.select(ID.cast(pl.String).alias("source_id"), ID)
+def source_ids(cohort: Cohort) -> pl.DataFrame:
+    """Return source_id and subject_id: the id that each subject had before any import gave it a number."""
+    ids = cohort.subjects.select(ID.cast(pl.String).alias("source_id"), ID)
     if (path := cohort.root / KEY_FILE).exists():
         with reading(path):
-            kept = pl.read_parquet(path, glob=False).select(key.columns).join(key, on="subject_id", how="semi")
-        key = pl.concat([kept, key]).unique("source_id", keep="first")
-    return key
+            ids = ids.update(pl.read_parquet(path, glob=False).select(ids.columns), on="subject_id")
+    return ids
 
 
-def find_subjects(listed: pl.DataFrame, key: pl.DataFrame) -> pl.DataFrame:
-    """Add subject_id to rows that have a source_id; it is null where nobody matches.
-
-    Spreadsheets drop leading zeros and people change letter case, so an id with no exact match is tried without them.
-    """
-    loose = SOURCE_ID.str.to_lowercase().str.strip_chars_start("0")
-    exact = listed.join(key, on="source_id", how="left")
-    rest = exact.filter(ID.is_null()).drop("subject_id").with_columns(loose=loose)
-    rest = rest.join(key.select(ID, loose=loose), on="loose", how="left").drop("loose")
-    return pl.concat([exact.drop_nulls("subject_id"), rest])
+def loosely(ids: pl.Expr) -> pl.Expr:
+    """Spell ids without what people and spreadsheets change: letter case, leading zeros, spaces and punctuation."""
+    folded = ids.str.normalize("NFKC").str.to_lowercase()
+    bare = folded.str.replace_all(r"[^\p{L}\p{N}]", "").str.replace_all(r"(^|\D)0+(\d)", "${1}${2}")
+    return pl.when(folded.str.contains(r"^-\d+$")).then("-" + bare).when(bare != "").then(bare).otherwise(folded)

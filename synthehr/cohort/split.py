@@ -1,65 +1,87 @@
-"""Group subjects into people, and deal people into train, tuning and held_out."""
+"""Deal people into train, tuning and held_out, each by a hash of their own id.
 
-import logging
+Given the shares, no one's split depends on who else is in the data. Differential privacy needs that.
+"""
+
+import math
 from dataclasses import replace
-from pathlib import Path
+from typing import Annotated, Self
 
-import numpy as np
 import polars as pl
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from synthehr.cohort.ids import clean_ids, cohort_key, find_subjects
+from synthehr.cohort.hashing import hash_texts
+from synthehr.cohort.ids import SOURCE_ID, source_ids
+from synthehr.cohort.person_map import with_people as with_people
 from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort
-from synthehr.cohort.tables import open_table, unpacked
 from synthehr.errors import InputError
 
-WANTED_HELD_OUT = 300
-_SUBJECT_COLUMNS = ("subject_id", "patient_id")
-_PERSON_COLUMNS = ("person", "person_id", "uniquepid", "patient_id", "mrn")
-
-log = logging.getLogger(__name__)
+WANTED_HELD_OUT = 500  # more makes the audit's bounds tighter, and leaves fewer people to learn from
+_LEAST_SHARE, _MOST_SHARE = 0.1, 1 / 3
+_SPLIT, _LOT = pl.col("split"), pl.col("lot")
 
 
-def _read_person_map(path: str | Path) -> pl.DataFrame:
-    """Return source_id and key, which is equal for the subjects of one person."""
-    with unpacked(Path(path)) as plain:
-        table = open_table(plain, {*_SUBJECT_COLUMNS, *_PERSON_COLUMNS}, str(path))
-        subject = [name for name in _SUBJECT_COLUMNS if name in table.columns][:1]
-        others = [name for name in table.columns if name and name not in subject]
-        person = others if len(others) == 1 else [name for name in _PERSON_COLUMNS if name in others][:1]
-        if not (subject and person):
-            raise InputError(f"{path} needs the columns subject_id and person.")
-        parts = list(table.batches(subject + person))
-    if not parts:
-        raise InputError(f"{path} has no rows.")
-    subjects, people = (clean_ids(column, path) for column in pl.concat(parts))
-    return pl.DataFrame({"source_id": subjects, "key": people}).drop_nulls()
+class Shares(BaseModel):
+    """The chance that a person is dealt into each split that the source lacks."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    held_out: Annotated[float, Field(gt=0)]
+    tuning: Annotated[float, Field(gt=0)]
+
+    @model_validator(mode="after")
+    def _leave_some_for_training(self) -> Self:
+        if self.held_out + self.tuning >= 1:
+            raise ValueError("the shares leave no one for training")
+        return self
 
 
-def with_people(cohort: Cohort, person_map: str | Path) -> Cohort:
-    """Group subjects by a table of subject_id and person. An unlisted subject is its own person."""
-    table = find_subjects(_read_person_map(person_map), cohort_key(cohort)).select(ID, "key").drop_nulls().unique()
-    if table.is_empty() or table["subject_id"].is_duplicated().any():
-        raise InputError(f"{person_map} must list this cohort's subjects, each under one person.")
-    if unlisted := len(cohort) - table.height:
-        log.warning("%d subject(s) are not in %s; each counts as a person.", unlisted, person_map)
-    people = table.select(ID, mapped=ID.min().over("key"))
-    subjects = cohort.subjects.join(people, on="subject_id", how="left", maintain_order="left")
-    return replace(cohort, subjects=subjects.with_columns(person=pl.coalesce("mapped", ID)).drop("mapped"))
+PRIVATE_SHARES = Shares(held_out=0.2, tuning=0.1)  # constants, since a share that followed a count would reveal it
 
 
-def split_people(cohort: Cohort, seed: int) -> Cohort:
-    """Keep the source's splits, and draw those that it lacks at random from its training people."""
-    people = cohort.subjects.group_by("person").agg(pl.col("split").drop_nulls().unique()).sort("person")
-    if torn := people.filter(pl.col("split").list.len() > 1).height:
+def draw_lots(cohort: Cohort, purpose: str, keys: pl.DataFrame | None = None) -> pl.DataFrame:
+    """Return person and lot: a number from 0 up to 1, hashed from the id that the source knows the person by.
+
+    That is their key in a person map (`keys`, with subject_id and key), or else their own id. Of several, the first in
+    alphabetical order is used. subject_id would not do, because an import numbers text ids by their rank.
+    """
+    named = cohort.subjects.select(ID, "person").join(source_ids(cohort), on="subject_id")
+    if keys is not None:
+        named = named.join(keys, on="subject_id", how="left").with_columns(source_id=pl.coalesce("key", SOURCE_ID))
+    people = named.group_by("person").agg(SOURCE_ID.min()).sort("person")
+    top_bits = hash_texts(people["source_id"], purpose) >> 11  # as many as a float holds
+    return people.select("person", lot=pl.Series(top_bits / 2**53))
+
+
+def _undealt(cohort: Cohort, keys: pl.DataFrame | None) -> pl.DataFrame:
+    """Return person, lot and the source's split, which is train for someone whom it does not place."""
+    people = cohort.subjects.group_by("person").agg(_SPLIT.drop_nulls().unique())
+    if torn := people.filter(_SPLIT.list.len() > 1).height:
         raise InputError(f"{torn} person(s) have subjects in two splits; train with --resplit.")
-    splits = people["split"].list.first().fill_null(TRAIN).to_numpy().astype(object)
-    free = np.random.default_rng(seed).permutation(np.flatnonzero(splits == TRAIN))
-    # A third of the cohort is the most that we hold out to reach the audit's comfortable size.
-    wanted = {HELD_OUT: max(len(splits) // 10, min(WANTED_HELD_OUT, len(splits) // 3)), TUNING: len(splits) // 10}
-    for name, count in wanted.items():
-        if name not in splits:
-            count = min(count, len(free) // 2)
-            splits[free[:count]], free = name, free[count:]
-    dealt = people.with_columns(split=pl.Series(splits.tolist(), dtype=pl.String))
-    subjects = cohort.subjects.drop("split").join(dealt, on="person", maintain_order="left")
+    return people.with_columns(_SPLIT.list.first().fill_null(TRAIN)).join(draw_lots(cohort, "split", keys), on="person")
+
+
+def default_shares(cohort: Cohort, keys: pl.DataFrame | None = None) -> Shares:
+    """Hold out WANTED_HELD_OUT people if a third of the cohort allows it, and at least a tenth. Tune on a tenth."""
+    lots = _undealt(cohort, keys).filter(split=TRAIN)["lot"].to_numpy()
+    aim = WANTED_HELD_OUT + 3 * math.sqrt(WANTED_HELD_OUT)  # the count that is dealt scatters about its mean
+    highest = lots.max(initial=0)
+
+    def rounded(share: float) -> float:
+        """Round up to a whole percentage, so that a few people more or fewer seldom change a share."""
+        return min(max(math.ceil(100 * share) / 100, _LEAST_SHARE), _MOST_SHARE)
+
+    # In a tiny cohort a tenth may catch no one, so the tuning share reaches at least the highest lot.
+    return Shares(held_out=rounded(aim / max(len(lots), 1)), tuning=rounded(1 - highest))
+
+
+def split_people(cohort: Cohort, shares: Shares, keys: pl.DataFrame | None = None) -> Cohort:
+    """Keep the source's splits, and deal those that it lacks from its training people.
+
+    The lowest lots are held out and the highest tune, so a change in one share moves only the people that it must.
+    """
+    people = _undealt(cohort, keys)
+    for name, drawn in ((HELD_OUT, shares.held_out > _LOT), (TUNING, 1 - shares.tuning <= _LOT)):
+        if name not in people["split"]:
+            people = people.with_columns(split=pl.when((_SPLIT == TRAIN) & drawn).then(pl.lit(name)).otherwise(_SPLIT))
+    subjects = cohort.subjects.drop("split").join(people, on="person", maintain_order="left")
     return replace(cohort, subjects=subjects.select(cohort.subjects.columns))

@@ -83,7 +83,7 @@ def unpacked(path: Path, member: str | None = None, scratch: Path | None = None)
 
 
 @contextmanager
-def in_utf8(path: Path, encoding: str, label: object, scratch: Path) -> Iterator[Path]:
+def in_utf8(path: Path, encoding: str, label: object, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a UTF-8 copy of a text table. pyarrow would recode on a thread that can abort the program as it exits."""
     with path.open("rb") as file:
         as_is = codecs.lookup(encoding).name == "utf-8" or file.read(4) == _PARQUET
@@ -122,6 +122,14 @@ class Table:
                     held = []
             if held:
                 yield pl.DataFrame(pa.Table.from_batches(held))
+
+    def heading(self) -> list[str]:
+        """Return the cells of a text table's header and of the lines above it."""
+        if not self.separator:
+            return []
+        with reading(self.label), self.path.open(encoding="utf-8", errors="replace") as file:
+            lines = [line[: csv.field_size_limit()] for line in islice(file, self.preamble)]
+        return [cell for line in lines for cell in next(csv.reader([line], delimiter=self.separator))]
 
     def _parquet(self, places: list[int]) -> Iterator[pa.RecordBatch]:
         with pq.ParquetFile(self.path, buffer_size=_BLOCK_BYTES) as file:
@@ -181,7 +189,12 @@ class Table:
 
 
 def _wrong_encoding(label: object, encoding: str = "utf-8") -> InputError:
-    return InputError(f"{label} is not {encoding} text; save it as CSV UTF-8, or give `import` its --encoding.")
+    return InputError(f"{label} is not {encoding} text; save it as CSV UTF-8, or pass its --encoding.")
+
+
+def _check_is_file(path: Path, label: object) -> None:
+    if not path.is_file():
+        raise InputError(f"{label} {'is not a file' if path.exists() else 'does not exist'}.")
 
 
 def open_table(path: Path, wanted: Collection[str], label: str = "") -> Table:
@@ -190,8 +203,7 @@ def open_table(path: Path, wanted: Collection[str], label: str = "") -> Table:
     If no line names any, the first line's cells are given as the columns and `preamble` is 0.
     """
     label = label or str(path)
-    if not path.is_file():
-        raise InputError(f"{label} {'is not a file' if path.exists() else 'does not exist'}.")
+    _check_is_file(path, label)
     with path.open("rb") as file, reading(label):
         magic = file.peek(4)[:4]
         if magic == _PARQUET:
@@ -212,6 +224,33 @@ def open_table(path: Path, wanted: Collection[str], label: str = "") -> Table:
     ]
     best = max(tables, key=lambda t: (len(set(t.columns) & set(wanted)), -t.preamble, len(t.columns)))
     return best if set(best.columns) & set(wanted) else Table(path, label, best.columns, best.separator, 0)
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except LookupError as error:
+        raise InputError("That --encoding is unknown; try utf-8, utf-16 or cp1252.") from error
+
+
+def _is_utf8(path: Path) -> bool:
+    try:
+        return "\0" not in path.read_text(encoding="utf-8")
+    except UnicodeError:
+        return False
+
+
+@contextmanager
+def open_list(path: Path, wanted: Collection[str], encoding: str | None) -> Iterator[Table]:
+    """Open a table of ids, perhaps compressed, in the source's encoding.
+
+    A list is often saved by another program than the source. One that is valid UTF-8 is read as such, since reading it
+    in another encoding would garble some ids and miss their patients.
+    """
+    check_encoding(encoding := encoding or "utf-8")
+    _check_is_file(path, path)
+    with unpacked(path) as plain, in_utf8(plain, "utf-8" if _is_utf8(plain) else encoding, path) as recoded:
+        yield open_table(recoded, wanted, str(path))
 
 
 def text(column: str) -> pl.Expr:

@@ -17,8 +17,9 @@ from synthehr.cohort.importer.mapping import FORMATS, load_mapping
 from synthehr.cohort.importer.naming import name_codes, name_subjects
 from synthehr.cohort.importer.output import claimed, describe, write_events
 from synthehr.cohort.importer.source import SourceFile, find_tables, parts_of
-from synthehr.cohort.profile import has_prefix
-from synthehr.cohort.read import ID
+from synthehr.cohort.profile import has_prefix, load_profile
+from synthehr.cohort.read import ID, open_cohort
+from synthehr.cohort.repeats import group_repeats
 from synthehr.errors import InputError
 from synthehr.progress import track
 
@@ -81,6 +82,19 @@ def _excluding(named: pl.DataFrame, excluded: pl.Expr, reason: str) -> pl.DataFr
     return named.with_columns(reason=pl.when(excluded).then(pl.lit(reason)).otherwise("reason"))
 
 
+def _with_repeats(
+    listed: pl.Series, extraction: Extraction, subjects: pl.DataFrame, codes: pl.DataFrame, draft: Path
+) -> pl.Series:
+    """Add the other ids of the listed people, found in a draft import, since they cannot be traced later."""
+    draft.mkdir()
+    written, _ = write_events(draft, extraction, subjects, codes, extraction.ledger.draft(draft))
+    if written.is_empty():
+        return listed
+    people = group_repeats(open_cohort(draft, use_splits=False), load_profile()).subjects
+    repeats = people.filter(ID.is_in(listed.implode()).any().over("person"))["subject_id"]
+    return pl.concat([listed, repeats]).unique()
+
+
 def import_tables(
     source: str | Path,
     out: str | Path,
@@ -104,7 +118,8 @@ def import_tables(
     files = find_tables(source, [out, *([Path(exclude_patients).resolve()] if exclude_patients else [])])
     chosen = _choose_format(format, mapping, files)
     rules = load_mapping(chosen, date_order=date_order, date_format=date_format, decimal=decimal, encoding=encoding)
-    opted_out = read_id_list(exclude_patients) if exclude_patients else None
+    id_columns = {name for rule in rules.rules() for name in rule.subject}
+    opted_out = read_id_list(exclude_patients, rules.encoding, id_columns) if exclude_patients else None
     prefixes = [exclude_code] if isinstance(exclude_code, str) else exclude_code
     exclusions = {"excluded_codes": bool(prefixes), "excluded_patients": opted_out is not None}
 
@@ -114,21 +129,23 @@ def import_tables(
         used = _extract(files, extraction, source, scratch)
         subjects, codes = name_subjects(extraction, source), name_codes(extraction, files, scratch)
         if opted_out is not None:
-            listed = listed_subjects(opted_out, subjects.select(SOURCE_ID, ID).drop_nulls(), str(exclude_patients))
+            listed, read = listed_subjects(opted_out, subjects.select(SOURCE_ID, ID).drop_nulls())
+            listed = _with_repeats(listed, extraction, subjects, codes, scratch / "draft")
+            log.info(f"Opt-outs: read {read}, and dropped {len(listed):,} patient(s).")
             subjects = _excluding(subjects, ID.is_in(listed.implode()), "excluded patient")
         for prefix in prefixes:  # a misspelt prefix would let the protected codes through
             if codes.filter(has_prefix([prefix])).is_empty():
                 raise InputError(f"--exclude-code {prefix} matches no code; check its spelling and letter case.")
         codes = _excluding(codes, has_prefix(prefixes), "excluded code")
-        subjects, codes = write_events(root, extraction, subjects, codes)
+        subjects, codes = write_events(root, extraction, subjects, codes, ledger)
         if subjects.is_empty():
             reasons = ", ".join(dict.fromkeys(entry.reason for entry in ledger.summary())) or "no rule applies"
             raise InputError(f"No row of {source} gave an event ({reasons}).")
         describe(root, subjects, codes, exclusions)
 
     for entry in ledger.summary():
-        fate = "kept without a value" if entry.kept else "skipped"
-        log.warning(f"{entry.table}: {entry.rows:,} row(s) {fate}: {entry.reason} (first: row {entry.first_row:,}).")
+        rows = f"{entry.rows:,} row(s) {entry.fate}"
+        log.warning(f"{entry.table}: {rows}: {entry.reason} (first: row {entry.first_row:,}).")
     return ImportSummary(
         out=out,
         format="mapping" if mapping else str(chosen),

@@ -1,6 +1,6 @@
 """Account for every row that was not imported as it stood."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,11 @@ class Skipped:
     rows: int
     first_row: int  # 1 is the row below the header
     kept: bool  # the events were imported all the same, without a value
+    moved: bool = False  # the events were imported all the same, at the time of the patient's birth
+
+    @property
+    def fate(self) -> str:
+        return "kept without a value" if self.kept else "moved to the birth" if self.moved else "skipped"
 
 
 class Ledger:
@@ -32,7 +37,14 @@ class Ledger:
         self.starts.append(self.next_row)
         self.tables.append(table)
 
-    def note(self, rows: pl.Series, reason: str, kept: bool = False) -> None:
+    def draft(self, root: Path) -> "Ledger":
+        """Return a ledger of the same tables, whose notes do not count in this one."""
+        draft = Ledger(root)
+        draft.starts = self.starts
+        draft.tables = self.tables
+        return draft
+
+    def note(self, rows: pl.Series, reason: str, kept: bool = False, moved: bool = False) -> None:
         if rows.is_empty():
             return
         numbers = rows.unique().sort().to_numpy()
@@ -41,8 +53,8 @@ class Ledger:
             {"table": pl.Series(self.tables).gather(files), "row": numbers - np.take(self.starts, files) + 1}
         )
         for table, count, first in entries.group_by("table").agg(pl.len(), pl.col("row").min()).iter_rows():
-            old = self.totals.get((table, reason), Skipped(table, reason, 0, first, kept))
-            self.totals[table, reason] = Skipped(table, reason, old.rows + count, min(old.first_row, first), kept)
+            old = self.totals.get((table, reason), Skipped(table, reason, 0, first, kept, moved))
+            self.totals[table, reason] = replace(old, rows=old.rows + count, first_row=min(old.first_row, first))
         self.path.parent.mkdir(exist_ok=True)
         with self.path.open("a", encoding="utf-8") as file:
             # `./` keeps a spreadsheet from running a file's name as a formula.

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import polars as pl
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from synthehr.cohort.tables import column_name
+from synthehr.cohort.tables import check_encoding, column_name
 from synthehr.configuration import explain, read_toml
 from synthehr.errors import InputError
 
@@ -163,9 +163,7 @@ def load_mapping(source: str | Path, **overrides: str | None) -> Mapping:
     settings = read_toml(source if isinstance(source, Path) else Path(__file__).with_name(f"{source}.toml"))
     try:
         mapping = Mapping.model_validate(settings | {key: value for key, value in overrides.items() if value})
-        "".encode(mapping.encoding)
     except ValidationError as error:
         raise explain(error, source if isinstance(source, Path) else "The options") from error
-    except LookupError as error:
-        raise InputError("That --encoding is unknown; try utf-8, utf-16 or cp1252.") from error
+    check_encoding(mapping.encoding)
     return mapping

@@ -12,9 +12,12 @@ import pyarrow.parquet as pq
 
 from synthehr.cohort.ids import SOURCE_ID
 from synthehr.cohort.importer.extract import Extraction
+from synthehr.cohort.importer.flaws import without_flaws
 from synthehr.cohort.importer.ledger import Ledger
 from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, KEY_FILE, SPLITS_FILE
+from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME
+from synthehr.cohort.roles import roles_of
 from synthehr.cohort.write import write_by_split, write_metadata
 from synthehr.errors import InputError
 from synthehr.progress import track
@@ -73,7 +76,7 @@ def _count_carriers(events: pl.DataFrame, contested: pl.Series) -> np.ndarray:
 
 
 def write_events(
-    root: Path, extraction: Extraction, subjects: pl.DataFrame, codes: pl.DataFrame
+    root: Path, extraction: Extraction, subjects: pl.DataFrame, codes: pl.DataFrame, ledger: Ledger
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Sort and write the events. Return the rows of `subjects` and `codes` in use, each with its count of `events`.
 
@@ -83,16 +86,18 @@ def write_events(
     by_subject, by_code = np.zeros(len(subjects), np.int64), np.zeros(len(codes), np.int64)
     contested = codes.select(pl.col("description").n_unique().over(CODE) > 1).to_series()
     carriers, splits = np.zeros(len(codes), np.int64), _splits(subjects)
+    roles = roles_of(codes, load_profile())
     with track("Writing MEDS", max(extraction.spill.events, 1)) as update, ThreadPoolExecutor(1) as writer:
         writing = writer.submit(lambda: None)  # one shard is compressed while the next is sorted
         for number, events in enumerate(extraction.spill.drain(subjects["home"].to_numpy())):
             events = events.with_columns(code=firsts.gather(events["kind"]) + events["code"])
-            events = _without_dropped(events, subjects, "subject", extraction.ledger)
-            events = _without_dropped(events, codes, "code", extraction.ledger)
+            events = _without_dropped(events, subjects, "subject", ledger)
+            events = _without_dropped(events, codes, "code", ledger)
+            events = events.with_columns(subjects["subject_id"].gather(events["subject"]))
+            events = without_flaws(events, roles, ledger)
             by_subject += np.bincount(events["subject"], minlength=len(subjects))
             by_code += np.bincount(events["code"], minlength=len(codes))
-            ids, places = subjects["subject_id"].gather(events["subject"]), codes["place"].gather(events["code"])
-            events = events.select(ids, TIME, CODE, places, numeric_value="value")
+            events = events.select(ID, TIME, CODE, codes["place"].gather(events["code"]), numeric_value="value")
             carriers += _count_carriers(events, contested)
             events = events.sort(ID, TIME, "place", maintain_order=True)
             writing.result()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from synthehr.cohort.intake import take_people
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
 from synthehr.errors import InputError
 from synthehr.federate.outcome import evaluate
@@ -18,7 +19,6 @@ from synthehr.federate.outcome.keys import held, site_key
 from synthehr.federate.outcome.learner import mechanisms
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation, Plan, save_classifier
 from synthehr.federate.outcome.supernode import SuperNode
-from synthehr.generate.source import split_cohort
 from synthehr.model.dp import DEFAULT_DELTA, epsilon_spent
 from synthehr.storage import read_versioned, write_json
 
@@ -58,6 +58,7 @@ def join_outcomes(
     exclude_code: Sequence[str] = (),
     exclude_patients: str | Path | None = None,
     resplit: bool = False,
+    encoding: str | None = None,
     wait: float = 3600,
 ) -> dict[str, Any]:
     """Train on this site's data under an invitation's plan, and return the site's report. The same call resumes.
@@ -77,7 +78,15 @@ def join_outcomes(
             return read_versioned(report, FORMAT_VERSION)
         if others := sum(ledger.parent != folder for ledger in private.glob("*/ledger.safetensors")):
             log.warning("This site has trained in %d other studies; for a patient in several, their ε add up.", others)
-        cohort = split_cohort(data, person_map, exclude_patients, resplit)
+        cohort = take_people(
+            data,
+            profile=plan.tokenizer.profile,
+            person_map=person_map,
+            exclude_patients=exclude_patients,
+            resplit=resplit,
+            encoding=encoding,
+            private=federation.epsilon is not None,
+        ).cohort
         examples = examples_of(cohort, plan.tokenizer, plan.task, exclude_code)
         train = examples.split(TRAIN)
         if train.labels.all() or not train.labels.any():  # a code spelt otherwise here would teach "never"

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit.verdict import Verdict, overall
+from synthehr.cohort.intake import take_people
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING
 from synthehr.errors import InputError
@@ -27,7 +28,6 @@ from synthehr.federate.outcome.rounds import Coordinator, Progress
 from synthehr.federate.outcome.sites import deal_sites
 from synthehr.federate.outcome.sources import fresh_start, given_start, pooled_tokenizer
 from synthehr.fidelity.resample import auc_gap
-from synthehr.generate.source import split_cohort
 from synthehr.predict.task import Task
 from synthehr.progress import track
 from synthehr.report.federated import RULE_NAMES, write_study_page
@@ -138,6 +138,7 @@ def simulate_outcomes(
     exclude_code: Sequence[str] = (),
     exclude_patients: str | Path | None = None,
     resplit: bool = False,
+    encoding: str | None = None,
 ) -> OutcomeStudy:
     """Write federated.json and federated.html to `out`, and the two federated models under its `private`.
 
@@ -149,15 +150,22 @@ def simulate_outcomes(
     private.quorum(sites)
     if not 0 <= poisoned < sites:
         raise InputError("--poisoned must leave at least one honest site.")
-    cohort, out = split_cohort(data, person_map, exclude_patients, resplit), Path(out)
-    dealt, models = deal_sites(cohort, sites, by, private.seed), private_folder(out)
-    if tokenizer or pretrained:
-        if profile:
-            raise InputError("A tokenizer has its own profile; leave --profile out.")
-        plan, start = given_start(tokenizer, pretrained, task, private, sites)
-    else:
-        fitted = pooled_tokenizer(cohort, load_profile(profile), exclude_code, models)
-        plan, start = fresh_start(fitted, task, private, sites)
+    if profile and (tokenizer or pretrained):
+        raise InputError("A tokenizer has its own profile; leave --profile out.")
+    given = given_start(tokenizer, pretrained, task, private, sites) if tokenizer or pretrained else None
+    roles = given[0].tokenizer.profile if given else load_profile(profile)
+    cohort = take_people(
+        data,
+        profile=roles,
+        person_map=person_map,
+        exclude_patients=exclude_patients,
+        resplit=resplit,
+        encoding=encoding,
+        private=True,  # every arm has the people and the splits of the private one
+    ).cohort
+    dealt = deal_sites(cohort, sites, by, private.seed)
+    models = private_folder(out := Path(out))
+    plan, start = given or fresh_start(pooled_tokenizer(cohort, roles, exclude_code, models), task, private, sites)
     examples = examples_of(cohort, plan.tokenizer, task, exclude_code)
     homes = (dealt.filter(site=site)["person"].implode() for site in range(sites))
     parts = [examples.where(pl.col("person").is_in(people)) for people in homes]
@@ -173,6 +181,8 @@ def simulate_outcomes(
     notes = [f"ε covers all that a site sends. It does not cover this report or {source}."]
     if pretrained:
         notes.append("If the generator was trained on patients who are held out here, every score is too high.")
+    if by:
+        notes.append("Nor does ε cover the cut into sites by a code, which depends on who else is there.")
     if poisoned:
         notes.append(f"In the federated arms, the last {poisoned} site(s) sent poisoned updates.")
     notes += [

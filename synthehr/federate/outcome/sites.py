@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.read import CODE, Cohort
+from synthehr.cohort.split import draw_lots
 from synthehr.federate.groups import first_codes
 
 
@@ -16,12 +17,13 @@ def site_shares(sites: int) -> np.ndarray:
 def deal_sites(cohort: Cohort, sites: int, by: str | None = None, seed: int = 0) -> pl.DataFrame:
     """Return person and site, numbered from 0.
 
-    With `by`, people are lined up by their first code with that prefix, the commonest code first, before the line is
-    cut. Each site then sees only one kind of patient, or a few.
+    Each person goes by a hash of their own id. With `by`, people are instead lined up by their first code with that
+    prefix, the commonest code first, and the line is cut. Each site then sees only one kind of patient, or a few.
     """
-    people = cohort.subjects.select(pl.col("person").unique().sort().shuffle(seed))
+    people = draw_lots(cohort, f"site {seed}")
     if by:
-        people = people.join(first_codes(cohort, by), on="person", how="left", maintain_order="left")
-        people = people.sort(pl.len().over(CODE), CODE, descending=True, maintain_order=True)
-    ends = np.cumsum(site_shares(sites))[:-1] * people.height
-    return people.select("person", site=np.searchsorted(ends.round(), np.arange(people.height), "right"))
+        people = people.join(first_codes(cohort, by), on="person", how="left")
+        people = people.sort(pl.len().over(CODE), CODE, "lot", "person", descending=True)
+        people = people.with_columns(lot=(pl.int_range(pl.len()) + 0.5) / pl.len())
+    ends = np.cumsum(site_shares(sites))[:-1]
+    return people.select("person", site=np.searchsorted(ends, people["lot"].to_numpy(), "right"))

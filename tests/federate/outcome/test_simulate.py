@@ -88,7 +88,9 @@ def test_sites_are_unequal_and_can_follow_a_code(hospital):
     def by_site(by):
         return deal_sites(cohort, 5, by).group_by("site").agg(pl.len(), women=pl.col("person").is_in(women).mean())
 
-    assert by_site(None).sort("site")["len"].to_list() == [800, 400, 400, 200, 200]
+    assert by_site(None).sort("site")["len"].to_list() == pytest.approx([800, 400, 400, 200, 200], abs=50)
+    assert by_site("GENDER").sort("site")["len"].to_list() == [800, 400, 400, 200, 200]
+    assert deal_sites(cohort.only(range(2, 2001)), 5).equals(deal_sites(cohort, 5)[1:])
     assert by_site(None)["women"].is_between(0.35, 0.65).all()
     assert by_site("GENDER")["women"].is_in([0.0, 1.0]).sum() >= 4
     with pytest.raises(InputError, match="matches no code"):

@@ -1,0 +1,58 @@
+"""Mend records that no patient can have: two births, two sexes, and events before birth or after death.
+
+Every row that is skipped or moved is noted in the ledger.
+"""
+
+import polars as pl
+
+from synthehr.cohort.importer.ledger import Ledger
+from synthehr.cohort.read import ID, TIME
+
+_GRACE = pl.duration(days=1)  # a birth or a death may be a bare date, so that day's events can lie on its wrong side
+_IS_BIRTH, _IS_DEATH, _SEX = pl.col("is_birth"), pl.col("is_death"), pl.col("sex")
+_CLINICAL = ~pl.col("is_demographic") & ~_IS_DEATH
+_BIRTH = TIME.filter(_IS_BIRTH).min().over(ID)
+_DEATH = TIME.filter(_IS_DEATH).max().over(ID)
+
+# In the order applied. If a birth or a death is at odds with the whole record, it is the one row that is wrong.
+_SKIPPED = {
+    "the patient has another sex at least as often": (_SEX != 0) & (_SEX * _SEX.sum().over(ID) <= 0),
+    "a birth after all of the patient's events": _IS_BIRTH & (TIME.filter(_CLINICAL).max().over(ID) + _GRACE < TIME),
+    "a death before all of the patient's events": _IS_DEATH & (TIME.filter(_CLINICAL).min().over(ID) - _GRACE > TIME),
+    "the patient has an earlier birth": _IS_BIRTH & (TIME > _BIRTH),
+    "over a day before the patient's birth": ~pl.col("is_demographic") & (TIME < _BIRTH - _GRACE),
+    "the patient has a later death": _IS_DEATH & (TIME < _DEATH - _GRACE),
+    "over a day after the patient's death": _CLINICAL & (TIME > _DEATH + _GRACE),
+}
+
+
+def _suspects(events: pl.DataFrame, roles: pl.DataFrame) -> pl.Series:
+    """Return the subjects that may have a flaw. Most have none, and this look at them is quick."""
+    is_vital = roles.select(_IS_BIRTH | _IS_DEATH | (_SEX != 0)).to_series()
+    vital = events.filter(is_vital.gather(events["code"]))
+    lives = vital.hstack(roles[vital["code"]]).group_by(ID)
+    lives = lives.agg(
+        birth=TIME.filter(_IS_BIRTH).max(),
+        death=TIME.filter(_IS_DEATH).min(),
+        two_sexes=_SEX.max() - _SEX.min() == 2,
+    )
+    lives = lives.join(events.group_by(ID).agg(first=TIME.min(), last=TIME.max()), on="subject_id")
+    outside = (pl.col("first") < pl.col("birth")) | (pl.col("last") > pl.col("death") + _GRACE)
+    return lives.filter(outside | pl.col("two_sexes"))["subject_id"]
+
+
+def without_flaws(events: pl.DataFrame, roles: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+    """Mend a batch of whole subjects. `events` has subject_id, time, row, and code: a row's number in `roles_of`."""
+    suspect = events["subject_id"].is_in(_suspects(events, roles).implode())
+    if not suspect.any():
+        return events
+    mended = events.filter(suspect)
+    mended = mended.hstack(roles[mended["code"]])
+    for reason, flaw in _SKIPPED.items():
+        flawed = mended.select(flaw.fill_null(False)).to_series()
+        ledger.note(mended["row"].filter(flawed), reason)
+        mended = mended.filter(~flawed)
+    outside = (TIME < _BIRTH) | (TIME > _DEATH + _GRACE)  # by now, a sex, a race or an event of the day of birth
+    ledger.note(mended.filter(outside)["row"], "dated just before birth, or a sex or race outside life", moved=True)
+    mended = mended.with_columns(time=pl.when(outside).then(_BIRTH).otherwise(TIME))
+    return pl.concat([events.filter(~suspect), mended.select(events.columns)])

@@ -1,0 +1,125 @@
+"""Find one person under several ids: a record that the source holds twice, or many records with one birth and sex.
+
+A wrong merge costs little: two people count as one. A missed one lets a person count as many.
+"""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from synthehr.cohort.births import births_are_coarse, same_birth_groups
+from synthehr.cohort.profile import Profile
+from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort
+from synthehr.cohort.sketch import MOST_PIECES, Sketch, sketch_cohort
+
+# Lower limits find shorter and more heavily edited copies, and merge more strangers who had the same routine care.
+_LEAST_DETAIL = 12  # distinct values and gaps, for two equal records to be one
+_LEAST_MEASURED, _MEASURED_SHARE = 6, 0.2  # pieces in common that hold measurements, and the share of all pieces
+_LEAST_PLAIN, _PLAIN_SHARE = 12, 0.6  # the same without measurements, where a schedule of visits makes records alike
+_MOST_HOLDERS = 50  # a piece that more subjects have is routine
+_SAME_AGE_SHARE = 1e-3  # an age in days that more of the cohort starts at is no evidence
+_PAIRS_AT_ONCE = 2_000_000
+_GROUP, _SPLIT = pl.col("group"), pl.col("split")
+
+log = logging.getLogger(__name__)
+
+
+def _links(members: pl.DataFrame) -> pl.DataFrame:
+    """Turn rows of subject and group into pairs that join each group."""
+    return members.select(pl.col("subject").cast(pl.Int64), other=pl.col("subject").min().over(_GROUP).cast(pl.Int64))
+
+
+def _equal_records(subjects: pl.DataFrame, private: bool) -> pl.DataFrame:
+    """Link equal records that are too detailed to be equal by chance.
+
+    Short ones are linked if they also start at the very same age, and no one of another age has that record.
+    """
+    same = pl.col("detail") >= _LEAST_DETAIL
+    if not private and not births_are_coarse(subjects["birth"]):
+        age = pl.col("age")
+        subjects = subjects.with_columns(age=(pl.col("start") - pl.col("birth")).dt.total_days())
+        strangers = pl.len().over("age") - pl.len().over("record")
+        same |= (age.n_unique().over("record") == 1) & (age > 365) & (strangers <= _SAME_AGE_SHARE * pl.len())
+    return _links(subjects.filter(same).select("subject", group="record"))
+
+
+def _telling_pieces(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> pl.DataFrame:
+    """Return the pieces that count as evidence, numbered from 0. Those that no one shares are left out."""
+    if private:  # rarity is a count of other people, so the same sex and birth stand in for it
+        pieces = sketch.pieces.filter("measured").join(subjects.select("subject", "sex", "birth"), on="subject")
+        pieces = pieces.with_columns(piece=pl.struct("piece", "sex", "birth").rank("dense"))
+    else:
+        pieces = sketch.pieces
+    pieces = pieces.select("subject", "piece", "measured", holders=pl.len().over("piece")).filter(pl.col("holders") > 1)
+    pieces = pieces if private else pieces.filter(pl.col("holders") <= _MOST_HOLDERS)
+    return pieces.with_columns(pl.col("piece").rank("dense") - 1)
+
+
+def _like_records(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> list[pl.DataFrame]:
+    """Link the records that have a large share of their pieces in common."""
+    pieces = _telling_pieces(sketch, subjects, private)
+    owner, piece, measured, holders = (column.to_numpy() for column in pieces)
+    shape = (subjects.height, pieces["piece"].n_unique())
+    sizes = np.bincount(sketch.pieces["subject"], minlength=subjects.height)
+    base = MOST_PIECES + 1  # one product gives two counts, as the digits of a number in this base
+    weighted = sparse.csr_array((1 + base * measured.astype(np.int32), (owner, piece)), shape)
+    held_by = sparse.csr_array((np.ones(len(piece), np.int32), (piece, owner)), shape[::-1])
+    chunk = np.cumsum(np.bincount(owner, holders, subjects.height)) // _PAIRS_AT_ONCE
+    links = []
+    for number in np.unique(chunk):
+        rows = np.flatnonzero(chunk == number)
+        pairs = (weighted[rows] @ held_by).tocoo()
+        subject, other = rows[pairs.row], pairs.col.astype(np.int64)
+        with_values, shared = np.divmod(pairs.data, base)
+        share = shared / np.maximum(sizes[subject], sizes[other])
+        alike = (with_values >= _LEAST_MEASURED) & (share >= _MEASURED_SHARE)
+        alike |= (shared >= _LEAST_PLAIN) & (share >= _PLAIN_SHARE)
+        links.append(pl.DataFrame({"subject": subject[alike], "other": other[alike]}))
+    return links
+
+
+def _components(links: list[pl.DataFrame], subjects: int) -> np.ndarray:
+    """Number the groups of subjects that links join, directly or through others."""
+    ends = tuple(column.to_numpy() for column in pl.concat(links))
+    graph = sparse.coo_array((np.ones(len(ends[0]), bool), ends), shape=(subjects, subjects))
+    return connected_components(graph, directed=False)[1]
+
+
+def _find_groups(cohort: Cohort, profile: Profile, private: bool) -> pl.DataFrame:
+    """Return subject_id and group, which is equal for the subjects of one person."""
+    sketch = sketch_cohort(cohort, profile)
+    subjects = sketch.subjects.with_columns(subject=pl.int_range(pl.len(), dtype=pl.Int32))
+    known = subjects.join(cohort.subjects, on="subject_id").select("subject", group="person")
+    links = [_links(known), _equal_records(subjects, private), *_like_records(sketch, subjects, private)]
+    if not private:
+        links.append(_links(same_birth_groups(sketch, _components(links, len(cohort)))))
+    return subjects.select(ID, group=_components(links, len(cohort)))
+
+
+def group_repeats(cohort: Cohort, profile: Profile, *, private: bool = False, move: bool = True) -> Cohort:
+    """Make one person of the people whose records show them to be one.
+
+    If the source's splits part such a person, all of them goes to held_out or else to tuning, so that nothing is
+    learned from what the source kept back. Without `move` no split changes, and people merge only within a split.
+    With `private`, whether two subjects merge follows from their own records alone.
+    """
+    if len(cohort) < 2:
+        return cohort
+    subjects = cohort.subjects.join(_find_groups(cohort, profile, private), on="subject_id", maintain_order="left")
+    if move:
+        merged = pl.col("person").n_unique().over(_GROUP) > 1
+        strictest = pl.coalesce(
+            pl.when(name == _SPLIT).then(_SPLIT).max().over(_GROUP) for name in (HELD_OUT, TUNING, TRAIN)
+        )
+        subjects = subjects.with_columns(split=pl.when(merged).then(strictest).otherwise(_SPLIT))
+    subjects = subjects.with_columns(whole=pl.col("person").min().over(_GROUP, _SPLIT))
+    if (changed := subjects.filter(pl.col("person").n_unique().over("whole") > 1)).height:
+        log.info(
+            f"{changed.height:,} subjects count as {changed['whole'].n_unique():,} person(s): they repeat a record, or "
+            "share a sex, a birth date and a code far beyond chance."
+        )
+    return replace(cohort, subjects=subjects.with_columns(person="whole").select(cohort.subjects.columns))
