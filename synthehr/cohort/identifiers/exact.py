@@ -23,11 +23,19 @@ _SIGNIFICANT = 6.5
 _BELL_EVIDENCE = 3
 _FEWEST_NUMBERS = 5  # that do not stand for "missing"
 _FEWEST_POSTCODES = 8  # fewer distinct numbers are categories, such as concept ids for race
-_PEOPLE = pl.col("people")
+
+# Facts about a series, over the columns of `_statistics`.
+_PEOPLE, _DISTINCT, _SIZE = pl.col("people"), pl.col("distinct"), pl.col("size")
+_REPEATED = pl.col("is_repeated")  # the people who have it at several times
 _MIDDLE = pl.col("high") - pl.col("low")  # the range of all but the most extreme numbers
 _FROM_ZERO = pl.col("lowest").abs() < (pl.col("highest") - pl.col("lowest")) / 2  # as a duration is, and a date is not
-_IS_NARROW = _MIDDLE < pl.col("size") / 10
-_KEEPS_PACE = (pl.col("paced") >= _FEWEST_NUMBERS) & (pl.col("paced") >= _MOST * pl.col("is_repeated"))
+_IS_LONG = _SIZE >= 10_000
+_IS_NARROW = _MIDDLE < _SIZE / 10
+_IS_UNIQUE = _DISTINCT >= 0.9 * _PEOPLE
+_IS_CONSTANT = pl.col("varies") * _PEOPLE <= (1 - _MOST) * _REPEATED  # for a person
+_IS_ATTRIBUTE = _IS_CONSTANT & ((pl.col("static") >= _MOST) | (_REPEATED >= _FEWEST_NUMBERS))  # and seen to be
+_IS_QUANTITY = pl.col("is_quantity") >= 0.5  # by its spelling
+_KEEPS_PACE = (pl.col("paced") >= _FEWEST_NUMBERS) & (pl.col("paced") >= _MOST * _REPEATED)
 
 
 def _clocks() -> dict[str, pl.Expr]:
@@ -68,6 +76,7 @@ def _commonest(column: str) -> pl.Expr:
 
 
 def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
+    """Return one row a series, with the share or number of people who show each sign, and how its numbers spread."""
     size = NUMBER.abs()
     holdings = holdings.with_columns(
         by_record=signs.unit_by_record(),
@@ -141,10 +150,11 @@ def _tracks_calendar() -> pl.Expr:
 
 def _counts_from_epoch() -> pl.Expr:
     """Tell whether numbers look like days or seconds since an epoch, even if the records' own dates were shifted."""
-    size = pl.col("size")
-    moves_with_clock = _KEEPS_PACE & (size >= 300) & ~_FROM_ZERO
-    is_far_from_zero = _IS_NARROW & (size >= 10_000) & (pl.col("distinct") >= _PEOPLE / 2) & (pl.col("is_whole") < 0.5)
-    return (moves_with_clock | is_far_from_zero) & (pl.col("is_quantity") < 0.5)
+    moves_with_clock = _KEEPS_PACE & (_SIZE >= 300) & ~_FROM_ZERO
+    has_time_of_day = _IS_LONG & _IS_NARROW & (_DISTINCT >= _PEOPLE / 2) & (pl.col("is_whole") < 0.5)
+    # The date of something outside the record, such as an earlier operation, follows the record's dates loosely.
+    lags = (pl.max_horizontal("^calendar .*$") >= 0.6) & (_SIZE >= 1000) & ~_FROM_ZERO
+    return (moves_with_clock | has_time_of_day | lags) & ~_IS_QUANTITY
 
 
 def _tracks_old_age() -> pl.Expr:
@@ -158,43 +168,45 @@ def _is_unlike_measurement() -> pl.Expr:
     bell = math.sqrt(2 * math.pi * math.e)  # the range of the even spread that is as likely as a normal one, in σ
     bell_range = bell * pl.min_horizontal("spread", pl.col("log_spread") * pl.col("log_mean").exp())
     is_bell = _PEOPLE * ((pl.col("highest") - pl.col("lowest")) / bell_range).log() >= _BELL_EVIDENCE
-    is_even = ~is_bell & (pl.col("highest") < 3 * pl.col("size"))
+    is_even = ~is_bell & (pl.col("highest") < 4 * _SIZE)
     in_blocks = (pl.col("widest_gap") > _MIDDLE / 2) & (_PEOPLE >= 30)
     return is_even | in_blocks | _IS_NARROW
 
 
-def _identifies() -> pl.Expr:
-    """Tell whether a series holds numbers that are unique to a person, or are shared as postcodes are."""
-    size, distinct, repeated = pl.col("size"), pl.col("distinct"), pl.col("is_repeated")
-    is_constant = pl.col("varies") * _PEOPLE <= (1 - _MOST) * repeated
-    is_attribute = is_constant & ((pl.col("static") >= _MOST) | (repeated >= _FEWEST_NUMBERS))
-    is_unique = distinct >= 0.9 * _PEOPLE
-    unlike_measurement = _is_unlike_measurement()
-    long_and_unique = is_unique & (size >= 10_000) & (is_attribute | (is_constant & unlike_measurement))
-    long_and_unique |= _IS_NARROW & (size >= 10_000) & (distinct >= _PEOPLE / 2)
-    one_for_each_visit = is_unique & (size >= 100_000) & unlike_measurement & ~pl.col("inside")
-
-    # The birthday problem: measurements in a range of this width would coincide about this often.
+def _ties() -> tuple[pl.Expr, pl.Expr]:
+    """Return how many numbers repeat another, and how many would if they were measurements spread over that range."""
     width = _MIDDLE + 1
-    expected_distinct = width * (1 - (-_PEOPLE / width).exp())
-    expected_ties = _PEOPLE - expected_distinct
-    ties = _PEOPLE - distinct
-    short_and_unique = is_constant & (expected_ties >= 8) & (ties <= expected_ties / 5)
+    expected_distinct = width * (1 - (-_PEOPLE / width).exp())  # the birthday problem
+    return _PEOPLE - _DISTINCT, _PEOPLE - expected_distinct
 
-    digits = [pl.col(end).log10().floor() + 1 for end in ("low", "high")]  # a leading zero is lost
-    like_postcodes = digits[0].is_between(4, 6) & digits[1].is_between(4, 6) & (digits[1] - digits[0] <= 1)
-    like_postcodes &= (digits[1] < 6) | (digits[0] == 6)
-    like_phones = (digits[0] >= 9) & (digits[1] == 10)
-    is_clustered = (ties >= 3) & (ties >= 2 * expected_ties) | (distinct <= expected_distinct / 2)
-    shared = (
-        is_constant & (distinct >= pl.min_horizontal(_FEWEST_POSTCODES, _PEOPLE / 2)) & (like_postcodes | like_phones)
-    )
-    shared &= is_clustered | ((size >= 10_000) & (is_attribute | unlike_measurement))
 
+def _is_record_number() -> pl.Expr:
+    """Tell whether numbers are unique to a person or to a visit."""
+    unlike_measurement = _is_unlike_measurement()
+    one_a_person = _IS_UNIQUE & _IS_LONG & (_IS_ATTRIBUTE | (_IS_CONSTANT & unlike_measurement))
+    one_a_visit = _IS_UNIQUE & (_SIZE >= 100_000) & unlike_measurement & ~pl.col("inside")
+    one_run = _IS_LONG & _IS_NARROW & (_DISTINCT >= _PEOPLE / 2)  # a float32 merges neighbours of over seven digits
+    ties, expected = _ties()
+    never_coincide = _IS_CONSTANT & (expected >= 8) & (ties <= expected / 5)
+    return one_a_person | one_a_visit | one_run | never_coincide
+
+
+def _is_postcode() -> pl.Expr:
+    """Tell whether people share numbers of one length, as postcodes and phone numbers have and concept ids lack."""
+    fewest, most = (pl.col(end).log10().floor() + 1 for end in ("low", "high"))  # digits; a leading zero is lost
+    has_length = ((fewest >= 4) & (most <= 5)) | ((fewest == 6) & (most == 6)) | ((fewest >= 9) & (most == 10))
+    ties, expected = _ties()
+    is_clustered = ((ties >= 3) & (ties >= 2 * expected)) | (_DISTINCT <= (_PEOPLE - expected) / 2)
+    is_no_measurement = is_clustered | (_IS_LONG & (_IS_ATTRIBUTE | _is_unlike_measurement()))
+    is_no_category = _DISTINCT >= pl.min_horizontal(_FEWEST_POSTCODES, _PEOPLE / 2)
+    return _IS_CONSTANT & has_length & is_no_measurement & is_no_category
+
+
+def _identifies() -> pl.Expr:
     # A name can mislead: no quantity in the millions is nearly the same for everyone and yet never quite.
-    is_no_quantity = (pl.col("is_quantity") < 0.5) | (_IS_NARROW & is_unique & (size >= 1e6) & ~pl.col("inside"))
-    is_label = (pl.col("is_whole") >= 0.95) & (pl.col("is_round") < 0.7) & is_no_quantity
-    return is_label & (long_and_unique | one_for_each_visit | short_and_unique | shared)
+    belies_name = _IS_NARROW & _IS_UNIQUE & (_SIZE >= 1e6) & ~pl.col("inside")
+    is_nominal = (pl.col("is_whole") >= 0.95) & (pl.col("is_round") < 0.7) & (~_IS_QUANTITY | belies_name)
+    return is_nominal & (_is_record_number() | _is_postcode())
 
 
 def judge(holdings: pl.DataFrame) -> pl.DataFrame:
@@ -217,7 +229,6 @@ def judge(holdings: pl.DataFrame) -> pl.DataFrame:
         .when(_identifies())
         .then(pl.lit("number"))
     )
-    found = table.select(*SERIES, kind=kind, unit="unit").filter(
-        pl.any_horizontal(pl.col("kind", "unit").is_not_null())
-    )
+    found = table.select(*SERIES, kind=kind, unit="unit")
+    found = found.filter(pl.col("kind").is_not_null() | pl.col("unit").is_not_null())
     return pl.concat([labelled, found]).unique(SERIES, keep="first")

@@ -119,6 +119,12 @@ def test_an_age_in_no_known_unit_and_small_serial_numbers_are_withheld(tmp_path)
     assert screening.withheld == {"A": Reason.AGE_VALUES, "B": Reason.NUMBER_VALUES}
 
 
+def test_the_date_of_something_outside_the_record_is_withheld(tmp_path):
+    extract = Extract(300)
+    extract.add("A", np.floor(extract.visit + 25_569 - extract.rng.exponential(600, 300)))
+    assert find_identifiers(extract.write(tmp_path), PROFILE).withheld == {"A": Reason.DATE_VALUES}
+
+
 def test_a_length_of_stay_is_no_date_where_all_records_start_on_one_day(tmp_path):
     extract = Extract(200, period=1)
     days = extract.rng.exponential(6, 200)
