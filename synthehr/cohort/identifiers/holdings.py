@@ -126,7 +126,7 @@ def _described(held: pl.DataFrame, spelling: pl.DataFrame) -> pl.DataFrame:
         named_age=pl.when(inside).then(spelled("head_is_age")).otherwise(spelled("is_age")),
         named_unit=spelled("unit"),
         is_measure=spelled("is_measure"),
-        is_item=inside & spelled("is_clinical"),
+        is_clinical=spelled("is_clinical"),
     )
 
 

@@ -22,7 +22,7 @@ SHARE = 0.05  # of the budget. With less, the vocabulary could name a code whose
 # The weight of a vote for "ordinary". Most votes are such, so a low weight leaves more of a person's bounded influence
 # for the others. But the lower it is, the sooner these votes are lost in the noise and a minority decides.
 _ORDINARY_WEIGHT = 0.3
-# Votes against a series count from this multiple of the gate's floor: 4.5 standard deviations, which noise alone
+# Votes count from this multiple of the gate's floor: 4.5 standard deviations, which noise alone
 # reaches once in 300,000 counts. A higher one would leave more codes unjudged.
 _HEARD = 1.5
 _ORDINARY, _SUSPECT = "ordinary", "suspect"  # the other votes are for an age, by the name of its unit
@@ -65,10 +65,10 @@ def _ballot(spelling: pl.DataFrame) -> pl.DataFrame:
 def judge(holdings: Iterable[pl.DataFrame], spelling: pl.DataFrame, gate: Gate) -> pl.DataFrame:
     """Return what `exact.judge` does. The commonest objection stands if all objections outnumber the other votes."""
     counts = gate.count(QUERY, map(_votes, holdings), _ballot(spelling))
-    in_favour = counts.filter(_VOTE == _ORDINARY).select(*SERIES, in_favour=_COUNT / _ORDINARY_WEIGHT)
-    objections = counts.filter(_VOTE != _ORDINARY, _COUNT > _HEARD * gate.floor(QUERY))
-    against = objections.group_by(SERIES).agg(_COUNT.sum(), _VOTE.sort_by(_COUNT).last())
-    carried = against.join(in_favour, on=SERIES).filter(_COUNT >= pl.col("in_favour"))
+    heard = counts.filter(_COUNT > _HEARD * gate.floor(QUERY))
+    in_favour = heard.filter(_VOTE == _ORDINARY).select(*SERIES, in_favour=_COUNT / _ORDINARY_WEIGHT)
+    against = heard.filter(_VOTE != _ORDINARY).group_by(SERIES).agg(_COUNT.sum(), _VOTE.sort_by(_COUNT).last())
+    carried = against.join(in_favour, on=SERIES, how="left").filter(_COUNT >= pl.col("in_favour").fill_null(0))
     return carried.select(
         *SERIES,
         kind=pl.when(_VOTE == _SUSPECT).then(_VOTE),

@@ -8,7 +8,7 @@ from synthehr.conventions import DAY, YEAR
 
 NUMBER = pl.col("value")
 IS_WHOLE = NUMBER == NUMBER.floor()
-IS_QUANTITY = pl.col("is_measure") | pl.col("is_item")  # by its spelling
+IS_QUANTITY = pl.col("is_measure") | (pl.col("inside") & pl.col("is_clinical"))  # by its spelling
 MOMENTS = ("time", "start", "end")  # at which a stated age or date may have been true
 _YEARS = (1900, 2100)
 
@@ -82,6 +82,7 @@ def _starts_with_month(digits: pl.Expr) -> pl.Expr:
 def may_be_serial() -> pl.Expr:
     """Tell whether the number could be a record number, a postcode or a count of days or seconds since some epoch."""
     size = NUMBER.abs()
-    is_long = ((size >= 500) & IS_WHOLE & ~is_rounded(10)) | ((size >= 10_000) & ~IS_WHOLE)
+    shortest = pl.when("is_clinical").then(10_000).otherwise(500)  # many a lab test gives three or four digits
+    is_long = ((size >= shortest) & IS_WHOLE & ~is_rounded(10)) | ((size >= 10_000) & ~IS_WHOLE)
     is_steady = ~pl.col("varies") | ((size >= 1e5) & ~pl.col("inside")) | pace().is_not_null()
     return is_long & is_steady & ~IS_QUANTITY
