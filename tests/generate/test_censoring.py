@@ -1,12 +1,10 @@
 """Follow-up ends before the age of 91."""
 
-from dataclasses import replace
 from datetime import datetime, timedelta
 
 import numpy as np
 import polars as pl
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,14 +12,19 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, TRAIN, in_order, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.conventions import YEAR
+from synthehr.errors import InputError
 from synthehr.generate.censoring import Censor
-from synthehr.generate.patients import Tally, sample_patients
-from synthehr.generate.quotas import plan_cohort
+from synthehr.generate.patients import Tally, Tried, sample_patients
+from synthehr.generate.quotas import Plan
 from synthehr.generate.settings import Request
-from synthehr.generate.trained import load_trained
+from synthehr.generate.trained import Trained
+from synthehr.model.generator import Generator
+from synthehr.model.tokens import concatenate
+from synthehr.model.transformer import Shape
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
+from synthehr.timeline.grammar import lexicon_of
 
 START = datetime(2050, 3, 1)
 IN, OUT, DEATH, VISIT, EXIT = "HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE", "MEDS_DEATH", "VISIT", "LEFT_THE_STUDY"
@@ -115,36 +118,47 @@ def test_a_censored_record_is_the_longest_beginning_under_91_with_whole_stays(to
     assert events.select((TIME < BIRTH.dt.offset_by("91y")).all()).item()
 
 
-@pytest.fixture(scope="module")
-def sample_old(trained_run):
-    """Sample patients of the simulated hospital who all start at the pooled age."""
-    trained = load_trained(trained_run / "private/model", torch.device("cpu"))
+DIES_SOON, DIES_LATE = (90, [(0, VISIT), (100, DEATH)]), (90, [(0, VISIT), (500, DEATH)])
+LIVES, LONG_STAY = (90, [(0, VISIT), (100, VISIT)]), (90, [(0, IN), (500, OUT)])
 
-    def sample(censored=True, **options):
-        request, tally = Request(**options), Tally()
-        plan = plan_cohort(trained, request, 80)
-        plan.headers.records["age"] = 90
-        plan = replace(plan, weights=plan.weights * (plan.headers.records["length"] < 120))  # for speed
-        shards = list(sample_patients(trained, plan, plan.counts, request, 0, tally, int, censored=censored))
-        events = pl.concat(decode(shard, trained.tokenizer, np.random.default_rng(0)) for shard in shards)
-        assert (tally.patients, tally.tokens) == (80, sum(shard.tokens for shard in shards))
-        assert events["subject_id"].unique().sort().to_list() == list(range(80))
+
+@pytest.fixture
+def cohort(tokenizer, monkeypatch):
+    """Sample from a model that always continues a header in the same way, so that the truth is known."""
+    trained = Trained(Generator(lexicon_of(tokenizer), Shape(1, 32, 1, 8)), tokenizer, 0, {})
+
+    def recite(model, timelines, groups, *rest):
+        chosen = np.concatenate(list(groups))
+        yield Tried(timelines[chosen], chosen, np.zeros(len(chosen), bool), chosen[:0])
+
+    def sample(patients, weights, patterns, counts, censored=True, **options):
+        plan = Plan(encode(records(*patients), tokenizer), *map(np.array, (weights, patterns, counts)))
+        tally = Tally()
+        shards = list(sample_patients(trained, plan, plan.counts, Request(**options), 0, tally, int, censored=censored))
+        events = decode(concatenate(shards), tokenizer, np.random.default_rng(0))
+        assert (tally.patients, tally.tokens) == (sum(counts), sum(shard.tokens for shard in shards))
+        assert events["subject_id"].unique().sort().to_list() == list(range(sum(counts)))
+        assert events.select(AGE.max() < 91).item() == censored
         return events, tally
 
+    monkeypatch.setattr("synthehr.generate.patients.attempt", recite)
     return sample
 
 
-def test_a_cohort_is_its_uncensored_self_up_to_91(sample_old):
-    (events, tally), (whole, _) = sample_old(), sample_old(censored=False)
-    assert events.select(AGE.max()).item() < 91 < whole.select(AGE.max()).item()
-    assert tally.censored == whole.filter(AGE >= 91 - 2 / 365.25)["subject_id"].n_unique()
-    deaths = [side.filter(CODE == DEATH, AGE < 91)["subject_id"].sort() for side in (events, whole)]
-    assert deaths[0].equals(deaths[1])
+def test_those_who_die_later_leave_the_cohort_alive_and_are_not_drawn_again(cohort):
+    pool = [DIES_SOON, DIES_LATE, LIVES], [1, 1, 1], [0, 1, 2], [10, 30, 60]
+    events, tally = cohort(*pool)
+    assert (events.filter(CODE == DEATH).height, tally.censored, tally.redrawn) == (10, 30, 0)
+    assert cohort(*pool, censored=False)[0].filter(CODE == DEATH).height == 40
 
 
-def test_quotas_are_met_by_what_is_left_after_censoring(sample_old):
-    events, tally = sample_old(mix={DEATH: 0.5})
-    assert events.filter(CODE == DEATH).height == 40 and tally.censored
-    assert events.select(AGE.max()).item() < 91
-    stays = events.group_by(ID).agg(open=CODE.str.starts_with(IN).sum() != CODE.str.starts_with(OUT).sum())
-    assert not stays["open"].any()
+def test_quotas_are_met_by_what_is_left_after_censoring_even_if_little_is(cohort):
+    patients = [DIES_SOON, DIES_LATE, LIVES, LONG_STAY]
+    events, tally = cohort(patients, [1, 9, 1, 1], [1, 1, 0, 0], [50, 50], mix={DEATH: 0.5})
+    assert events.filter(CODE == DEATH).height == 50 and events.filter(CODE == IN).is_empty()
+    assert tally.censored == 0 and tally.redrawn > 300
+
+
+def test_a_stratum_that_no_one_reaches_before_91_is_refused(cohort):
+    with pytest.raises(InputError, match="before the age of 91"):
+        cohort([DIES_LATE], [1], [0], [20], where=[DEATH])
