@@ -122,8 +122,8 @@ def sample_patients(
     """Yield `counts` patients of each pattern in shards, numbered from `first_id`.
 
     A failed timeline is sampled again from its header. If that keeps failing, its length is let go, and it takes
-    another header of its pattern. Unless `censored` is off, follow-up ends before the age of 91. A timeline which that
-    spoils takes another header at once, since trying the same one again would make the old fall ill and die sooner.
+    another header of its pattern. Unless `censored` is off, follow-up ends before the age of 91. If the cut spoils a
+    timeline, it takes another header at once: the same one again would make the old fall ill and die sooner.
     """
     model, rng = trained.model, np.random.default_rng([request.seed, first_id])
     rules, groups = Rules(request.temperature, grammar=request.grammar), _groups(plan, counts, rng)

@@ -205,7 +205,7 @@ def fit(
     if fitted.best_loss is None or not all_finite(training.best):
         raise InputError(
             "Training diverged: its loss or its weights were NaN or infinite at every check, so no model was saved. "
-            "Train with another --seed, or start a new --run folder with a smaller --size."
+            "Try another --seed; a generator needs a new --run folder for that."
         )
     if training.has_diverged():
         log.warning(f"Training diverged {min(done, 1):.0%} of the way through; the best earlier checkpoint is kept.")
