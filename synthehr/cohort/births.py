@@ -21,8 +21,9 @@ _OTHER_SEX_SHARE = 0.25  # if the other sex has this many holders for each of th
 _COARSE_DAYS, _COARSE_SHARED = 28, 0.25  # the usual gap between coarse birth dates, and the share of them that recur
 _FEW_CELLS = 5  # so many odd cells may be odd people; more are a habit of the source
 _MOST_COARSE = 100  # more holders with a coarse birth are likelier a programme for one age than one person
+_NEARLY_ALL = 0.9
 _CODES_AT_ONCE = 2_000
-_HOLDERS, _SIZE = pl.col("holders"), pl.col("size")
+_HOLDERS, _SIZE, _COARSE = pl.col("holders"), pl.col("size"), pl.col("coarse")
 
 
 def births_are_coarse(births: pl.Series) -> bool:
@@ -68,17 +69,26 @@ def _cells(people: pl.DataFrame, coarse: bool) -> pl.DataFrame:
     )
 
 
-def _crowded(codes: sparse.csc_array, cells: pl.DataFrame, chance: float) -> pl.DataFrame:
-    """Return the cells and the codes whose holders stand out. `codes` is [people, some codes]."""
-    codes.sort_indices()
+def _count_holders(codes: sparse.csc_array, cells: pl.DataFrame) -> pl.DataFrame:
+    """Count each code's holders in each cell that has a few, on that cell's date, and everywhere."""
     code = np.repeat(np.arange(codes.shape[1]), np.diff(codes.indptr))
-    places = code * codes.shape[0] + codes.indices  # ascending: a code's holders among a run of people are a run too
     cell = np.repeat(np.arange(cells.height), cells["size"])[codes.indices]
     counts = pl.DataFrame({"code": code, "cell": cell}).group_by("code", "cell").agg(holders=pl.len().cast(pl.Int64))
-    counts = counts.with_columns(birth=cells["birth"].gather(counts["cell"]), everywhere=_HOLDERS.sum().over("code"))
-    other_sex = _HOLDERS.sum().over("code", "birth") - _HOLDERS
-    found = counts.filter(_HOLDERS >= _FEWEST, other_sex < _OTHER_SEX_SHARE * _HOLDERS).drop("birth")
-    found = found.hstack(cells[found["cell"]])
+    counts = counts.with_columns(birth=cells["birth"].gather(counts["cell"]))
+    counts = counts.with_columns(on_date=_HOLDERS.sum().over("code", "birth"), everywhere=_HOLDERS.sum().over("code"))
+    counts = counts.filter(_HOLDERS >= _FEWEST).drop("birth")
+    return counts.hstack(cells[counts["cell"]])
+
+
+def _crowded(codes: sparse.csc_array, cells: pl.DataFrame, chance: float) -> pl.DataFrame:
+    """Return the pairs of a cell and a code that are `crowded`, or in which the code `names_date`.
+
+    `codes` is [people, some codes].
+    """
+    codes.sort_indices()
+    found = _count_holders(codes, cells)
+    # These ascend, so that a code's holders among a run of people are a run too.
+    places = np.repeat(np.arange(codes.shape[1]), np.diff(codes.indptr)) * codes.shape[0] + codes.indices
 
     def among(first: str, stop: str) -> tuple[np.ndarray, np.ndarray]:
         """Count the holders, and the people, in a run of rows."""
@@ -92,16 +102,22 @@ def _crowded(codes: sparse.csc_array, cells: pl.DataFrame, chance: float) -> pl.
         # With coarse births, the first and the last cell are the pooled oldest and the newborn, who are like no one.
         untestable = (people < _FEWEST_NEIGHBOURS) & ~found["coarse"].to_numpy()
         beyond &= untestable | _stands_out(found, holders, people, _AGE_CHANCE)
-    return found.filter(beyond)
+    on_date = pl.col("on_date")
+    return found.with_columns(
+        crowded=(on_date - _HOLDERS < _OTHER_SEX_SHARE * _HOLDERS) & pl.Series(beyond),
+        names_date=_COARSE & (_HOLDERS >= _NEARLY_ALL * _SIZE) & (on_date >= _NEARLY_ALL * pl.col("everywhere")),
+    ).filter(pl.col("crowded") | pl.col("names_date"))
 
 
 def _without_codes_of_an_age(found: pl.DataFrame) -> pl.DataFrame:
-    """A coarse birth is shared by many, so there a code counts only if few others have it and it spells no birth."""
-    coarse = pl.col("coarse")
-    whole_cell = coarse & (_HOLDERS >= 0.9 * _SIZE)
-    spells_birth = whole_cell & (pl.col("cell").filter(whole_cell).n_unique() > _FEW_CELLS)
+    """Keep the crowded pairs, but where births are coarse only those whose code few others have.
+
+    Where many cells have a code of their own, such as BIRTH_YEAR//1981, those codes are no evidence.
+    """
+    names_date = pl.col("names_date")
+    spells_birth = names_date & (pl.col("cell").filter(names_date).n_unique() > _FEW_CELLS)
     few_others = pl.col("everywhere") - _HOLDERS <= pl.max_horizontal(_HOLDERS, MIN_PEOPLE)
-    return found.filter(~coarse | (few_others & ~spells_birth & (_HOLDERS <= _MOST_COARSE)))
+    return found.filter("crowded", ~_COARSE | (few_others & ~spells_birth & (_HOLDERS <= _MOST_COARSE)))
 
 
 def same_birth_groups(sketch: Sketch, person: np.ndarray) -> pl.DataFrame:
@@ -128,4 +144,4 @@ def same_birth_groups(sketch: Sketch, person: np.ndarray) -> pl.DataFrame:
     members = members.hstack(people.select("subject", "death")[members["row"]])
     # One person dies once, but where dates are made up each of their records may have its own day for it.
     many_deaths = pl.col("death").drop_nulls().n_unique().over("group") > pl.len().over("group") / 2
-    return members.filter(pl.col("coarse") | ~many_deaths).select("subject", "group")
+    return members.filter(_COARSE | ~many_deaths).select("subject", "group")

@@ -18,7 +18,9 @@ from synthehr.cohort.tables import open_list
 from synthehr.errors import InputError
 
 _SURE_TITLES = ("subject_id", "patient_id", "person_id")
-_HEADER_WORDS = (*_SURE_TITLES, "mrn", "patient", "subject", "id")
+_NUMBERS = ("hospital_number", "nhs_number", "patient_number", "record_number", "medical_record_number")
+_HEADER_WORDS = (*_SURE_TITLES, *_NUMBERS, "mrn", "patient", "subject", "id")
+_ROW_TITLE = re.compile(r"((row|line|serial)_?)?(id|no|nr|num|number|#)\.?")
 _ID_TITLE = re.compile(r"(id|mrn|no|nr|num|number|identifier|#)\.?$|^(id|patient|subject|person)(_|$)")
 _SMALL_NUMBER = r"^[1-9]?\d{0,3}$"  # an age, a year or a row number may equal such an id by chance
 _WORD = r"""[^\s,;:|/&+#"'()\[\]]+"""
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 class IdList:
     path: str | Path
     columns: list[pl.Series]  # those with any entry, each named by its title, or by its first cell if it has none
+    rows: int  # that are not empty
     heading: pl.Series  # the cells of the header and of the lines above it
     sure_titles: Collection[str]  # titles that say that a column has the data's own ids
 
@@ -47,7 +50,8 @@ def read_id_list(path: str | Path, encoding: str | None = None, id_columns: Coll
         raise InputError(f"{path} lists no ids; put one on each line, below any header.")
     if cells.height == 1 and table.separator and not table.preamble:
         columns = [pl.concat(columns)]
-    return IdList(path, columns, heading["cell"].drop_nulls(), {*_SURE_TITLES, *id_columns})
+    rows = cells.filter(pl.any_horizontal(pl.all().is_not_null())).height
+    return IdList(path, columns, rows, heading["cell"].drop_nulls(), {*_SURE_TITLES, *id_columns})
 
 
 def _matches(entries: pl.Series, known: pl.DataFrame) -> pl.DataFrame:
@@ -69,15 +73,17 @@ def _id_column(listed: IdList, known: pl.DataFrame) -> int:
     found = [_matches(column, known).drop_nulls("subject_id") for column in columns]
     beyond_chance = {n for n, rows in enumerate(found) if not rows["source_id"].str.contains(_SMALL_NUMBER).all()}
     titled = {n for n, column in enumerate(columns) if _ID_TITLE.search(column.name)}
-    trusted = {n for n, column in enumerate(columns) if column.name == "subject_id" or not _counts_rows(column)}
-    sure = {n for n in trusted if columns[n].name in listed.sure_titles and found[n].height}
+    counters = {n for n, column in enumerate(columns) if column.name != "subject_id" and _counts_rows(column)}
+    matching = {n for n, rows in enumerate(found) if rows.height}
+    sure = {n for n in matching - counters if columns[n].name in listed.sure_titles}
     if sure:
         candidates = sure | beyond_chance
     elif beyond_chance:
-        candidates = beyond_chance | {n for n in titled if found[n].height}
+        candidates = beyond_chance | (titled & matching)
     else:  # only small numbers match, so a column that matches no one may still be the one that was meant
-        candidates = titled
-    if len({frozenset(found[n]["subject_id"]) for n in candidates}) == 1 and candidates & trusted:
+        candidates = titled - (counters - matching)
+    row_numbers = {n for n in counters if _ROW_TITLE.fullmatch(columns[n].name)}
+    if len({frozenset(found[n]["subject_id"]) for n in candidates}) == 1 and candidates - row_numbers:
         return min(candidates)
     raise InputError(
         f"{listed.path} has several columns, and it is not clear which has the patients' ids; keep only that one, "
@@ -118,6 +124,8 @@ def listed_subjects(listed: IdList, spellings: pl.DataFrame) -> tuple[pl.Series,
         )
     if missed := matches["subject_id"].null_count():
         log.warning("%d of the %d entries in %s match no patient; check them.", missed, entries.n_unique(), listed.path)
+    if (blank := listed.rows - len(entries)) > 0:
+        log.warning("%d row(s) of %s have no id, so their patients stay in; fill them in.", blank, listed.path)
     title = listed.columns[place].name
     is_title = _ID_TITLE.search(title) and not re.search(r"\d", title)  # a first cell may be an id, which is not shown
     column = f"`{title}`" if is_title or title in listed.sure_titles else str(place + 1)

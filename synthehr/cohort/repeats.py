@@ -20,6 +20,8 @@ from synthehr.cohort.sketch import MOST_PIECES, Sketch, sketch_cohort
 _LEAST_DETAIL = 12  # distinct values and gaps, for two equal records to be one
 _LEAST_MEASURED, _MEASURED_SHARE = 6, 0.2  # pieces in common that hold measurements, and the share of all pieces
 _LEAST_PLAIN, _PLAIN_SHARE = 12, 0.6  # the same without measurements, where a schedule of visits makes records alike
+_LEAST_BORN_ALIKE, _BORN_ALIKE_SHARE = 5, 0.3  # the same, for subjects with one sex and one exact birth date
+_LEAST_OWN = 3  # pieces that no one else has, for equal short records
 _MOST_HOLDERS = 50  # a piece that more subjects have is routine
 _SAME_AGE_SHARE = 1e-3  # an age in days that more of the cohort starts at is no evidence
 _PAIRS_AT_ONCE = 2_000_000
@@ -33,18 +35,24 @@ def _links(members: pl.DataFrame) -> pl.DataFrame:
     return members.select(pl.col("subject").cast(pl.Int64), other=pl.col("subject").min().over(_GROUP).cast(pl.Int64))
 
 
-def _equal_records(subjects: pl.DataFrame, private: bool) -> pl.DataFrame:
-    """Link equal records that are too detailed to be equal by chance.
+def _equal_records(subjects: pl.DataFrame) -> pl.DataFrame:
+    """Link equal records that are too detailed to be equal by chance."""
+    return _links(subjects.filter(pl.col("detail") >= _LEAST_DETAIL).select("subject", group="record"))
 
-    Short ones are linked if they also start at the very same age, and no one of another age has that record.
-    """
-    same = pl.col("detail") >= _LEAST_DETAIL
-    if not private and not births_are_coarse(subjects["birth"]):
-        age = pl.col("age")
-        subjects = subjects.with_columns(age=(pl.col("start") - pl.col("birth")).dt.total_days())
-        strangers = pl.len().over("age") - pl.len().over("record")
-        same |= (age.n_unique().over("record") == 1) & (age > 365) & (strangers <= _SAME_AGE_SHARE * pl.len())
-    return _links(subjects.filter(same).select("subject", group="record"))
+
+def _equal_short_records(sketch: Sketch, subjects: pl.DataFrame) -> pl.DataFrame:
+    """Link equal records that all start at one age, if hardly anyone else has that age or no one else their pieces."""
+    age = pl.col("age")
+    subjects = subjects.with_columns(age=(pl.col("start") - pl.col("birth")).dt.total_days())
+    strangers = pl.len().over("age") - pl.len().over("record")
+    rare_age = pl.col("exact_birth") & (age > 365) & (strangers <= _SAME_AGE_SHARE * pl.len())
+    equal = subjects.with_columns(rare_age=rare_age, copies=pl.len().over("record"))
+    equal = equal.filter(pl.col("copies") > 1, age.n_unique().over("record") == 1)
+    pieces = sketch.pieces.join(equal.select("subject", "copies"), on="subject")
+    holders = sketch.pieces.join(pieces, on="piece", how="semi").group_by("piece").len("holders")
+    own = pieces.join(holders, on="piece").group_by("subject").agg(own=(pl.col("holders") == pl.col("copies")).sum())
+    equal = equal.join(own, on="subject", how="left").filter(pl.col("rare_age") | (pl.col("own") >= _LEAST_OWN))
+    return _links(equal.select("subject", group="record"))
 
 
 def _telling_pieces(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> pl.DataFrame:
@@ -68,6 +76,8 @@ def _like_records(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> list
     base = MOST_PIECES + 1  # one product gives two counts, as the digits of a number in this base
     weighted = sparse.csr_array((1 + base * measured.astype(np.int32), (owner, piece)), shape)
     held_by = sparse.csr_array((np.ones(len(piece), np.int32), (piece, owner)), shape[::-1])
+    born = pl.when("exact_birth", pl.col("birth").is_not_null()).then(pl.struct("sex", "birth").rank("dense"))
+    cell = subjects.select(born.cast(pl.Float64)).to_series().to_numpy()  # NaN, which equals nothing, if inexact
     chunk = np.cumsum(np.bincount(owner, holders, subjects.height)) // _PAIRS_AT_ONCE
     links = []
     for number in np.unique(chunk):
@@ -78,6 +88,7 @@ def _like_records(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> list
         share = shared / np.maximum(sizes[subject], sizes[other])
         alike = (with_values >= _LEAST_MEASURED) & (share >= _MEASURED_SHARE)
         alike |= (shared >= _LEAST_PLAIN) & (share >= _PLAIN_SHARE)
+        alike |= (cell[subject] == cell[other]) & (shared >= _LEAST_BORN_ALIKE) & (share >= _BORN_ALIKE_SHARE)
         links.append(pl.DataFrame({"subject": subject[alike], "other": other[alike]}))
     return links
 
@@ -92,10 +103,14 @@ def _components(links: list[pl.DataFrame], subjects: int) -> np.ndarray:
 def _find_groups(cohort: Cohort, profile: Profile, private: bool) -> pl.DataFrame:
     """Return subject_id and group, which is equal for the subjects of one person."""
     sketch = sketch_cohort(cohort, profile)
-    subjects = sketch.subjects.with_columns(subject=pl.int_range(pl.len(), dtype=pl.Int32))
+    subjects = sketch.subjects.with_columns(
+        subject=pl.int_range(pl.len(), dtype=pl.Int32),
+        exact_birth=not private and not births_are_coarse(sketch.subjects["birth"]),
+    )
     known = subjects.join(cohort.subjects, on="subject_id").select("subject", group="person")
-    links = [_links(known), _equal_records(subjects, private), *_like_records(sketch, subjects, private)]
+    links = [_links(known), _equal_records(subjects), *_like_records(sketch, subjects, private)]
     if not private:
+        links.append(_equal_short_records(sketch, subjects))
         links.append(_links(same_birth_groups(sketch, _components(links, len(cohort)))))
     return subjects.select(ID, group=_components(links, len(cohort)))
 

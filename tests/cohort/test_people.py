@@ -113,6 +113,7 @@ def test_an_unusable_person_map_is_refused(file, content):
         "1\nsubject_id\n3\n",
         "1,left in May\nsubject_id,why\n3,moved\n",
         "Hospital Number,Date\n1,2024-01-02\n3,2024-01-04\n",
+        "Opt-outs\nHospital Number,Date\n1,2024-01-02\n3,2024-01-04\n",
         "ID,subject_id\n1,3\n2,1\n",
         "subject_id,mrn,,\n1,X81,,\n3,X82,,\n",
         "'1\n\uff13\n",
@@ -195,8 +196,20 @@ def test_ids_in_an_unexpected_column_or_without_their_letters_are_not_passed_ove
 
 def test_the_log_says_which_column_was_read_and_how_many_people_went(file, caplog):
     caplog.set_level("INFO")
-    without_patients(cohort_of(6, per_person=2), file("Date,Hospital Number\n2024-01-02,4\n2024-01-02,1\n"))
+    without_patients(
+        cohort_of(6, per_person=2), file("Date,Hospital Number\n2024-01-02,4\n2024-01-02,1\n2024-01-03,\n")
+    )
+    assert "1 row(s)" in caplog.text and "have no id" in caplog.text
     assert "column `hospital_number`" in caplog.text and "2 person(s) with 4 subject(s)" in caplog.text
+
+
+def test_patients_with_the_first_few_ids_are_not_taken_for_row_numbers(file):
+    assert ids(without_patients(cohort_of(5), file("Patient ID,Why\n1,moved\n2,asked\n"))) == [0, 3, 4]
+
+
+def test_row_numbers_that_are_no_ones_id_are_passed_over(file):
+    listed = file("ID,Hospital Number,Date\n1,13,2024-01-02\n2,11,2024-01-02\n")
+    assert ids(without_patients(cohort_of(14).only(range(10, 14)), listed)) == [10, 12]
 
 
 def test_a_list_may_name_a_person_by_any_id_in_the_person_map(file):

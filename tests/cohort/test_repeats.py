@@ -107,9 +107,9 @@ def test_holders_of_a_code_with_one_sex_and_birth_are_one_person(cohort_of, grai
 
 
 @pytest.mark.parametrize("sexes", ["FM", "F"])
-@pytest.mark.parametrize("grain", [1, 30, 365])
-def test_codes_that_go_with_an_age_or_a_birth_merge_no_one(cohort_of, grain, sexes):
-    days, sex = population(grain, sexes)
+@pytest.mark.parametrize(("grain", "people"), [(1, 3000), (30, 3000), (365, 3000), (365, 900)])
+def test_codes_that_go_with_an_age_or_a_birth_merge_no_one(cohort_of, grain, people, sexes):
+    days, sex = population(grain, sexes, people)
     days[:150] = 120 * 365  # a placeholder for an unknown birth
     days[150:300] = 0  # the newborn
     years = days // 365
@@ -129,6 +129,19 @@ def test_a_short_record_is_a_repeat_only_if_an_exact_birth_rules_out_chance(coho
     days, sexes = population(grain)
     events = registry(days, sexes, [f"DIAGNOSIS//{subject % 2000}" for subject in range(len(days))])
     assert merged(cohort_of(events, again(7, 5000, events))) == expected
+
+
+def test_a_short_record_that_no_one_else_has_any_piece_of_is_a_repeat(cohort_of):
+    events = registry(*population(365), [None] * 3000)
+    body = [(7, NOW, code, value) for code, value in (("WEIGHT", 71.3), ("HEIGHT", 168), ("BMI", 25.3))]
+    events = pl.concat([events, pl.DataFrame(body, SCHEMA, orient="row")])
+    assert merged(cohort_of(events, again(7, 5000, events))) == [[7, 5000]]
+
+
+def test_records_with_one_birth_and_many_deaths_are_many_people(cohort_of):
+    lives = registry([41 * 365] * 8, ["F"] * 8, ["RARE"] * 8, first_id=5000)
+    deaths = lives.filter(code="RARE").with_columns(TIME + pl.duration(days=ID), code=pl.lit("MEDS_DEATH"))
+    assert merged(cohort_of(registry(*population(1), [None] * 3000), lives, deaths)) == []
 
 
 @pytest.mark.slow

@@ -30,8 +30,8 @@ def _suspects(events: pl.DataFrame, roles: pl.DataFrame) -> pl.Series:
     """Return the subjects that may have a flaw. Most have none, and this look at them is quick."""
     is_vital = roles.select(_IS_BIRTH | _IS_DEATH | (_SEX != 0)).to_series()
     vital = events.filter(is_vital.gather(events["code"]))
-    lives = vital.hstack(roles[vital["code"]]).group_by(ID)
-    lives = lives.agg(
+    vital = vital.hstack(roles[vital["code"]])
+    lives = vital.group_by(ID).agg(
         birth=TIME.filter(_IS_BIRTH).max(),
         death=TIME.filter(_IS_DEATH).min(),
         two_sexes=_SEX.max() - _SEX.min() == 2,
