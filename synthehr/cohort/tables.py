@@ -150,7 +150,13 @@ class Table:
         except pa.ArrowException:
             raise InputError(f"`{title}` in {self.label} is not text, numbers or dates; convert it.") from None
 
+    def _has_rows(self) -> bool:
+        with self.path.open(encoding="utf-8", errors="replace") as file:
+            return any(line.strip() for line in islice(file, self.preamble, None))
+
     def _text(self, places: list[int]) -> Iterator[pa.RecordBatch]:
+        if not self._has_rows():  # pyarrow fails on a header alone, in a way that can abort the program as it exits
+            return
         ragged: list[pyarrow.csv.InvalidRow] = []
 
         def judge(row: pyarrow.csv.InvalidRow) -> str:
@@ -184,8 +190,7 @@ class Table:
                 ) from None
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
                 raise _wrong_encoding(self.label) from None
-            if not re.match("Empty CSV file|Could not skip initial", str(error)):  # a header alone
-                raise
+            raise
 
 
 def _wrong_encoding(label: object, encoding: str = "utf-8") -> InputError:
