@@ -16,14 +16,18 @@ _FEWEST = 3  # two people with one birthday and one rare code are too common
 _FALSE_MERGES = 1e-3  # the chance of any, in a cohort whose codes have nothing to do with birth
 _AGE_CHANCE = 1e-5  # the same for one cell whose code goes with age; lower would miss people with few records
 _LEAST_RATIO = 10  # times the holders that chance gives a cell, so that few of those merged are bystanders
-_NEIGHBOURS, _FEWEST_NEIGHBOURS = 200, 30  # on each side; more give a sharper test, but over a wider range of ages
+_NEIGHBOURS = 200  # on each side; more give a sharper test, but over a wider range of ages
+_FEWEST_NEIGHBOURS = 30
 _OTHER_SEX_SHARE = 0.25  # if the other sex has this many holders for each of the cell's, the code goes with the date
-_COARSE_DAYS, _COARSE_SHARED = 28, 0.25  # the usual gap between coarse birth dates, and the share of them that recur
+_COARSE_DAYS = 28  # the least usual gap between coarse birth dates
+_COARSE_SHARED = 0.25  # the least share of them that several people have
 _FEW_CELLS = 5  # so many odd cells may be odd people; more are a habit of the source
 _MOST_COARSE = 100  # more holders with a coarse birth are likelier a programme for one age than one person
 _NEARLY_ALL = 0.9
 _CODES_AT_ONCE = 2_000
-_HOLDERS, _SIZE, _COARSE = pl.col("holders"), pl.col("size"), pl.col("coarse")
+_HOLDERS = pl.col("holders")
+_SIZE = pl.col("size")
+_COARSE = pl.col("coarse")
 
 
 def births_are_coarse(births: pl.Series) -> bool:
@@ -45,14 +49,16 @@ def _stands_out(found: pl.DataFrame, outside: np.ndarray, others: np.ndarray, ch
 
     At such a ratio the tail of Fisher's test is hardly more than its first term, so only that is computed.
     """
-    holders, size = found["holders"].to_numpy(), found["size"].to_numpy()
+    holders = found["holders"].to_numpy()
+    size = found["size"].to_numpy()
     ways = _log_choose(size, holders) + _log_choose(others, outside) - _log_choose(size + others, holders + outside)
     return (holders * others >= _LEAST_RATIO * size * outside) & (ways < np.log(chance))
 
 
 def _cells(people: pl.DataFrame, coarse: bool) -> pl.DataFrame:
     """Describe each cell of people who are sorted by sex and birth. Runs of rows go from `first` up to `stop`."""
-    first, stop = pl.col("first"), pl.col("stop")
+    first = pl.col("first")
+    stop = pl.col("stop")
     cells = people.with_row_index("first").group_by("sex", "birth", maintain_order=True).agg(first.min(), size=pl.len())
     cells = cells.cast({"first": pl.Int64, "size": pl.Int64}).with_columns(stop=first + _SIZE)
     cells = cells.with_columns(sex_first=first.min().over("sex"), sex_stop=stop.max().over("sex"))

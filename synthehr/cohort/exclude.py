@@ -40,7 +40,7 @@ class IdList:
 def read_id_list(path: str | Path, encoding: str | None = None, id_columns: Collection[str] = ()) -> IdList:
     """Read one id a line, one line of ids, or a table. `id_columns` are the source's own names for its id column."""
     with open_list(Path(path), {*_HEADER_WORDS, *id_columns}, encoding) as table:
-        heading = pl.DataFrame({"cell": pl.Series(table.heading(), dtype=pl.String)}).select(id_text("cell"))
+        heading = clean_ids(pl.Series(table.heading(), dtype=pl.String), path)
         places = [str(place) for place in range(len(table.columns))]
         parts = list(replace(table, columns=places).batches(places))
     cells = pl.concat(parts).select(map(id_text, places)) if parts else pl.DataFrame()
@@ -51,7 +51,7 @@ def read_id_list(path: str | Path, encoding: str | None = None, id_columns: Coll
     if cells.height == 1 and table.separator and not table.preamble:
         columns = [pl.concat(columns)]
     rows = cells.filter(pl.any_horizontal(pl.all().is_not_null())).height
-    return IdList(path, columns, rows, heading["cell"].drop_nulls(), {*_SURE_TITLES, *id_columns})
+    return IdList(path, columns, rows, heading.drop_nulls(), {*_SURE_TITLES, *id_columns})
 
 
 def _matches(entries: pl.Series, known: pl.DataFrame) -> pl.DataFrame:

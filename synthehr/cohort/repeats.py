@@ -5,6 +5,7 @@ A wrong merge costs little: two people count as one. A missed one lets a person 
 
 import logging
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,16 +17,25 @@ from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort
 from synthehr.cohort.sketch import MOST_PIECES, Sketch, sketch_cohort
 
+
+class _Likeness(NamedTuple):
+    """The least that two records of one person have in common."""
+
+    pieces: int
+    share: float  # of the longer record's pieces
+
+
 # Lower limits find shorter and more heavily edited copies, and merge more strangers who had the same routine care.
 _LEAST_DETAIL = 12  # distinct values and gaps, for two equal records to be one
-_LEAST_MEASURED, _MEASURED_SHARE = 6, 0.2  # pieces in common that hold measurements, and the share of all pieces
-_LEAST_PLAIN, _PLAIN_SHARE = 12, 0.6  # the same without measurements, where a schedule of visits makes records alike
-_LEAST_BORN_ALIKE, _BORN_ALIKE_SHARE = 5, 0.3  # the same, for subjects with one sex and one exact birth date
+_MEASURED = _Likeness(6, 0.2)  # where those pieces hold measurements
+_PLAIN = _Likeness(12, 0.6)  # without measurements, where a schedule of visits makes records alike
+_BORN_ALIKE = _Likeness(5, 0.3)  # for subjects with one sex and one exact birth date
 _LEAST_OWN = 3  # pieces that no one else has, for equal short records
 _MOST_HOLDERS = 50  # a piece that more subjects have is routine
 _SAME_AGE_SHARE = 1e-3  # an age in days that more of the cohort starts at is no evidence
 _PAIRS_AT_ONCE = 2_000_000
-_GROUP, _SPLIT = pl.col("group"), pl.col("split")
+_GROUP = pl.col("group")
+_SPLIT = pl.col("split")
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +93,13 @@ def _like_records(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> list
     for number in np.unique(chunk):
         rows = np.flatnonzero(chunk == number)
         pairs = (weighted[rows] @ held_by).tocoo()
-        subject, other = rows[pairs.row], pairs.col.astype(np.int64)
+        subject = rows[pairs.row]
+        other = pairs.col.astype(np.int64)
         with_values, shared = np.divmod(pairs.data, base)
         share = shared / np.maximum(sizes[subject], sizes[other])
-        alike = (with_values >= _LEAST_MEASURED) & (share >= _MEASURED_SHARE)
-        alike |= (shared >= _LEAST_PLAIN) & (share >= _PLAIN_SHARE)
-        alike |= (cell[subject] == cell[other]) & (shared >= _LEAST_BORN_ALIKE) & (share >= _BORN_ALIKE_SHARE)
+        alike = (with_values >= _MEASURED.pieces) & (share >= _MEASURED.share)
+        alike |= (shared >= _PLAIN.pieces) & (share >= _PLAIN.share)
+        alike |= (cell[subject] == cell[other]) & (shared >= _BORN_ALIKE.pieces) & (share >= _BORN_ALIKE.share)
         links.append(pl.DataFrame({"subject": subject[alike], "other": other[alike]}))
     return links
 

@@ -110,7 +110,8 @@ def sketch_cohort(cohort: Cohort, profile: Profile) -> Sketch:
     """Sketch every subject of a cohort that has at least one."""
     numbers: dict[str, int] = {}
     parts = [_sketch_batch(events, profile, numbers) for events in cohort.batches(_BATCH_EVENTS)]
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for part in parts:
         part.codes.resize(part.subjects.height, len(numbers))
         pieces.append(part.pieces.with_columns(pl.col("subject") + done))

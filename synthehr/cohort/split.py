@@ -17,8 +17,10 @@ from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort
 from synthehr.errors import InputError
 
 WANTED_HELD_OUT = 500  # more makes the audit's bounds tighter, and leaves fewer people to learn from
-_LEAST_SHARE, _MOST_SHARE = 0.1, 1 / 3
-_SPLIT, _LOT = pl.col("split"), pl.col("lot")
+_LEAST_SHARE = 0.1
+_MOST_SHARE = 1 / 3
+_SPLIT = pl.col("split")
+_LOT = pl.col("lot")
 
 
 class Shares(BaseModel):

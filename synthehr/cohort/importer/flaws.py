@@ -9,7 +9,9 @@ from synthehr.cohort.importer.ledger import Ledger
 from synthehr.cohort.read import ID, TIME
 
 _GRACE = pl.duration(days=1)  # a birth or a death may be a bare date, so that day's events can lie on its wrong side
-_IS_BIRTH, _IS_DEATH, _SEX = pl.col("is_birth"), pl.col("is_death"), pl.col("sex")
+_IS_BIRTH = pl.col("is_birth")
+_IS_DEATH = pl.col("is_death")
+_SEX = pl.col("sex")
 _CLINICAL = ~pl.col("is_demographic") & ~_IS_DEATH
 _BIRTH = TIME.filter(_IS_BIRTH).min().over(ID)
 _DEATH = TIME.filter(_IS_DEATH).max().over(ID)

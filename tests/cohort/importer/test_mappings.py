@@ -141,6 +141,7 @@ OMOP = {
     "person": "^MEDS_BIRTH",
     "death": "^MEDS_DEATH",
 }
+EUNOMIA = OMOP | {"measurement": "^LAB", "observation": "^OBSERVATION"}
 SYNTHEA = {"patients": "^GENDER", "conditions": "^DIAGNOSIS", "medications": "^MEDICATION", "allergies": "^ALLERGY"}
 
 
@@ -148,7 +149,7 @@ SYNTHEA = {"patients": "^GENDER", "conditions": "^DIAGNOSIS", "medications": "^M
     ("name", "patients", "kinds", "skipped"),
     [
         ("mimic-iv-demo-omop", 100, OMOP, {}),
-        ("omop-eunomia-gibleed", 2694, OMOP | {"measurement": "^LAB", "observation": "^OBSERVATION"}, {}),
+        ("omop-eunomia-gibleed", 2694, EUNOMIA, {"drug_exposure": 1}),  # six years before the patient's birth
         ("synthea-csv-1k", 1000, SYNTHEA, {"allergies": 781}),  # of people who are not in patients.csv
     ],
 )
@@ -159,7 +160,7 @@ def test_the_open_data_sets_import_with_their_tables_counts(open_data, tmp_path,
         members = {PurePosixPath(member).stem.lower(): member for member in archive.namelist()}
         tables = {table: pl.read_csv(archive.read(members[table]), infer_schema=False) for table in kinds}
     assert summary.patients == patients
-    assert {PurePosixPath(s.table).stem: s.rows for s in summary.skipped if s.reason.startswith("patient")} == skipped
+    assert {PurePosixPath(s.table).stem.lower(): s.rows for s in summary.skipped if "patient" in s.reason} == skipped
     for table, pattern in kinds.items():
         assert events.filter(has_role(pattern)).height == tables[table].height - skipped.get(table, 0)
     if "person" in tables:
