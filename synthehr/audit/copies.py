@@ -17,6 +17,8 @@ from synthehr.audit.verdict import Check, Group, Verdict, count_in_words, doubt_
 
 _SHORTEST_EXACT_COPY = 8  # events
 _DUPLICATE = 10  # a match this many times the 90th percentile is a duplicate record, not chance
+_VERY_TOP = 20  # people; fewer would show rarer chance matches, but also a few duplicate records
+_LARGE_COHORT = 1000 * _VERY_TOP
 _MOST_RAISED = 2
 _MOST_OVERLAP = 0.02
 _CAUGHT = {plant.WHOLE: 0.9, plant.EDITED: 0.5, plant.SHUFFLED: 0.5, plant.UNDATED: 0.5}  # of single planted copies
@@ -26,13 +28,21 @@ _UNORDERED = (plant.SHUFFLED, plant.UNDATED)
 _DISTINCTIVE, _FEWEST_DISTINCTIVE = 0.01, 0.05
 
 
+def _extended(best: np.ndarray, top: float, tries: float) -> float:
+    """Extend the tail of scores, from the `top` share of people and ten times as many, to the highest in `tries`."""
+    lower, upper = np.quantile(best, [1 - 10 * top, 1 - top])
+    return float(upper + (upper - lower) * np.log10(max(tries * top, 1)))
+
+
 def _chance_reaches(best: np.ndarray, tries: float, usual: float) -> float:
-    """Extend the tail of people's best scores to the highest expected in `tries`. A few outliers do not move it."""
+    """Return the highest of people's best scores that is expected in `tries`. A few outliers do not move it."""
     if not len(best):
         return 0.0
-    tenth, hundredth = np.quantile(best, [0.9, 0.99])
-    extended = hundredth + (hundredth - tenth) * np.log10(max(tries / 100, 1))
-    return float(min(extended, _DUPLICATE * max(tenth, usual / _DUPLICATE)))
+    reached = min(_extended(best, 0.01, tries), max(_DUPLICATE * float(np.quantile(best, 0.9)), usual))
+    if len(best) < _LARGE_COHORT:
+        return reached
+    # Chance matches may be too rare to show in the top hundredth. Duplicates show at the very top too, hence the cap.
+    return max(reached, min(_extended(best, _VERY_TOP / len(best), tries), usual))
 
 
 def thresholds(evidence: Evidence) -> dict[str, float]:

@@ -9,6 +9,7 @@ import pytest
 from synthehr.audit import evidence as evidence_module
 from synthehr.audit import plant
 from synthehr.audit.copies import (
+    _chance_reaches,
     check_copies,
     control_copies,
     control_non_members,
@@ -233,3 +234,13 @@ def test_long_series_that_cover_the_same_range_are_no_copy(short):
 
     real = short.write(with_series(short.real.frame(), 0), splits=short.splits)
     assert copy_scores(Evidence(real, short.write(with_series(short.stand_in, 1)))).max() < 1
+
+
+def test_chance_is_measured_where_under_a_hundredth_of_a_large_cohort_has_any_match():
+    best = np.zeros(50_000)
+    best[:10] = 1000  # duplicate records
+    assert _chance_reaches(best, tries=10_000, usual=50) == 0
+    best[10:50] = 17
+    assert _chance_reaches(best, tries=25_000, usual=50) == pytest.approx(34)
+    best[10:50] = 1000
+    assert _chance_reaches(best, tries=25_000, usual=50) == 50
