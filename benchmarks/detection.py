@@ -29,25 +29,31 @@ from synthehr.audit.rare import check_rare
 from synthehr.audit.verdict import Verdict, overall
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.importer.job import import_tables
-from synthehr.cohort.profile import has_role
+from synthehr.cohort.person_map import with_people
+from synthehr.cohort.profile import has_role, load_profile
 from synthehr.cohort.read import CODE, HELD_OUT, ID, MIN_PEOPLE, TIME, TRAIN, Cohort, in_order, open_cohort
-from synthehr.cohort.split import with_people
+from synthehr.cohort.repeats import group_repeats
 from synthehr.cohort.write import write_cohort
 
 FAULTS = ("Whole copy", "Edited copy", "Shuffled", "Undated", "40 events", "Rare code", "After death", "Two sexes")
 VERDICTS = (Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL)
 
 
-def open_people(name: str, scratch: Path) -> Cohort:
-    """Open a data set with one subject for each person."""
+def open_source(name: str, scratch: Path) -> Cohort:
     if name == "hospital":
         write_hospital(scratch / name, patients=4000, seed=0)
         return open_cohort(scratch / name)
     if not (Path(name) / "data").is_dir():
         return open_cohort(import_tables(name, scratch / "imported").out)
-    cohort, people = open_cohort(name), Path(name) / "metadata/subject_map.parquet"
+    people = Path(name) / "metadata/subject_map.parquet"
     if people.exists() and "uniquepid" in pl.read_parquet_schema(people):
-        cohort = with_people(cohort, people)
+        return with_people(open_cohort(name), people)
+    return open_cohort(name)
+
+
+def open_people(name: str, scratch: Path) -> Cohort:
+    """Open a data set, group its subjects into people as `train` does, and keep one subject for each."""
+    cohort = group_repeats(open_source(name, scratch), load_profile())
     return cohort.only(cohort.subjects.group_by("person").agg(ID.min())["subject_id"])
 
 

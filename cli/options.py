@@ -35,6 +35,16 @@ ExcludeCode = Annotated[
     list[str] | None, Option(metavar="CODE_PREFIX", help="Leave out events with such a code. Repeatable.")
 ]
 ExcludePatients = Annotated[Path | None, Option(metavar="FILE", help="Leave out the patients whose ids it lists.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Of an event table, a person map and an opt-out list.  [default: utf-8]")
+]
+AllowCode = Annotated[
+    list[str] | None, Option(metavar="CODE", help="Keep this code although it looks like an identifier. Repeatable.")
+]
+PolicyFile = Annotated[
+    Path | None,
+    Option("--policy", metavar="FILE", help="TOML file of the audit's thresholds to change.  [default: the run's own]"),
+]
 
 # Training
 TrainMinutes = Annotated[
@@ -70,7 +80,8 @@ class People:
     person_map: PersonMap = None
     exclude_code: ExcludeCode = None
     exclude_patients: ExcludePatients = None
-    resplit: Annotated[bool, Option("--resplit", help="Ignore the data's splits and split people at random.")] = False
+    resplit: Annotated[bool, Option("--resplit", help="Ignore the data's splits and split people anew.")] = False
+    encoding: Encoding = None
 
 
 @dataclass(frozen=True)

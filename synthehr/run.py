@@ -1,5 +1,6 @@
-"""The run folder: where things live, who may write there, and its manifest."""
+"""The run folder: where things live, who may write there, and how a new model takes the old one's place."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from synthehr.cohort.identifiers.screening import screened
+from synthehr.cohort.profile import Profile, load_profile
+from synthehr.cohort.read import Cohort, open_cohort
 from synthehr.errors import InputError
+from synthehr.manifest import FORMAT_VERSION, Manifest
 from synthehr.storage import locked, read_versioned, write_json
 
-FORMAT_VERSION = 1
+CARD = "DATA_CARD.md"
 DEFAULT_RUN = Path("synthehr-run")
 _LOCK = "synthehr.lock"
 
@@ -33,6 +40,11 @@ class Run:
         return self.private / "model"
 
     @property
+    def borrowed(self) -> Path:
+        """Copies of the shared tokenizer, packs and synthetic cohorts that training was given."""
+        return self.private / "borrowed"
+
+    @property
     def candidate(self) -> Path:
         return self.private / "candidate"
 
@@ -52,34 +64,81 @@ class Run:
     def _numbered(self) -> list[Path]:
         return sorted((f for f in self.path.glob("earlier/*") if f.name.isdecimal()), key=lambda f: int(f.name))
 
-    def manifest(self) -> dict[str, Any]:
-        return read_versioned(self.private / "manifest.json", FORMAT_VERSION)
+    @property
+    def retraining(self) -> "Run":
+        """A run inside this one, in which a new model is trained while the old one stays whole."""
+        return Run(self.private / "retraining")
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.private / "manifest.json"
+
+    def manifest(self) -> Manifest:
+        content = read_versioned(self.manifest_file, FORMAT_VERSION)
+        try:
+            return Manifest.model_validate(content)
+        except ValidationError as error:
+            raise InputError(f"{self.manifest_file} is damaged; restore it from a copy, or start a new run.") from error
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        content = manifest.model_dump(mode="json", exclude_none=True)
+        write_json(self.manifest_file, content | {"format_version": FORMAT_VERSION})
 
     def record(self, **entries: Any) -> None:
         """Set top-level entries of the manifest."""
-        write_json(self.private / "manifest.json", self.manifest() | entries)
+        self.write_manifest(Manifest(**dict(self.manifest()) | entries))
 
-    def forget(self, *keys: str) -> None:
-        write_json(self.private / "manifest.json", {k: v for k, v in self.manifest().items() if k not in keys})
+    def profile(self) -> Profile:
+        return self.manifest().profile or load_profile()
 
-    def retire(self) -> None:
-        """Make way for a new candidate: keep the release and its report under `earlier/`, drop stale reports."""
+    def cohort(self) -> Cohort:
+        """Open the real data as the model sees it: with identifiers withheld, and ages over 89 pooled."""
+        return screened(open_cohort(self.real), self.manifest().screening)
+
+    def has_released(self) -> bool:
+        """Say whether `report/` describes a release, even one that has been moved away."""
         if self.release.exists():
-            # A number is never used twice: a folder whose release was handed out still holds that release's report.
-            kept = self.path / "earlier" / str(max((int(f.name) for f in self._numbered()), default=0) + 1)
-            kept.mkdir(parents=True)
-            self.release.rename(kept / "release")
-            if self.report.exists():
-                self.report.rename(kept / "report")
-        for stale in [*self.report.glob("audit.*"), *self.report.glob("fidelity.*"), *self.report.glob("sweep.*")]:
-            stale.unlink()
+            return True
+        report = self.report / "audit.json"
+        return report.exists() and CARD in json.loads(report.read_bytes())["files"]
+
+    def retire(self) -> Path | None:
+        """Make way for a new candidate: drop stale reports, and move a release with its own to `earlier/N`.
+
+        Return that folder, if there was a release.
+        """
+        if not self.has_released():
+            for stale in [*self.report.glob("audit*"), *self.report.glob("fidelity.*"), *self.report.glob("sweep.*")]:
+                stale.unlink()
+            return None
+        # A number is never used twice: a folder whose release was handed out still holds that release's report.
+        kept = self.path / "earlier" / str(max((int(f.name) for f in self._numbered()), default=0) + 1)
+        kept.mkdir(parents=True)
+        for folder in filter(Path.exists, (self.release, self.report)):
+            folder.rename(kept / folder.name)
+        return kept
+
+    def swap_in_retrained(self) -> None:
+        """Put a finished retraining in the place of the old model. If this is interrupted, calling it again ends it."""
+        new = self.retraining
+        if not new.manifest_file.exists() or not new.manifest().model:
+            return
+        self.retire()
+        shutil.rmtree(self.candidate, ignore_errors=True)
+        for folder in filter(Path.exists, (new.real, new.borrowed, new.model)):
+            shutil.rmtree(self.private / folder.name, ignore_errors=True)
+            folder.rename(self.private / folder.name)
+        self.write_manifest(new.manifest().model_copy(update=self.manifest().history))
+        new.manifest_file.unlink()
+        shutil.rmtree(new.path)
 
 
 @contextmanager
 def open_run(path: str | Path, create: bool = False) -> Iterator[Run]:
     """Hold the run's lock, which the operating system frees if the process dies."""
     run = Run(Path(path))
-    manifest, lock = run.private / "manifest.json", run.private / _LOCK
+    manifest = run.manifest_file
+    lock = run.private / _LOCK
     if not (manifest.exists() or lock.exists()):
         if not create:
             raise InputError(f"{run.path} is not a run folder; make one with `synthehr generate`, or pass --run.")
@@ -90,8 +149,10 @@ def open_run(path: str | Path, create: bool = False) -> Iterator[Run]:
     lock.touch()
     with locked(lock, f"Another synthehr command is working on {run.path}; wait for it to end."):
         if not manifest.exists() and not any(f.exists() for f in (run.model, run.release, run.candidate)):
-            write_json(manifest, {"format_version": FORMAT_VERSION, "attempts": []})
+            run.write_manifest(Manifest())
         run.manifest()  # refuses a damaged or newer run before any work starts
-        for leftover in run.private.glob(".scratch-*"):  # of a command that was killed
+        # A command that was killed may have left scratch folders, or a swap half done.
+        for leftover in [*run.private.glob(".scratch-*"), *run.retraining.private.glob(".scratch-*")]:
             shutil.rmtree(leftover)
+        run.swap_in_retrained()
         yield run

@@ -11,10 +11,13 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from synthehr.audit.attempts import Occasion, run_audit
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.examine import STEPS, examine
+from synthehr.audit.examine import STEPS
+from synthehr.audit.policies import GivenPolicy, policy_for
+from synthehr.audit.policy import Policy
+from synthehr.audit.remedies import suited_remedy
 from synthehr.audit.verdict import Check, Group
-from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare
@@ -23,7 +26,7 @@ from synthehr.fidelity.temperatures import PRIVACY, SweepReport, Trial, recommen
 from synthehr.generate.job import write_synthetic
 from synthehr.generate.settings import TEMPERATURES, Request
 from synthehr.report.sweep import write_sweep_page
-from synthehr.run import DEFAULT_RUN, open_run
+from synthehr.run import DEFAULT_RUN, Run, open_run
 from synthehr.storage import write_json
 
 log = logging.getLogger(__name__)
@@ -45,11 +48,13 @@ def _temperatures(given: str | Iterable[float]) -> list[float]:
     return numbers
 
 
-def _checks(real: Cohort, synthetic: Cohort, profile: Profile, scratch: Path) -> list[Check]:
-    """Run the audit's copy, membership and glitch checks, with the tuning split in the place of held_out."""
-    subjects = real.split(TRAIN, TUNING).subjects.with_columns(pl.col("split").replace(TUNING, HELD_OUT))
-    evidence = Evidence(replace(real, subjects=subjects), synthetic, profile, scratch=scratch)
-    checks = examine(evidence, [name for name, (group, _) in STEPS.items() if group in _JUDGED])
+def _checks(run: Run, synthetic: Cohort, policy: Policy) -> list[Check]:
+    """Run and record the audit's copy, membership and glitch checks, with `tuning` in the place of held_out."""
+    occasion = Occasion("sweep", run.manifest().model_id, policy)
+    real = run.cohort().split(TRAIN, TUNING)
+    real = replace(real, subjects=real.subjects.with_columns(pl.col("split").replace(TUNING, HELD_OUT)))
+    evidence = Evidence(real, synthetic, run.profile(), policy, scratch=run.private)
+    checks = run_audit(run, occasion, evidence, [name for name, (group, _) in STEPS.items() if group in _JUDGED])
     # The audit's remedies speak of its own files and of the held-out people.
     return [replace(check, remedy="") for check in checks if check.group in _JUDGED]
 
@@ -64,11 +69,13 @@ def sweep(
     outcome: str | None = None,
     after: str = DEFAULT_AFTER,
     device: str = "auto",
+    policy: GivenPolicy = None,
 ) -> SweepReport:
     """Try the run's model at each temperature, and write report/sweep.json and sweep.html.
 
     By default each cohort is as large as the training split, up to 2,000 patients.
-    The cohorts are deleted once scored: none becomes the candidate, and a release is left as it is.
+    The cohorts are deleted once scored: none becomes the candidate. Each is recorded as an attempt, and one that
+    exposes its members bars the model, as in an audit.
     """
     if patients is not None and patients < MIN_PEOPLE:
         raise InputError(f"A sweep needs at least {MIN_PEOPLE} patients at each temperature.")
@@ -78,12 +85,14 @@ def sweep(
     ]
     with open_run(run) as folder:
         manifest = folder.manifest()
-        if not (folder.model.exists() and "model" in manifest):
+        if not (folder.model.exists() and manifest.model):
             raise InputError(f"{folder.path} has no trained model; make one with `synthehr train`.")
-        real, profile = open_cohort(folder.real), Profile(**manifest["profile"])
+        rules = policy_for(manifest, policy)
+        real = folder.cohort()
+        profile = folder.profile()
         patients = patients or min(_MOST_PATIENTS, len(real.split(TRAIN)))
         reference = prepare(real.split(TRAIN), real.split(TUNING), outcome=outcome, after=after, profile=profile)
-        trials, notes = [], [OUTSIDE_BUDGET] if manifest.get("privacy") else []
+        trials, notes = [], [OUTSIDE_BUDGET] if manifest.privacy else []
         for number, request in enumerate(requests, 1):
             log.info("Temperature %g (%d of %d).", request.temperature, number, len(requests))
             with TemporaryDirectory(prefix=".scratch-", dir=folder.private) as name:
@@ -91,11 +100,14 @@ def sweep(
                 write_synthetic(folder, scratch / "cohort", replace(request, patients=patients))
                 cohort = open_cohort(scratch / "cohort")
                 scored = compare(reference, cohort, brief=True)
-                checks = _checks(real, cohort, profile, scratch)
+                checks = _checks(folder, cohort, rules)
             trials.append(Trial(request.temperature, scored.figures, scored.token_groups, checks))
             notes += [note for note in scored.notes if note not in notes]
-        model, demo = manifest["model"]["id"], manifest["demo"]
-        report = SweepReport(trials, *recommend(trials, grammar), model, patients, seed, grammar, notes, demo)
+        recommended, reason = recommend(trials, grammar)
+        reason = suited_remedy(manifest, reason)
+        report = SweepReport(
+            trials, recommended, reason, manifest.model_id, patients, seed, grammar, notes, manifest.demo
+        )
         write_json(folder.report / "sweep.json", report.to_json())
         write_sweep_page(folder.report / "sweep.html", report)
     return report

@@ -8,15 +8,16 @@ from typer import Argument, Option
 import synthehr
 
 from ..command import given
-from ..options import DEFAULT_RUN, Outside, RunFolder
+from ..options import DEFAULT_RUN, AllowCode, Outside, PolicyFile, RunFolder
 from ..result import Result, Status, Styled, for_run, suggest, verdict_lines
 
 
 def audit(
     *,
     run: RunFolder = DEFAULT_RUN,
-    policy: Annotated[Path | None, Option(metavar="FILE", help="TOML file of thresholds to change.")] = None,
+    policy: PolicyFile = None,
     outside: Outside,
+    allow_code: AllowCode = None,
 ) -> Result:
     """Look for leaks in a cohort, and release it on a PASS.
 
@@ -27,16 +28,18 @@ def audit(
     from synthehr.report.audit import facts, smallest_leaks
     from synthehr.report.tables import Table
 
-    report = synthehr.audit_cohort(run, policy=policy, **given(outside))
+    report = synthehr.audit_cohort(run, policy=policy, allow_code=allow_code, **given(outside))
     groups = {group: [check for check in report.checks if check.group is group] for group in Group}
     rows = [[group, str(len(checks)), overall(checks)] for group, checks in groups.items()]
     lines: list[str | Styled] = [*smallest_leaks(report), *facts(report)]
+    if report.not_tested:
+        lines += [f"Not tested, for the reasons in the report: {'; '.join(c.name for c in report.not_tested)}."]
     if report.weights_verdict:
         lines += [
             f"The model's weights {'may be shared' if report.weights_verdict == 'PASS' else 'must stay private'}."
         ]
     lines += verdict_lines(report.headline, report.verdict, report.checks)
-    lines += [f"Report: {run / 'report/audit.html'}"]
+    lines += [f"Report: {report.page}"]
     lines += [f"Release: {report.release}" if report.release else "Nothing was released."]
     steps = for_run(report.remedies, run)
     if report.release:

@@ -8,7 +8,7 @@ from typer import Option
 import synthehr
 
 from ..command import given
-from ..options import DEFAULT_RUN, Device, Outside, RunFolder, Seed, Usefulness
+from ..options import DEFAULT_RUN, Device, Outside, PolicyFile, RunFolder, Seed, Usefulness
 from ..result import Result, Styled, suggest
 
 
@@ -21,6 +21,7 @@ class Trials:
     ] = None
     seed: Seed = 0
     device: Device = "auto"
+    policy: PolicyFile = None
 
 
 def fidelity(*, run: RunFolder = DEFAULT_RUN, usefulness: Usefulness, outside: Outside) -> Result:
@@ -59,7 +60,8 @@ def sweep(
 ) -> Result:
     """Try several temperatures, and recommend one.
 
-    It sets fidelity, glitches and privacy side by side. The candidate and the release are left as they are.
+    It sets fidelity, glitches and privacy side by side. The candidate is left as it is. A leak at any temperature
+    bars the model, as in an audit.
     """
     from synthehr.report import sweep as tables
 

@@ -28,6 +28,8 @@ class Fitting:
         Option(metavar="fitted|published", help="Published bins are deciles and 19 intervals.  [default: fitted]"),
     ] = None
     profile: options.ProfileFile = None
+    allow_code: options.AllowCode = None
+    policy: options.PolicyFile = None
     tokenizer: options.Tokenizer = None
     start_from: Annotated[Path | None, Option(metavar="PACK", help="Train this generator further.")] = None
     generator: Annotated[Path | None, Option(metavar="PACK", help="Use this generator as it is.")] = None
@@ -69,7 +71,8 @@ def train(
 ) -> Result | None:
     """Train a generator without sampling from it.
 
-    The same command finishes a training that was interrupted. --retrain keeps the run's splits and earlier releases.
+    The same command finishes a training that was interrupted. --retrain keeps the run's splits and earlier releases,
+    and its old model until the new one is whole.
     """
     training = synthehr.Training(data=data, **given(people, fitting))
     model = synthehr.train_generator(run, training, seed=seed, device=device, retrain=retrain)

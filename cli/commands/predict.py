@@ -74,6 +74,7 @@ def predict(
     )
     report = found.report
     lines = [f"Predictions, as private as the records: {out}"]
+    lines.append("Beside each file of predictions, a .details.parquet has every case and every column.")
     if method.embeddings:
         lines.append(f"Embeddings, as private as the records: {method.embeddings}")
     if report.tasks:

@@ -67,12 +67,14 @@ def summarise(
     run: RunFolder = DEFAULT_RUN,
     people: People,
     profile: ProfileFile = None,
+    allow_code: options.AllowCode = None,
+    policy: options.PolicyFile = None,
 ) -> Result:
     """At a site: summarise its codes and values.
 
     Small counts are suppressed, so the summary may leave the site.
     """
-    training = synthehr.Training(data=data, profile=profile, **given(people))
+    training = synthehr.Training(data=data, profile=profile, allow_code=allow_code, policy=policy, **given(people))
     codes = len(synthehr.summarise_site(site, out, run, training).codes)
     steps = [
         f"send it to the coordinator. When the tokenizer comes back: {suggest('train', run=run, tokenizer='FILE')}"
@@ -112,12 +114,13 @@ def pack(
     run: RunFolder = DEFAULT_RUN,
     site: Annotated[str | None, Option(metavar="NAME", help=f"{_SITE}  [default: as in its summary]")] = None,
     device: Device = "auto",
+    policy: options.PolicyFile = None,
 ) -> Result:
     """At a site: audit the generator, and pack it on a PASS.
 
     Exit status: 0 PASS, 1 FAIL, 3 INCONCLUSIVE.
     """
-    packed = synthehr.pack_generator(out, run, site, device)
+    packed = synthehr.pack_generator(out, run, site, device, policy)
     if not packed.path:
         return _judged(packed.verdict, packed.checks, run, "Nothing was packed.", [])
     return _judged(packed.verdict, packed.checks, run, f"Pack: {packed.path}", ["send it to the coordinator."])
@@ -152,13 +155,14 @@ def clear(
     cohort: Annotated[Path, Argument(metavar="MEDS")],
     out: OutFile,
     run: RunFolder = DEFAULT_RUN,
+    policy: options.PolicyFile = None,
 ) -> Result:
     """At each site: audit a Global Generator's cohort.
 
     MEDS is the candidate that the sampling site sent. It is attacked with the patients of --run, the run that this site
     packed. Exit status: 0 PASS, 1 FAIL, 3 INCONCLUSIVE.
     """
-    clearance, checks = synthehr.clear_cohort(cohort, out, run)
+    clearance, checks = synthehr.clear_cohort(cohort, out, run, policy)
     steps = ["send the clearance, whatever its verdict, to the sampling site for `synthehr federate accept`."]
     return _judged(clearance.verdict, checks, run, f"Clearance: {out}", steps)
 

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import stats
 
 from synthehr.audit.policy import Policy
-from synthehr.audit.power import ANEW as ANEW  # other checks take both remedies from here
 from synthehr.audit.power import more_needed
 from synthehr.audit.statistics import (
     LOW_FPR,

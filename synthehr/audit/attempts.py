@@ -1,12 +1,34 @@
-"""Keep every attempt in the manifest, so that no one can sample until luck gives a PASS."""
+"""Run an audit for any command, and record it, so that no one can sample until luck gives a PASS."""
 
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
 
+from synthehr.audit import release
 from synthehr.audit.attack import RETRAIN
+from synthehr.audit.evidence import Evidence
+from synthehr.audit.examine import STEPS, examine
+from synthehr.audit.policy import Policy
 from synthehr.audit.rare import RARE_VALUES
-from synthehr.audit.verdict import Check, Group, Verdict, fail_if
+from synthehr.audit.remedies import suited_to
+from synthehr.audit.verdict import Check, Group, Verdict, fail_if, overall
+from synthehr.manifest import Attempt, AuditKind, Manifest
 from synthehr.run import Run
+
+log = logging.getLogger(__name__)
+
+EARLIER_ATTEMPTS = "model's earlier attempts"
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """Which command audits which model, under which policy."""
+
+    kind: AuditKind
+    model: str | None  # None for another generator's cohort
+    policy: Policy
+    files: Mapping[str, str] = field(default_factory=dict)  # SHA-256 by name, of a cohort that may be handed out
 
 
 def _exposes_members(check: Check) -> bool:
@@ -14,22 +36,59 @@ def _exposes_members(check: Check) -> bool:
     return check.group in (Group.COPIES, Group.MEMBERSHIP, Group.ANONYMETER) or check.name.startswith(RARE_VALUES)
 
 
-def record_attempt(run: Run, model: str | None, verdict: Verdict, checks: list[Check], **details: Any) -> None:
-    """Enter an attempt in the manifest. This comes before anything that tells the verdict."""
-    failed = [check for check in checks if check.verdict is Verdict.FAIL]
-    attempt = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "model": model,
-        "verdict": verdict.value,
-        "failed": sorted({check.group.value for check in failed}),
-        **({"barred": True} if any(map(_exposes_members, failed)) else {}),
-    }
-    run.record(attempts=[*run.manifest()["attempts"], attempt | details])
-
-
-def check_bar(attempts: list[dict[str, Any]], model: str | None) -> Check:
-    """A model that has leaked once stays barred."""
-    barred = any(attempt["model"] == model and attempt.get("barred") for attempt in attempts)
+def check_bar(manifest: Manifest, model: str) -> Check:
+    """Fail a model that has leaked once."""
+    barred = model in manifest.barred
     finding = f"{'An' if barred else 'No'} earlier audit found this model copying or exposing its members."
     remedy = f"This model is barred from release. {RETRAIN}"
-    return Check("model's earlier attempts", Group.MEMBERSHIP, fail_if(barred), finding, remedy)
+    return Check(EARLIER_ATTEMPTS, Group.MEMBERSHIP, fail_if(barred), finding, remedy)
+
+
+def _withdraw_releases(run: Run, attempt: Attempt) -> None:
+    """Withdraw every release of a barred model, and the standing one if the run's candidate has not passed."""
+    manifest = run.manifest()
+    leaked = f"A later audit found that the model behind this release exposes its members ({attempt.time})."
+    if attempt.model == manifest.model_id and attempt.barred:
+        release.withdraw_standing(run, leaked)
+    elif attempt.kind == "audit" and attempt.verdict != Verdict.PASS:
+        release.withdraw_standing(run, f"A later audit of this run, on {attempt.time}, ended in {attempt.verdict}.")
+    for folder in run.earlier if manifest.barred else ():
+        if release.model_behind(folder / "release") in manifest.barred:
+            release.withdraw(folder, leaked)
+    if attempt.barred and attempt.model in manifest.packed:
+        log.warning("This model was packed before it was barred. Ask whoever has the pack to stop using it.")
+
+
+def run_audit(
+    run: Run,
+    occasion: Occasion,
+    evidence: Evidence | None,
+    steps: Iterable[str] = STEPS,
+    further: Sequence[Check] = (),
+    on_weights: Sequence[Check] = (),
+) -> list[Check]:
+    """Examine a cohort by these `steps`, record the attempt, and withdraw the releases that it discredits.
+
+    Return those checks with the `further` ones and those `on_weights`, which the caller has made. The attempt is in
+    the manifest before anything tells its verdict. Weights that show their members may still write safe cohorts, so
+    a check `on_weights` never bars the model.
+    """
+    manifest = run.manifest()
+    checks = [*(examine(evidence, steps) if evidence else []), *further]
+    if occasion.model:
+        checks.append(check_bar(manifest, occasion.model))
+    failed = [check for check in checks if check.verdict is Verdict.FAIL]
+    attempt = Attempt(
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
+        kind=occasion.kind,
+        model=occasion.model,
+        verdict=overall([*checks, *on_weights]).value,
+        failed=sorted({check.group.value for check in failed}),
+        barred=any(map(_exposes_members, failed)),
+        loosened=occasion.policy.loosened,
+        min_people=occasion.policy.min_people,
+        files=dict(occasion.files),
+    )
+    run.record(attempts=[*manifest.attempts, attempt])
+    _withdraw_releases(run, attempt)
+    return suited_to(manifest, [*checks, *on_weights])

@@ -20,7 +20,10 @@ _COLUMNS = {CODES_FILE: {"code", "description", "parent_codes"}, SPLITS_FILE: {"
 _EVENT_COLUMNS = {*SCHEMA, "patient_id", "text_value"}
 _DATASET_KEYS = {"dataset_name", "dataset_version", "etl_name", "etl_version", "meds_version", "created_at", "synthehr"}
 _PATH = re.compile(r"(?:^|[\s=\"'(])(?:~|\.\.?)?/[^/\s]|\b[A-Za-z]:[\\/]|\\\\\w")
-_POOL = "Pool every age over 89. synthehr does so if its --profile names the codes for birth and age."
+_POOL = (
+    "Pool every age over 89, and end each record before the age of 91. `synthehr generate` does so, if the --profile "
+    "names the code for birth."
+)
 _RESAMPLE = "Sample a new candidate with `synthehr generate`, and do not edit it."
 
 
@@ -95,19 +98,19 @@ def check_identifiers(evidence: Evidence) -> list[Check]:
     listed = (_metadata_table(cohort, SPLITS_FILE, name) for name in ("subject_id", "patient_id"))
     ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), *listed])
     collide = ids.is_in(real["subject_id"].cast(pl.String).implode()).any()
-    start, years = pl.col("start"), (pl.col("start") - pl.col("birth")).dt.total_seconds() / YEAR
+    start = pl.col("start")
     first, last = real.select(start.min().dt.truncate("1d"), pl.col("end").max()).row(0)
     in_real_period = start.is_between(pl.lit(first, SCHEMA["time"]), pl.lit(last, SCHEMA["time"]))
     dated = table.filter(in_real_period & ~start.dt.year().is_between(*MADE_UP_YEARS)).height
     # Where the profile does not know the code for birth, a record starts with it and its span is an age.
-    ages = pl.max_horizontal(pl.coalesce(years, pl.col("span") / YEAR), "stated_age")
-    aged = table.filter(ages >= POOLED_AGE + 1).height
+    age_at_end = (pl.col("end") - pl.coalesce("birth", "start")).dt.total_seconds() / YEAR
+    aged = table.filter(age_at_end >= POOLED_AGE + 1).height
     pathlike = (text for text in _texts(cohort.metadata()) if _PATH.search(text))
     paths = any(not evidence.common_codes.str.starts_with(text).any() for text in pathlike)  # a stratum is no path
     return [
         _check("ids", collide, "ids that real subjects have", "Give synthetic patients new ids."),
         _check("dates", dated, "records that start within the real data's period", "Move records to made-up dates."),
-        _check("ages", aged, f"ages over {POOLED_AGE}, at a record's start or as a value", _POOL),
+        _check("ages", aged, f"events at an age of {POOLED_AGE + 1} or more", _POOL),
         _check("paths", paths, "file paths in dataset.json", "Remove the paths."),
     ]
 

@@ -7,10 +7,11 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit import plant
-from synthehr.audit.attack import ANEW, RETRAIN
+from synthehr.audit.attack import RETRAIN
 from synthehr.audit.evidence import CANDIDATE, Evidence
 from synthehr.audit.grams import RECORDS
 from synthehr.audit.near_copies import SHARES, check_near_copies, smallest_shares
+from synthehr.audit.power import ANEW
 from synthehr.audit.rare import excess_check
 from synthehr.audit.statistics import POWER
 from synthehr.audit.verdict import Check, Group, Verdict, count_in_words, doubt_if, fail_if, not_tested, round_up
@@ -163,7 +164,7 @@ def smallest_copies(found: Mapping[str, Any]) -> list[str]:
     """Say in plain sentences which leaks of copies the audit could have found, given a report's `sensitivity`."""
     copy = found["smallest_copy"]
     caught = found["copies_caught"]
-    shares = found.get("smallest_share", {})  # older reports have none
+    shares = found["smallest_share"]
     lines = ["The audit could not show that it would find a single copied record."]
     if copy:
         what = f"copied run of {copy}" if copy in plant.FRAGMENTS else f"copy of one {copy}"

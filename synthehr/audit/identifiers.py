@@ -22,7 +22,8 @@ from synthehr.cohort.read import CODE, ID, SCHEMA, TRAIN, VALUE, Cohort
 
 _REMEDY = (
     "Train again with `synthehr train --retrain`, which withholds or pools them; for another generator, remove them. "
-    "private/identifying_codes.txt lists the codes. If one identifies nobody, keep it with --allow-code CODE."
+    "private/identifying_codes.txt lists the codes. --exclude-code leaves one out, and --allow-code keeps one that "
+    "identifies nobody."
 )
 _OLD_AGES = [POOLED_VALUES, POOLED_CODES]
 _PLANTED_NUMBER, _PLANTED_AGE = "PLANTED//VALUE", "PLANTED//AGE"

@@ -1,35 +1,44 @@
 """Audit a run's candidate or another generator's output: examine, record, report, and release on a PASS."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import polars as pl
 
-from synthehr.audit import contents, release
-from synthehr.audit.attempts import check_bar, record_attempt
-from synthehr.audit.copies import who_matched_whom
+from synthehr.audit import contents, identifiers, release
+from synthehr.audit.attempts import Occasion, run_audit
 from synthehr.audit.evidence import Evidence, sampling_of
-from synthehr.audit.examine import examine, guarded
-from synthehr.audit.policy import Policy, load_policy
+from synthehr.audit.examine import guarded
+from synthehr.audit.findings import write_private_findings
+from synthehr.audit.gather import evidence_in
+from synthehr.audit.policies import GivenPolicy, given_policy, policy_for
+from synthehr.audit.policy import Policy
+from synthehr.audit.remedies import suited_to
 from synthehr.audit.result import AuditReport
 from synthehr.audit.sites import check_sites
 from synthehr.audit.summary import summarise
-from synthehr.audit.verdict import Group, Verdict
+from synthehr.audit.verdict import Check, Group, Verdict
 from synthehr.audit.weights import check_model, check_reach
+from synthehr.cohort.identifiers.find import find_identifiers
+from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.layout import has_other_files
+from synthehr.cohort.person_map import with_people
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort
-from synthehr.cohort.split import with_people
+from synthehr.cohort.repeats import group_repeats
 from synthehr.errors import InputError
+from synthehr.manifest import Manifest
 from synthehr.report.audit import data_card, write_report
-from synthehr.run import DEFAULT_RUN, Run, open_run
-from synthehr.storage import whole_file, write_json
+from synthehr.run import CARD, DEFAULT_RUN, Run, open_run
+from synthehr.storage import write_json
 
 log = logging.getLogger(__name__)
 
 PathLike = str | Path
+FIGURES = "audit-figures.json"  # under report/: the whole report, where a private release holds only its verdicts
 
 
 def audit(
@@ -37,115 +46,124 @@ def audit(
     *,
     real: PathLike | None = None,
     synthetic: PathLike | None = None,
-    policy: PathLike | Policy | None = None,
+    policy: GivenPolicy = None,
     profile: PathLike | None = None,
     person_map: PathLike | None = None,
+    allow_code: Sequence[str] | None = None,
 ) -> AuditReport:
     """Audit the candidate of `run`, write `report/`, and on a PASS write `release/`.
 
     With `real` and `synthetic`, judge any generator's MEDS output instead, and write only the report.
     """
-    rules = policy if isinstance(policy, Policy) else load_policy(policy)
     if real is None and synthetic is None:
-        if profile or person_map:
-            raise InputError("A run keeps the profile and person map of its training; leave those options out.")
+        if profile or person_map or allow_code:
+            raise InputError(
+                "A run keeps the profile, person map and allowed codes of its training; leave those options out."
+            )
         with open_run(run) as opened:
-            return _audit_candidate(opened, rules)
+            return _audit_candidate(opened, policy_for(opened.manifest(), policy))
     if real is None or synthetic is None:
         raise InputError("Give --real and --synthetic together, or neither to audit a run's own candidate.")
-    files = release.hashes(Path(synthetic))  # before anything is read
-    cohorts = _open_real(real, person_map), open_cohort(synthetic, use_splits=False)
+    rules = given_policy(policy)
     roles = load_profile(profile)
+    files = release.hashes(Path(synthetic))  # before anything is read
+    cohorts = _open_real(real, roles, person_map), open_cohort(synthetic, use_splits=False)
     with open_run(run, create=True) as opened:
         if any(folder.exists() for folder in (opened.model, opened.candidate, opened.release)):
             raise InputError(f"{opened.path} holds a model; give --real and --synthetic a --run folder of their own.")
-        return _audit_outside(opened, Evidence(*cohorts, roles, rules, scratch=opened.private), files)
+        evidence = Evidence(*cohorts, roles, rules, scratch=opened.private)
+        return _audit_outside(opened, evidence, files, allow_code or ())
 
 
-def _open_real(path: PathLike, person_map: PathLike | None) -> Cohort:
+def _open_real(path: PathLike, profile: Profile, person_map: PathLike | None) -> Cohort:
     cohort = open_cohort(path)
     if cohort.subjects["split"].is_null().all():
         log.warning("%s has no splits, so all its patients count as members and it cannot PASS.", path)
         cohort = replace(cohort, subjects=cohort.subjects.with_columns(split=pl.lit(TRAIN)))
-    return with_people(cohort, person_map) if person_map else cohort
+    return group_repeats(with_people(cohort, person_map) if person_map else cohort, profile, move=False)
 
 
-def _audit_outside(run: Run, evidence: Evidence, files: dict[str, str]) -> AuditReport:
-    synthetic, checks = evidence.synthetic, examine(evidence)
-    checks += guarded("the files", Group.RARE, partial(contents.check_contents, evidence))
-    checks += check_sites({}, sampling_of(synthetic), files)
-    identifiers = guarded("ids and dates", Group.RARE, partial(contents.check_identifiers, evidence))
-    advice = [f"{check.finding} {check.remedy}" for check in identifiers if check.verdict is not Verdict.PASS]
+def check_files(evidence: Evidence, unscreened: Cohort, allowed: Sequence[str]) -> list[Check]:
+    """Check what no cohort may hold, whoever made it: extra columns, text, rare codes in metadata, identifiers."""
+    find = partial(identifiers.check_identifying_codes, unscreened, evidence.synthetic, evidence.profile, allowed)
+    checks = guarded("the files", Group.RARE, partial(contents.check_contents, evidence))
+    return checks + guarded("identifiers", Group.RARE, find)
+
+
+def _with_pooled_codes(evidence: Evidence, allowed: Sequence[str]) -> Evidence:
+    """Vouch for the codes that are common only once ages are pooled and identifiers cut out of codes."""
+    if evidence.synthetic_codes.is_in(evidence.common_codes.implode()).all():
+        return evidence
+    screening = find_identifiers(evidence.real.split(TRAIN), evidence.profile, allowed)
+    if not screening.renamed:
+        return evidence
+    return replace(evidence, vouched=replace(evidence, real=screened(evidence.real, screening)).common_codes.to_list())
+
+
+def _audit_outside(run: Run, evidence: Evidence, files: dict[str, str], allowed: Sequence[str]) -> AuditReport:
+    manifest = run.manifest()
+    synthetic = evidence.synthetic
+    evidence = _with_pooled_codes(evidence, allowed)
+    further = check_files(evidence, evidence.real, allowed) + check_sites(Manifest(), sampling_of(synthetic), files)
+    checks = run_audit(run, Occasion("audit", None, evidence.policy, files), evidence, further=further)
+    advisory = guarded("ids and dates", Group.RARE, partial(contents.check_identifiers, evidence))
+    advice = [f"{check.finding} {check.remedy}" for check in advisory if check.verdict is not Verdict.PASS]
     if has_other_files(synthetic.root):
         advice.append("The folder holds files that are no part of MEDS and were not audited. Do not pass them on.")
+    report = summarise(manifest, evidence, checks, advice, files, None, allowed)
     if files != release.hashes(synthetic.root):
         raise InputError(f"{synthetic.root} changed while it was being audited; audit it again.")
-    report = summarise(run.manifest(), evidence, checks, advice, files, weights=None)
-    _record(run, report, model=None)
-    _write(run, report, evidence)
-    return report
+    write_private_findings(run, report.checks, evidence, evidence.real, allowed)
+    return _write(run, report)
 
 
 def _audit_candidate(run: Run, policy: Policy) -> AuditReport:
     if not run.candidate.is_dir():
         raise InputError(f"{run.path} has no candidate to audit; sample one with `synthehr generate`.")
-    manifest, real = run.manifest(), open_cohort(run.real)
-    model, sampling = manifest.get("model", {}).get("id"), sampling_of(open_cohort(run.candidate, use_splits=False))
-    if sampling.get("model", model) != model:
+    manifest = run.manifest()
+    sampling = sampling_of(open_cohort(run.candidate, use_splits=False))
+    if sampling.get("model", manifest.model_id) != manifest.model_id:
         raise InputError(f"The candidate in {run.path} is not from its present model; run `synthehr generate` again.")
     if has_other_files(run.candidate):
         log.warning("The candidate holds files that are no part of MEDS. They will not be released.")
     with release.snapshot(run) as audited:
-        files, candidate = release.hashes(audited), open_cohort(audited, use_splits=False)
-        earlier = [open_cohort(folder, use_splits=False) for folder in release.earlier_releases(run, files)]
-        profile, vouched = Profile(**manifest["profile"]), manifest.get("sources", {}).get("codes", ())
-        evidence = Evidence(real, candidate, profile, policy, earlier, run.private, vouched)
-        checks = [*examine(evidence), check_bar(manifest["attempts"], model), *check_sites(manifest, sampling, files)]
-        for step in (contents.check_contents, contents.check_identifiers, contents.check_own_candidate):
-            checks += guarded("the files", Group.RARE, partial(step, evidence))
-        weights = guarded("the weights", Group.MEMBERSHIP, partial(check_model, run, real, policy))
-        weights += check_reach(evidence, manifest)
-        report = summarise(manifest, evidence, checks, [], files, weights if run.model.exists() else None)
+        files = release.hashes(audited)
+        evidence = evidence_in(run, open_cohort(audited, use_splits=False), policy, files)
+        allowed = manifest.options.allow_code
+        unscreened = open_cohort(run.real)
+        further = check_sites(manifest, sampling, files) + check_files(evidence, unscreened, allowed)
+        for step in (contents.check_identifiers, contents.check_own_candidate):
+            further += guarded("the files", Group.RARE, partial(step, evidence))
+        checks = run_audit(run, Occasion("audit", manifest.model_id, policy, files), evidence, further=further)
 
-        _record(run, report, model)
-        passed = report.verdict is Verdict.PASS
-        if run.release.exists() and not (passed and release.holds(run.release, files)):
-            _withdraw(run, report)
-        if not passed:
-            _write(run, report, evidence)
-            return report
-        card = data_card(report)
-        report = replace(report, files=files | {release.CARD: release.text_hash(card)}, release=run.release)
-        _write(run, report, evidence)
-        release.publish(run, audited, report.files, card)
-        return report
+        weights = guarded("the weights", Group.MEMBERSHIP, partial(check_model, run, evidence.real, policy))
+        weights = suited_to(manifest, weights + check_reach(evidence, manifest))
+        report = summarise(manifest, evidence, checks, [], files, weights if run.model.exists() else None, allowed)
+        write_private_findings(run, report.checks, evidence, unscreened, allowed)
+        return _release(run, report, audited) if report.verdict is Verdict.PASS else _write(run, report)
 
 
-def _record(run: Run, report: AuditReport, model: str | None) -> None:
-    details = {"time": report.created, "loosened": report.loosened, "files": report.files}
-    record_attempt(run, model, report.verdict, report.checks, **details)
+def _release(run: Run, report: AuditReport, audited: Path) -> AuditReport:
+    """Release the audited files, unless they are the release already: that and its report never change."""
+    if release.keep_standing(run, report.files):
+        return _write(run, replace(report, release=run.release), name="audit-again")
+    if run.has_released():
+        run.retire()  # a release of other files, or one that has been altered since
+    card = data_card(report)
+    report = _write(run, replace(report, files=report.files | {CARD: release.text_hash(card)}, release=run.release))
+    release.publish(run, audited, report.files, card)
+    return report
 
 
-def _withdraw(run: Run, report: AuditReport) -> None:
-    """Move the standing release to `earlier/`. It may have been handed out, so later audits still count it."""
-    run.retire()
-    if report.verdict is not Verdict.PASS:
-        note = f"A later audit of this run, on {report.created}, ended in {report.verdict}. Do not hand this out.\n"
-        (run.earlier[-1] / "WITHDRAWN.txt").write_text(note, encoding="utf-8")
-        log.warning("The standing release was withdrawn to %s.", run.earlier[-1])
-
-
-def _write(run: Run, report: AuditReport, evidence: Evidence) -> None:
-    for stale in (*run.report.glob("audit.*"), run.private / "matches.csv", run.private / "rare_codes.txt"):
-        stale.unlink(missing_ok=True)
-    write_json(run.report / release.REPORT, report.as_json())
-    write_report(run.report / "audit.html", report)
-    failed = {check.name for check in report.checks if check.verdict is not Verdict.PASS}
-    if failed & {"copied records", "held-out people unseen"}:
-        with whole_file(run.private / "matches.csv") as partial_file:
-            who_matched_whom(evidence).write_csv(partial_file)
-    if failed & {"rare codes", "rare codes in metadata"}:
-        codes = pl.concat([evidence.synthetic_codes, contents.rare_codes_in_metadata(evidence)]).unique().sort()
-        with whole_file(run.private / "rare_codes.txt") as partial_file:
-            rare = codes.filter(~codes.is_in(evidence.common_codes.implode()))
-            partial_file.write_text("".join(f"{code}\n" for code in rare), encoding="utf-8")
+def _write(run: Run, report: AuditReport, name: str = "audit") -> AuditReport:
+    """Write the report as JSON and as a page, and return it with the page's path."""
+    for stale in run.report.glob(f"{name}*"):
+        stale.unlink()
+    content = report.as_json()
+    if report.release and report.privacy and name == "audit":
+        write_json(run.report / FIGURES, content)
+        content = report.without_figures()
+    page = run.report / f"{name}.html"
+    write_report(page, report)
+    write_json(run.report / f"{name}.json", content)
+    return replace(report, page=page)

@@ -37,7 +37,8 @@ def _code_check(codes: pl.Series, evidence: Evidence) -> Check:
         Group.RARE,
         fail_if(found),
         f"The candidate holds {finding}" if found else f"The candidate holds no {finding}",
-        "Withhold those codes and sample again; private/rare_codes.txt lists them.",
+        "private/rare_codes.txt lists those codes, which the generator must withhold. "
+        "`synthehr train --retrain` trains a model that does, under this audit's min_people.",
     )
 
 

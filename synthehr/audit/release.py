@@ -1,6 +1,8 @@
 """Turn audited files into a release, and let its recipient verify it."""
 
 import hashlib
+import json
+import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,12 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from synthehr.audit.result import FORMAT_VERSION
-from synthehr.cohort.layout import meds_files
+from synthehr.cohort.layout import DATASET_FILE, meds_files
+from synthehr.cohort.read import reading
 from synthehr.errors import InputError
-from synthehr.run import Run
-from synthehr.storage import read_versioned, sha256, whole_folder
+from synthehr.run import CARD, Run
+from synthehr.storage import read_versioned, sha256, whole_file, whole_folder
 
-REPORT, CARD, SUMS = "audit.json", "DATA_CARD.md", "SHA256SUMS"
+log = logging.getLogger(__name__)
+
+REPORT = "audit.json"
+SUMS = "SHA256SUMS"
+_WITHDRAWN = "WITHDRAWN.txt"  # beside a release, which itself never changes
 _KEPT = "released"  # under private/
 
 
@@ -59,17 +66,61 @@ def earlier_releases(run: Run, files: Mapping[str, str]) -> list[Path]:
     return [folder for name, folder in distinct.items() if name != _events_id(files)]
 
 
-def holds(release: Path, files: Mapping[str, str]) -> bool:
-    """Say whether a release was made from these files, whatever has happened to it since."""
-    return (release / SUMS).exists() and set(_sums(files).encode().splitlines()) <= set(
-        (release / SUMS).read_bytes().splitlines()
-    )
+def _is_whole(release: Path, files: Mapping[str, str], report: Path | None = None) -> bool:
+    """Say whether a folder is an intact release of exactly these files."""
+    if not (release / REPORT).exists() or hashes(release) != files:
+        return False
+    try:
+        return verify(release, report).intact
+    except InputError:  # its report is damaged
+        return False
+
+
+def keep_standing(run: Run, files: Mapping[str, str]) -> bool:
+    """Say whether these files are already the run's release, and see that `release/` and its report are in place.
+
+    A release that was moved away is put back from the run's private copy, so that its fingerprint stays the same.
+    """
+    report = run.report / REPORT
+    kept = run.private / _KEPT / _events_id(files)
+    if not run.release.exists() and report.exists() and _is_whole(kept, files, report):
+        with whole_folder(run.release, staging=run.private) as staged:
+            shutil.copytree(kept, staged, dirs_exist_ok=True)
+    if not _is_whole(run.release, files):
+        return False
+    with whole_file(report) as partial:
+        shutil.copyfile(run.release / REPORT, partial)
+    return True
+
+
+def model_behind(release: Path) -> str | None:
+    """Return the id of the model that sampled a release."""
+    with reading(release / DATASET_FILE):
+        return json.loads((release / DATASET_FILE).read_bytes()).get("synthehr", {}).get("model")
+
+
+def is_withdrawn(release: Path) -> bool:
+    return release.resolve().name == "release" and (release.resolve().parent / _WITHDRAWN).exists()
+
+
+def withdraw(earlier: Path, why: str) -> None:
+    """Mark the release in a folder `earlier/N` as withdrawn. It may have been handed out, so audits still count it."""
+    if not (earlier / _WITHDRAWN).exists():
+        (earlier / _WITHDRAWN).write_text(f"{why} Do not hand this out.\n", encoding="utf-8")
+        log.warning("The release in %s is withdrawn. Tell whoever has received it.", earlier)
+
+
+def withdraw_standing(run: Run, why: str) -> None:
+    if run.has_released() and (earlier := run.retire()):
+        withdraw(earlier, why)
 
 
 def remember(run: Run, cohort: Path, files: Mapping[str, str]) -> None:
     """Keep a private copy of a cohort that may be handed out, for `earlier_releases`."""
-    with whole_folder(run.private / _KEPT / _events_id(files)) as kept:
-        _copy(cohort, kept)
+    folder = run.private / _KEPT / _events_id(files)
+    if not folder.exists():
+        with whole_folder(folder) as kept:
+            _copy(cohort, kept)
 
 
 def publish(run: Run, audited: Path, files: Mapping[str, str], card: str) -> None:
@@ -82,9 +133,10 @@ def publish(run: Run, audited: Path, files: Mapping[str, str], card: str) -> Non
         (staged / CARD).write_bytes(card.encode())
         if hashes(staged) | {CARD: sha256(staged / CARD)} != files:
             raise InputError("The candidate changed while it was being audited, so nothing was released; audit again.")
-        remember(run, staged, files)
         shutil.copyfile(run.report / REPORT, staged / REPORT)
         (staged / SUMS).write_bytes(_sums({**files, REPORT: sha256(staged / REPORT)}).encode())
+        with whole_folder(run.private / _KEPT / _events_id(files)) as kept:
+            shutil.copytree(staged, kept, dirs_exist_ok=True)
 
 
 @dataclass(frozen=True)
@@ -127,4 +179,6 @@ def verify(release: str | Path, report: str | Path | None = None) -> Verificatio
     ]
     if content.get("verdict") != "PASS":
         problems.append("The report's verdict is not PASS.")
+    if is_withdrawn(root):
+        problems.append(f"This release was withdrawn; {_WITHDRAWN} beside it says why.")
     return Verification(problems, str(content.get("headline")), bool(content.get("demo")), len(found), expected[REPORT])

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from synthehr.audit.verdict import Check, Group, Verdict, doubt_if
+from synthehr.manifest import Manifest, SiteVerdict
 
 _NAME = "contributing sites"
 
 
-def _check_packs(packs: Mapping[str, str], clearances: list[dict[str, Any]], files: Mapping[str, str]) -> Check:
-    failed = sorted({packs[own["pack"]] for own in clearances if own["verdict"] == Verdict.FAIL})
+def _check_packs(packs: Mapping[str, str], clearances: list[SiteVerdict], files: Mapping[str, str]) -> Check:
+    failed = sorted({packs[own.pack] for own in clearances if own.verdict == Verdict.FAIL})
     if failed:
         finding = f"A cohort of this model failed its audit at: {', '.join(failed)}."
         return Check(_NAME, Group.MEMBERSHIP, Verdict.FAIL, finding, "Have those sites train and pack again.")
-    passed = {own["pack"] for own in clearances if own["files"] == files and own["verdict"] == Verdict.PASS}
+    passed = {own.pack for own in clearances if own.files == files and own.verdict == Verdict.PASS}
     waiting = sorted(site for pack, site in packs.items() if pack not in passed)
     finding = f"Each of {len(packs)} contributing site(s) has passed this cohort against its own patients."
     remedy = (
@@ -24,13 +25,12 @@ def _check_packs(packs: Mapping[str, str], clearances: list[dict[str, Any]], fil
     return Check(_NAME, Group.MEMBERSHIP, doubt_if(waiting), unseen if waiting else finding, remedy)
 
 
-def check_sites(manifest: Mapping[str, Any], sampling: Mapping[str, Any], files: Mapping[str, str]) -> list[Check]:
+def check_sites(manifest: Manifest, sampling: Mapping[str, Any], files: Mapping[str, str]) -> list[Check]:
     """Either the run or the cohort may say that others stand behind it."""
-    sources, model = manifest.get("sources", {}), manifest.get("model", {}).get("id")
-    packs = {str(pack): f"pack {pack!s:.8}" for pack in sampling.get("packs", ())} | sources.get("packs", {})
-    clearances = [own for own in manifest.get("clearances", ()) if own["model"] == model and own["pack"] in packs]
+    packs = {str(pack): f"pack {pack!s:.8}" for pack in sampling.get("packs", ())} | manifest.sources.packs
+    clearances = [own for own in manifest.clearances if own.model == manifest.model_id and own.pack in packs]
     checks = [_check_packs(packs, clearances, files)] if packs else []
-    if sources.get("unaudited"):
+    if manifest.sources.unaudited:
         finding = "The model was trained on a synthetic cohort that no audit released, and may have its leaks."
         remedy = "Give --synthetic only releases that `synthehr verify` accepts, or packs, and train again."
         checks.append(Check("synthetic training data", Group.MEMBERSHIP, Verdict.INCONCLUSIVE, finding, remedy))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -13,10 +13,11 @@ from synthehr.audit import copies, membership
 from synthehr.audit.attack import detectable_auc
 from synthehr.audit.evidence import CANDIDATE, Evidence, sampling_of
 from synthehr.audit.result import AuditReport
-from synthehr.audit.verdict import Check, Group, count_in_words, smallest_count
+from synthehr.audit.verdict import Check, Group, Verdict, count_in_words, smallest_count
 from synthehr.cohort.profile import has_prefix, has_role
 from synthehr.cohort.read import HELD_OUT, TRAIN
 from synthehr.fidelity.published import headline
+from synthehr.manifest import Manifest
 
 
 def _population(evidence: Evidence) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def _population(evidence: Evidence) -> dict[str, Any]:
 
 def _sensitivity(evidence: Evidence) -> dict[str, Any]:
     """The smallest leaks that would have been found."""
-    found: dict[str, Any] = {"smallest_copy": None, "copies_caught": {}, "smallest_auc": None}
+    found: dict[str, Any] = {"smallest_copy": None, "copies_caught": {}, "smallest_share": {}, "smallest_auc": None}
     if evidence.measured("sharing"):
         found |= copies.sensitivity(evidence)
         if not evidence.too_few(targets := evidence.targets(CANDIDATE)):
@@ -78,17 +79,21 @@ def _blind_spots(evidence: Evidence) -> list[str]:
 
 
 def summarise(
-    manifest: Mapping[str, Any],
+    manifest: Manifest,
     evidence: Evidence,
     checks: list[Check],
     advice: list[str],
     files: dict[str, str],
     weights: list[Check] | None,
+    allowed: Sequence[str],
 ) -> AuditReport:
-    source, sampling = manifest.get("source", {}), sampling_of(evidence.synthetic)
+    """Make the report. `manifest` is the run's from before this audit was recorded."""
+    excluded = {"codes": manifest.source.excluded_codes, "patients": manifest.source.excluded_patients}
+    checks = sorted(checks, key=lambda check: list(Group).index(check.group))
     readable = evidence.measured("codebook")
     return AuditReport(
-        checks=sorted(checks, key=lambda check: list(Group).index(check.group)),
+        checks=[check for check in checks if check.verdict is not Verdict.NOT_TESTED],
+        not_tested=[check for check in checks if check.verdict is Verdict.NOT_TESTED],
         weights=weights,
         advice=advice + (_blind_spots(evidence) if readable else []),
         population=_population(evidence),
@@ -96,11 +101,13 @@ def summarise(
         fidelity=_fidelity(evidence),
         policy=_shown_policy(evidence) if readable else evidence.policy.model_dump(exclude={"sensitive_codes"}),
         loosened=evidence.policy.loosened,
-        earlier_attempts=dict(Counter(attempt["verdict"] for attempt in manifest["attempts"])),
+        earlier_attempts=dict(Counter(attempt.verdict for attempt in manifest.attempts)),
         earlier_releases=len(evidence.earlier),
-        demo=bool(manifest.get("demo") or sampling.get("demo")),
-        privacy=manifest.get("privacy"),
-        exclusions=[kind for kind in ("codes", "patients") if source.get(f"excluded_{kind}")],
+        demo=manifest.demo or bool(sampling_of(evidence.synthetic).get("demo")),
+        privacy=manifest.privacy.model_dump() if manifest.privacy else None,
+        exclusions=[kind for kind, any_excluded in excluded.items() if any_excluded],
+        identifiers=manifest.screening.reasons(),
+        allowed_codes=len(set(allowed)),
         steered=evidence.steered,
         files=files,
         created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from synthehr.audit.codebook import BATCH_EVENTS, demographics, with_role
+from synthehr.audit.codebook import BATCH_EVENTS, demographics
 from synthehr.cohort.profile import Profile, has_prefix, has_role
 from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
@@ -39,9 +39,8 @@ class Tabulator:
             events=pl.col("len").sum(),
             end=TIME.max(),
         )
-        stated = with_role(events, self._profile.age).group_by(ID).agg(stated_age=VALUE.max())
         table = record_starts(events, self._profile)
-        for part in (demographics(held, self._profile).drop("birth"), totals, stated, columns):
+        for part in (demographics(held, self._profile).drop("birth"), totals, columns):
             table = table.join(part, on="subject_id", how="left", maintain_order="left")
         return table.with_columns(
             pl.col("^count_[0-9]+$").fill_null(0),

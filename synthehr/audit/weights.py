@@ -1,8 +1,5 @@
 """Decide whether a model's weights may be shared. This has no bearing on the verdict of its cohort."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 import polars as pl
 
@@ -11,6 +8,7 @@ from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import Policy
 from synthehr.audit.verdict import Check, Group, Verdict
 from synthehr.cohort.read import HELD_OUT, ID, TRAIN, Cohort, reading
+from synthehr.manifest import Manifest
 from synthehr.run import Run
 
 
@@ -33,9 +31,9 @@ def check_model(run: Run, real: Cohort, policy: Policy) -> list[Check]:
     return check_weights(losses, real, policy)
 
 
-def check_reach(evidence: Evidence, manifest: Mapping[str, Any]) -> list[Check]:
+def check_reach(evidence: Evidence, manifest: Manifest) -> list[Check]:
     """Losses do not show one memorised patient. The search for copies does, if the candidate is a fair sample."""
-    if manifest.get("sources", {}).get("packs"):
+    if manifest.sources.packs:
         finding = "The model learned from other sites' patients, whom this attack cannot see."
     elif evidence.steered or 2 * len(evidence.synthetic) < len(evidence.real.split(TRAIN)):
         finding = "A steered cohort, or one under half the training data's size, does not show what the model recites."

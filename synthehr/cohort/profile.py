@@ -44,6 +44,10 @@ class Profile(BaseModel):
     stays: dict[str, Stay]
     hierarchies: dict[str, Pattern]
 
+    def agrees_with(self, other: "Profile") -> bool:
+        """Say whether two sites read codes alike. They may differ on `age`, since each pools its own ages."""
+        return self.model_dump(exclude={"age"}) == other.model_dump(exclude={"age"})
+
     def lineage(self, code: str) -> list[str]:
         """Return a code's ancestors, broadest first, and then the code itself."""
         for pattern in self.hierarchies.values():

@@ -63,7 +63,7 @@ class Cohort:
     @property
     def unit(self) -> str:
         """What counts as one person, in words for a report."""
-        return "subject" if self.people == len(self) else "person (subjects grouped by a person map)"
+        return "subject" if self.people == len(self) else "person (subjects grouped by a person map or their records)"
 
     def split(self, *names: str) -> "Cohort":
         return replace(self, subjects=self.subjects.filter(pl.col("split").is_in(names)))

@@ -12,7 +12,6 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from synthehr.cohort.hashing import hash_texts
 from synthehr.cohort.ids import SOURCE_ID, source_ids
-from synthehr.cohort.person_map import with_people as with_people
 from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort
 from synthehr.errors import InputError
 

@@ -63,7 +63,8 @@ def memberships(
         if ages := age_range(stratum):
             columns[stratum] = pl.col("age").is_between(*ages, closed="left").fill_null(False)
         else:
-            having = events.filter(has_prefix([stratum]) if stratum in prefixes else is_code(stratum))
+            meets = has_prefix([stratum]) if stratum in prefixes else is_code(stratum)
+            having = events.filter(meets | has_role(profile.death) if stratum == "MEDS_DEATH" else meets)
             columns[stratum] = ID.is_in(having["subject_id"].unique().implode())
     return table.select(ID, *(column.alias(name) for name, column in columns.items()))
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import polars as pl
 
+from synthehr.cohort.person_map import with_people
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING, Cohort, open_cohort
-from synthehr.cohort.split import with_people
 from synthehr.cohort.strata import matching
 from synthehr.durations import duration
 from synthehr.errors import InputError
@@ -78,13 +78,13 @@ def fidelity(
                 raise InputError(f"{folder.path} holds a model, whose report this would replace; pass a new --run.")
             source, cohort = with_people(given[0], person_map) if person_map else given[0], given[1]
         elif folder.candidate.exists():
-            roles = Profile(**folder.manifest()["profile"])
-            source, cohort = open_cohort(folder.real), open_cohort(folder.candidate)
+            roles = folder.profile()
+            source, cohort = folder.cohort(), open_cohort(folder.candidate)
         else:
             raise InputError(f"{folder.path} has no candidate to score; make one with `synthehr generate`.")
-        conditions = folder.manifest().get("training", {}).get("options", {}).get("condition_on", [])
+        conditions = folder.manifest().options.condition_on
         report = measure_fidelity(source, cohort, outcome=outcome, after=after, profile=roles, conditions=conditions)
-        notes = [*report.notes, *([OUTSIDE_BUDGET] if folder.manifest().get("privacy") else [])]
+        notes = [*report.notes, *([OUTSIDE_BUDGET] if folder.manifest().privacy else [])]
         report = replace(report, notes=notes, released=not given and is_released(folder))
         write_json(folder.report / "fidelity.json", report.to_json())
         write_fidelity_page(folder.report / "fidelity.html", report, examples(cohort, roles) if report.released else [])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
+from synthehr.audit.attack import RETRAIN
 from synthehr.audit.verdict import Check, Group, Verdict, overall
 from synthehr.fidelity.result import FIGURES, Figure, TokenGroup
 
@@ -74,17 +75,14 @@ def _mean_ranks(trials: Sequence[Trial]) -> np.ndarray:
 def recommend(trials: Sequence[Trial], grammar: bool = True) -> tuple[float | None, str]:
     """Return the most faithful temperature among those that fail no check, and the reason in words.
 
+    A leak at any temperature bars the model, so then there is none.
     Without the grammar glitches are to be expected, so they rule nothing out.
     """
-    private = [trial for trial in trials if trial.verdict(*PRIVACY) is not Verdict.FAIL]
-    sound = [trial for trial in private if not grammar or trial.verdict(Group.GLITCHES) is not Verdict.FAIL]
-    if not private:
-        return (
-            None,
-            "Every temperature fails a privacy check. Train a new model: for less time, smaller or with --epsilon.",
-        )
+    if leaking := [f"{trial.temperature:g}" for trial in trials if trial.verdict(*PRIVACY) is Verdict.FAIL]:
+        return None, f"A privacy check fails at {', '.join(leaking)}, so this model is barred from release. {RETRAIN}"
+    sound = [trial for trial in trials if not grammar or trial.verdict(Group.GLITCHES) is not Verdict.FAIL]
     if not sound:
-        return None, "Every temperature fails a privacy or a glitch check. Try others, or train a new model."
+        return None, "Every temperature fails a glitch check. Try others, or train a new model."
     close = _hardest_to_tell(sound)
     _, best = min(zip(_mean_ranks(close), close, strict=True), key=lambda p: (p[0], abs(p[1].temperature - 1)))
     if len(sound) == 1:
@@ -94,8 +92,6 @@ def recommend(trials: Sequence[Trial], grammar: bool = True) -> tuple[float | No
     else:
         why = f"ranks best over all figures, among the {len(close)} that are about equally hard to tell from real"
     reason = f"Temperature {best.temperature:g} {why}."
-    if leaking := [f"{trial.temperature:g}" for trial in trials if trial not in private]:
-        reason += f" The model leaks at {', '.join(leaking)}, so it has memorised some patients: consider retraining."
-    elif best.verdict(*PRIVACY) is Verdict.INCONCLUSIVE:
+    if best.verdict(*PRIVACY) is Verdict.INCONCLUSIVE:
         reason += " The privacy checks were inconclusive."
     return best.temperature, reason

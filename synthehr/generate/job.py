@@ -4,14 +4,14 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import torch
 
-from synthehr.cohort.read import TRAIN, open_cohort
+from synthehr.cohort.read import TRAIN
 from synthehr.cohort.write import write_metadata, write_shard
 from synthehr.generate.patients import Tally, sample_patients
 from synthehr.generate.private.strata import check_private_strata
@@ -40,6 +40,7 @@ class Sampled:
     redrawn: int  # timelines replaced because they ended short of what their header promised
     demo: bool
     path: Path
+    censored: int = 0  # timelines whose follow-up was ended before the age of 91
 
 
 @contextmanager
@@ -60,10 +61,11 @@ def _first_id(real_ids: pl.Series, patients: int, rng: np.random.Generator) -> i
 
 def write_synthetic(run: Run, folder: Path, request: Request) -> Sampled:
     """Sample a cohort from the run's model into `folder`, as MEDS."""
-    manifest, real = run.manifest(), open_cohort(run.real)
+    manifest = run.manifest()
+    real = run.cohort()
     trained = load_trained(run.model, pick_device(request.device))
     tokenizer, patients = trained.tokenizer, request.patients or trained.patients
-    if "privacy" in manifest:
+    if manifest.privacy:
         check_private_strata(request, trained)
     else:
         check_strata(request, tokenizer, real.split(TRAIN))
@@ -71,7 +73,7 @@ def write_synthetic(run: Run, folder: Path, request: Request) -> Sampled:
     plan = plan_cohort(trained, request, patients)
     shares = [plan.counts // ranks() + (plan.counts % ranks() > other) for other in range(ranks())]
     # Cohorts that differ in anything get other ids, so that releases can be stacked.
-    asked = [manifest["model"]["id"], request.temperature, patients, sorted(request.where), sorted(request.mix.items())]
+    asked = [manifest.model_id, request.temperature, patients, sorted(request.where), sorted(request.mix.items())]
     rng = np.random.default_rng([request.seed, *repr(asked).encode()])
     first_id, tally, events = _first_id(real.subjects["subject_id"], patients, rng), Tally(), 0
     own_first_id = first_id + int(sum(share.sum() for share in shares[: rank()]))
@@ -79,28 +81,31 @@ def write_synthetic(run: Run, folder: Path, request: Request) -> Sampled:
     with track("Sampling", max(1, shares[rank()].sum())) as update:
         shards = sample_patients(trained, plan, shares[rank()], request, own_first_id, tally, update)
         for number, timelines in enumerate(shards):
-            shard = decode(timelines, tokenizer, rng)
+            # A shared or noisy bin may reach past a pooled age, and a pack knows nothing of this site's screening.
+            shard = manifest.screening.apply(decode(timelines, tokenizer, rng))
             write_shard(folder, f"{TRAIN}/{number * ranks() + rank()}", shard)
             events += shard.height
-    events, tokens, capped, redrawn = summed(events, tally.tokens, tally.capped, tally.redrawn)
+    counts = events, tally.tokens, tally.capped, tally.redrawn, tally.censored
+    events, tokens, capped, redrawn, censored = summed(*counts)
     made = {
-        "demo": manifest["demo"],
-        "model": manifest["model"]["id"],
+        "demo": manifest.demo,
+        "model": manifest.model_id,
         "temperature": request.temperature,
         "where": sorted(request.where),
         "mix": dict(sorted(request.mix.items())),
         "conditions": [name for name in tokenizer.conditions if name in {*request.where, *request.mix}],
         "grammar": request.grammar,
-        "packs": sorted(manifest.get("sources", {}).get("packs", {})),  # of the sites that must clear it
+        "packs": sorted(manifest.sources.packs),  # of the sites that must clear it
     }
-    name = "synthehr demo cohort, from a simulated hospital" if manifest["demo"] else "synthehr synthetic cohort"
+    name = "synthehr demo cohort, from a simulated hospital" if manifest.demo else "synthehr synthetic cohort"
     splits = pl.LazyFrame().select(subject_id=pl.int_range(first_id, first_id + patients), split=pl.lit(TRAIN))
     once(
         lambda: write_metadata(
             folder, {"dataset_name": name, "synthehr": made}, tokenizer.descriptions, splits.collect()
         )
     )
-    return Sampled(patients, events, tokens, time.monotonic() - began, capped, redrawn, manifest["demo"], run.candidate)
+    seconds = time.monotonic() - began
+    return Sampled(patients, events, tokens, seconds, capped, redrawn, manifest.demo, run.candidate, censored)
 
 
 def train(
@@ -130,9 +135,8 @@ def generate(
         sampled = write_synthetic(opened, partial_of(opened.candidate), request)
         once(opened.retire)
         once(stack.close)
-        once(
-            lambda: opened.record(candidate=asdict(request) | {"patients": sampled.patients, "capped": sampled.capped})
-        )
     if sampled.capped:
         log.warning(f"{sampled.capped:,} timelines reached the length cap and were cut there.")
+    if sampled.censored:
+        log.info(f"{sampled.censored:,} timelines were ended before the age of 91, since ages over 89 are pooled.")
     return sampled

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from synthehr.audit.policy import Policy
 from synthehr.errors import InputError
 
 MAX_PATIENTS = 100_000_000
@@ -12,6 +13,7 @@ TEMPERATURES = (0.01, 10.0)
 MAX_SIZE = 24
 DEMO_MINUTES, DEFAULT_MINUTES = 0.75, 10.0
 BASES = ("tokenizer", "start_from", "generator")
+CODE_LISTS = ("condition_on", "exclude_code", "allow_code")
 _CLASHES = {
     # What comes from outside may have been made from this site's patients, with no budget.
     "epsilon": (*BASES, "synthetic", "bins"),
@@ -22,7 +24,8 @@ _CLASHES = {
 
 
 def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    """Spell the command-line option that sets `name`."""
+    return "The policy's min_people" if name == "min_people" else f"--{name.replace('_', '-')}"
 
 
 def check_together(given: set[str]) -> None:
@@ -51,6 +54,9 @@ class Training:
     start_from: str | Path | None = None  # a pack to continue training
     generator: str | Path | None = None  # a pack to use as it is
     synthetic: Sequence[str | Path] | None = None  # MEDS cohorts, or packs to sample, to train on besides the data
+    encoding: str | None = None  # of an event table, a person map and an opt-out list; by default UTF-8
+    allow_code: Sequence[str] | None = None  # codes to keep although they look like identifiers
+    policy: str | Path | Policy | None = None  # the run's audits use it, and the model obeys its `min_people`
 
     def __post_init__(self) -> None:
         check_together({name for name, value in vars(self).items() if value is not None})
@@ -62,9 +68,10 @@ class Training:
             raise InputError(f"--bins must be fitted or published, not `{self.bins}`.")
         if self.size is not None and str(self.size) not in ("published", *map(str, range(1, MAX_SIZE + 1))):
             raise InputError(f"--size must be a whole number from 1 to {MAX_SIZE}, or published.")
-        for option, prefixes in (("--condition-on", self.condition_on), ("--exclude-code", self.exclude_code)):
-            if isinstance(prefixes, str) or "" in (prefixes or ()):
-                raise InputError(f"{option} takes a list of code prefixes, none of them empty.")
+        for name in CODE_LISTS:
+            codes = getattr(self, name)
+            if isinstance(codes, str) or "" in (codes or ()):
+                raise InputError(f"{flag(name)} takes a list of code prefixes, none of them empty.")
 
 
 @dataclass(frozen=True)

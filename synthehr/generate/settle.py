@@ -4,15 +4,16 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from synthehr.cohort.profile import Profile, load_profile
+from synthehr.audit.policies import changed_keys, given_policy
+from synthehr.cohort.identifiers.screening import Screening
+from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
 from synthehr.generate.borrowed import Borrowed, check_borrowed
 from synthehr.generate.settings import BASES, DEFAULT_MINUTES, DEMO_MINUTES, Training, check_together, flag
 from synthehr.generate.source import DATA_OPTIONS, fingerprint, take_in
+from synthehr.manifest import Manifest, Options, TrainingEntry
 from synthehr.model.dp import DEFAULT_DELTA, check_budget
 from synthehr.run import Run
-
-_DEFAULTS = {"resplit": False, "exclude_code": [], "condition_on": [], "bins": "fitted"}
 
 
 def work_folder(run: Run) -> Path:
@@ -20,73 +21,122 @@ def work_folder(run: Run) -> Path:
     return run.private / "training"
 
 
-def _check_same_data(run: Run, stored: dict[str, Any], asked: dict[str, Any]) -> None:
-    if run.manifest()["attempts"] or ("data" in stored and "data" not in asked):
+def _differing(manifest: Manifest, asked: dict[str, Any]) -> list[str]:
+    return [name for name, value in asked.items() if getattr(manifest.options, name) != value]
+
+
+def _is_new_data(manifest: Manifest, asked: dict[str, Any]) -> bool:
+    return manifest.training is None or any(name in DATA_OPTIONS for name in _differing(manifest, asked))
+
+
+def _check_same_data(run: Run, asked: dict[str, Any]) -> None:
+    manifest = run.manifest()
+    audited = any(attempt.kind != "sweep" or attempt.barred for attempt in manifest.attempts)
+    if audited or (manifest.options.data is not None and "data" not in asked):
         raise InputError(f"{run.path} holds other data, or data prepared otherwise; use a new --run folder.")
-    if dropped := [name for name in DATA_OPTIONS if stored.get(name) and name not in asked]:
+    if dropped := [name for name in DATA_OPTIONS if getattr(manifest.options, name) and name not in asked]:
         raise InputError(f"{run.path} was begun with {flag(dropped[0])}; repeat it, or use a new --run folder.")
 
 
-def _check_privacy(run: Run, options: dict[str, Any]) -> None:
+def _check_privacy(run: Run, options: Options, new_data: bool) -> None:
     """Keep the report's ε true of everything that the run has let out."""
     manifest = run.manifest()
-    if "privacy" in manifest:
+    if options.epsilon is None or options.delta is None:
+        if options.delta is not None:
+            raise InputError("--delta needs --epsilon.")
+        return
+    check_budget(options.epsilon, options.delta)
+    if manifest.has_let_out:
+        raise InputError(f"{run.path} has let out results with no privacy budget; give --epsilon a new --run folder.")
+    if not new_data and manifest.source.shares is None:
+        raise InputError(
+            f"In the splits of {run.path}, one person's presence may have moved others, so ε would not hold; give "
+            "--epsilon a new --run folder."
+        )
+
+
+def _merged(kept: Options, asked: dict[str, Any]) -> Options:
+    """Lay the asked options over those kept. A new tokenizer or pack takes the place of the old one."""
+    replaced = {*BASES, "size"} if asked.keys() & {*BASES} else set()
+    options = kept.model_dump(exclude=replaced, exclude_defaults=True) | asked
+    given = Options(**options).model_dump(exclude_defaults=True).keys()
+    if kept.generator and not replaced and given & {"synthetic", "bins", "size", "condition_on", "epsilon"}:
+        raise InputError("This run uses a pack as it is; pass --start-from PACK to train it further.")
+    check_together(given - {"train_minutes"})
+    if "data" not in options and (borrowing := options.keys() & {"start_from", "generator", "synthetic"}):
+        raise InputError(f"{flag(min(borrowing))} needs --data: your own patients, to train on and to audit against.")
+    options.setdefault("train_minutes", DEFAULT_MINUTES if "data" in options else DEMO_MINUTES)
+    if "epsilon" in options:
+        options.setdefault("delta", DEFAULT_DELTA)
+    return Options(**options)
+
+
+def checked_options(run: Run, training: Training) -> Options:
+    """Return the options of a new model for this run, or refuse them. The run is not changed."""
+    manifest = run.manifest()
+    if manifest.privacy:
         raise InputError(
             f"{run.path} has spent its privacy budget, so it cannot be trained again. A new --run folder can, but "
             "the budgets of all models trained on the same people add up."
         )
-    if "epsilon" not in options:
-        if "delta" in options:
-            raise InputError("--delta needs --epsilon.")
-        return
-    check_budget(options["epsilon"], options.setdefault("delta", DEFAULT_DELTA))
-    if "site" in manifest or any(attempt["verdict"] == "PASS" for attempt in manifest["attempts"]):
-        raise InputError(f"{run.path} has let out results with no privacy budget; give --epsilon a new --run folder.")
-
-
-def _merged(kept: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
-    """Lay the asked options over those kept. A new tokenizer or pack takes the place of the old one."""
-    replaced = {*BASES, "size"} if asked.keys() & {*BASES} else set()
-    options = {name: value for name, value in kept.items() if name not in replaced} | asked
-    if "generator" in kept and not replaced and asked.keys() - kept.keys():
-        raise InputError("This run uses a pack as it is; pass --start-from PACK to train it further.")
-    check_together({name for name, value in options.items() if value != _DEFAULTS.get(name)} - {"train_minutes"})
-    if "data" not in options and (borrowing := options.keys() & {"start_from", "generator", "synthetic"}):
-        raise InputError(f"{flag(min(borrowing))} needs --data: your own patients, to train on and to audit against.")
-    options.setdefault("train_minutes", DEFAULT_MINUTES if "data" in options else DEMO_MINUTES)
+    asked = fingerprint(training)
+    new_data = _is_new_data(manifest, asked)
+    if new_data and manifest.training:
+        _check_same_data(run, asked)
+    # What protects the patients outlives a change of data; what shapes the model does not.
+    protective = manifest.options.model_dump(include={"min_people", "epsilon", "delta"})
+    options = _merged(Options(**protective) if new_data else manifest.options, asked)
+    _check_privacy(run, options, new_data)
     return options
 
 
-def settle(run: Run, training: Training, seed: int, retrain: bool = False) -> None:
-    """Make the manifest say what is to be trained, starting over only if the options ask for something else."""
-    manifest, asked = run.manifest(), fingerprint(training)
-    stored = manifest.get("training", {}).get("options")
-    differing = [name for name, value in asked.items() if stored is None or stored.get(name) != value]
-    if "model" in manifest and not retrain:
-        if differing:
-            raise InputError(
-                f"{flag(differing[0])} differs from what the model in {run.path} was trained with; "
-                "leave it out, or use a new --run folder."
-            )
-        return
-    # A refused --condition-on must not outlive the command that names the data again without it.
-    afresh = stored is not None and "data" in asked and "model" not in manifest and not retrain
-    if afresh and stored["condition_on"] != asked.setdefault("condition_on", []):
-        differing.append("condition_on")
-    if stored is not None and not differing and "model" not in manifest:
-        return
-    new_data = stored is None or any(name in DATA_OPTIONS for name in differing)
-    if new_data and stored is not None:
-        _check_same_data(run, stored, asked)
-    options = _merged(_DEFAULTS if new_data else stored, asked)
-    _check_privacy(run, options)
-    profile = load_profile(training.profile).model_dump() if training.profile or new_data else manifest["profile"]
-    check_borrowed(training, Profile(**profile))
-    run.retire()
-    run.forget("model", "candidate", "sources", *["training", "site"] * new_data)
-    for stale in (work_folder(run), run.candidate, run.model, *[run.private / "borrowed"] * new_data):
-        shutil.rmtree(stale, ignore_errors=True)
-    source = take_in(training, Profile(**profile), run) if new_data else {}
+def _check_fits_model(run: Run, training: Training) -> None:
+    manifest = run.manifest()
+    if differing := _differing(manifest, fingerprint(training)):
+        can_retrain = not manifest.privacy and differing[0] not in DATA_OPTIONS
+        other_way = "give it to `synthehr train --retrain`" if can_retrain else "use a new --run folder"
+        raise InputError(
+            f"{flag(differing[0])} differs from what the model in {run.path} was trained with; "
+            f"leave it out, or {other_way}."
+        )
+
+
+def _begin(run: Run, training: Training, seed: int) -> None:
+    """Drop any unfinished training, and take in what the options bring."""
+    manifest = run.manifest()
+    options = checked_options(run, training)
+    new_data = _is_new_data(manifest, fingerprint(training))
+    profile = load_profile(training.profile) if training.profile or new_data else run.profile()
+    check_borrowed(training, profile, manifest.barred, options.min_people)
+    shutil.rmtree(work_folder(run), ignore_errors=True)
+    source = {}
+    if new_data:
+        run.record(training=None, site=None)
+        shutil.rmtree(run.borrowed, ignore_errors=True)
+        source = take_in(training, profile, run, private=options.epsilon is not None)
     Borrowed(run).take_in(training)
     # Earlier attempts change the seed, so that retraining a barred model cannot bring it back.
-    run.record(training={"options": options, "seed": seed + len(manifest["attempts"])}, profile=profile, **source)
+    entry = TrainingEntry(options=options, seed=seed + len(manifest.attempts))
+    run.record(training=entry, profile=profile, screening=Screening(), **source)
+
+
+def settle(run: Run, training: Training, seed: int, afresh: bool = False) -> None:
+    """Make the manifest say what is to be trained, starting over only if `afresh` or if the options differ.
+
+    A run that has its model is not changed, except that it takes a policy which the model can meet.
+    """
+    manifest = run.manifest()
+    if manifest.model:
+        _check_fits_model(run, training)
+    elif afresh or manifest.training is None or _differing(manifest, fingerprint(training)):
+        _begin(run, training, seed)
+    if training.policy is not None:
+        run.record(policy=changed_keys(given_policy(training.policy)))
+
+
+def forget_refused_codes(run: Run, before: Options) -> None:
+    """Put back the codes that the options named before, so that a misspelt one does not outlive its command."""
+    entry = run.manifest().training
+    if entry and not work_folder(run).exists():
+        options = entry.options.model_copy(update=before.model_dump(include={"condition_on", "allow_code"}))
+        run.record(training=entry.model_copy(update={"options": options}))

@@ -1,34 +1,35 @@
-"""Bring the real data into a run: exclude, group by person, split, and keep a private copy."""
+"""Bring the real data into a run: group by person, exclude, split, keep a private copy, and screen it."""
 
 import logging
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import polars as pl
 
-from synthehr.cohort.exclude import without_patients
+from synthehr.audit.policies import given_policy
+from synthehr.audit.verdict import smallest_count
 from synthehr.cohort.hospital import write_hospital
+from synthehr.cohort.identifiers.find import find_identifiers
+from synthehr.cohort.identifiers.screening import Screening
 from synthehr.cohort.importer.job import import_tables
+from synthehr.cohort.intake import take_people
 from synthehr.cohort.layout import parquet_files
 from synthehr.cohort.profile import Profile, has_prefix
 from synthehr.cohort.read import HELD_OUT, MIN_PEOPLE, TRAIN, TUNING, Cohort, open_cohort
-from synthehr.cohort.split import split_people, with_people
-from synthehr.cohort.strata import pool_ages
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.generate.pack import LABEL
-from synthehr.generate.settings import BASES, Training
+from synthehr.generate.settings import BASES, CODE_LISTS, Training
+from synthehr.manifest import Source
 from synthehr.run import Run
 from synthehr.storage import sha256, whole_folder
 
 log = logging.getLogger(__name__)
 
-DATA_OPTIONS = ("data", "resplit", "person_map", "exclude_code", "exclude_patients")
+DATA_OPTIONS = ("data", "encoding", "resplit", "person_map", "exclude_code", "exclude_patients")
 _DEMO_PATIENTS = 6000
-_SPLIT_SEED = 0  # fixed, so that retraining never turns an earlier release's members into non-members
 
 
 def _hashes(path: Path) -> dict[str, str]:
@@ -41,35 +42,30 @@ def _hashes(path: Path) -> dict[str, str]:
 
 
 def fingerprint(training: Training) -> dict[str, Any]:
-    """Return the options that are set, with files as their hashes, so that moving a file changes nothing."""
+    """Return the options that are set, as the manifest's `Options` holds them."""
     options: dict[str, Any] = {}
-    for name in (field.name for field in fields(training)):
-        if (value := getattr(training, name)) is None:
+    for name, value in vars(training).items():
+        if value is None:
             continue
         if name in ("data", "person_map", "exclude_patients", "profile", *BASES):
-            value = _hashes(Path(value))
+            options[name] = _hashes(Path(value))
         elif name == "synthetic":
-            value = [_hashes(Path(path)) for path in value]
-        elif name in ("exclude_code", "condition_on"):
-            value = sorted(set(value))
-        options[name] = str(value) if name == "size" else value
+            options[name] = [_hashes(Path(path)) for path in value]
+        elif name in CODE_LISTS:
+            options[name] = sorted(set(value))
+        elif name == "policy":
+            options["min_people"] = smallest_count(given_policy(value))
+        else:
+            options[name] = str(value) if name == "size" else value
     return options
 
 
-def split_cohort(
-    data: str | Path, person_map: str | Path | None, exclude_patients: str | Path | None, resplit: bool
-) -> Cohort:
-    """Open a cohort and split it, in the one way that every command does."""
-    cohort = open_cohort(data, use_splits=not resplit)
-    cohort = with_people(cohort, person_map) if person_map else cohort
-    return split_people(without_patients(cohort, exclude_patients) if exclude_patients else cohort, _SPLIT_SEED)
-
-
-def _as_meds(data: str | Path | None, scratch: Path) -> Path:
+def _as_meds(training: Training, scratch: Path) -> Path:
+    data = training.data
     if data is None:
         write_hospital(scratch, _DEMO_PATIENTS)
     elif Path(data).is_file():
-        import_tables(data, scratch)
+        import_tables(data, scratch, encoding=training.encoding)
     else:
         return Path(data)
     return scratch
@@ -87,11 +83,20 @@ def without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]
         raise InputError(f"--exclude-code {min(unmatched)} matches no code; check its spelling and letter case.")
 
 
-def take_in(training: Training, profile: Profile, run: Run) -> dict[str, Any]:
-    """Write `run.real`, and return the manifest's entries about it."""
+def take_in(training: Training, profile: Profile, run: Run, private: bool = False) -> dict[str, Any]:
+    """Write `run.real`, and return the manifest's entries about it. `private` says that --epsilon will train on it."""
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
-        meds = _as_meds(training.data, Path(scratch) / "meds")
-        cohort = split_cohort(meds, training.person_map, training.exclude_patients, bool(training.resplit))
+        intake = take_people(
+            _as_meds(training, Path(scratch) / "meds"),
+            profile=profile,
+            person_map=training.person_map,
+            exclude_patients=training.exclude_patients,
+            resplit=bool(training.resplit),
+            encoding=training.encoding,
+            shares=None if private else run.manifest().source.shares,
+            private=private,
+        )
+        cohort = intake.cohort
         people = {name: cohort.split(name).people for name in (TRAIN, TUNING, HELD_OUT)}
         if people[TRAIN] < MIN_PEOPLE or not people[TUNING]:
             raise InputError(
@@ -99,17 +104,27 @@ def take_in(training: Training, profile: Profile, run: Run) -> dict[str, Any]:
                 "anything; a release needs several hundred."
             )
         log.info(f"People: {', '.join(f'{count:,} {name}' for name, count in people.items())}.")
-        earlier = cohort.metadata().get("synthehr", {})
+        imported = cohort.metadata().get("synthehr", {})
         with whole_folder(run.real) as folder:
             batches = without_codes(cohort, list(training.exclude_code or ()))
-            write_cohort(
-                folder, (pool_ages(events, profile) for events in batches), {}, cohort.descriptions(), cohort.subjects
-            )
-    return {
-        "demo": training.data is None or bool(earlier.get("demo")),
-        "source": {
-            "hashes": fingerprint(Training(data=training.data)).get("data", {}),
-            "excluded_codes": bool(training.exclude_code or earlier.get("excluded_codes")),
-            "excluded_patients": bool(training.exclude_patients or earlier.get("excluded_patients")),
-        },
-    }
+            write_cohort(folder, batches, {}, cohort.descriptions(), cohort.subjects)
+    source = Source(
+        hashes=_hashes(Path(training.data)) if training.data else {},
+        excluded_codes=bool(training.exclude_code or imported.get("excluded_codes")),
+        excluded_patients=bool(training.exclude_patients or imported.get("excluded_patients")),
+        shares=intake.shares,
+    )
+    return {"demo": training.data is None or bool(imported.get("demo")), "source": source}
+
+
+def tell_steward(screening: Screening) -> Screening:
+    """Log which identifiers are withheld or pooled, and pass the screening on."""
+    for line in screening.lines():
+        log.warning(line)
+    return screening
+
+
+def screening_for(run: Run) -> Screening:
+    """Find the identifiers in the run's data. Under --epsilon the private training does this, from its budget."""
+    allowed = run.manifest().options.allow_code
+    return tell_steward(find_identifiers(open_cohort(run.real).split(TRAIN), run.profile(), allowed))

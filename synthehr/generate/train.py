@@ -3,14 +3,15 @@
 import logging
 import shutil
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
 
-from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import HELD_OUT, TRAIN, Cohort, open_cohort
+from synthehr.cohort.read import HELD_OUT, TRAIN
+from synthehr.errors import InputError
 from synthehr.generate.borrowed import Borrowed
 from synthehr.generate.carry import carried_over
 from synthehr.generate.corpora import ATTACKED, material_in, write_corpora
@@ -23,11 +24,14 @@ from synthehr.generate.pretrain import (
     shape_of,
 )
 from synthehr.generate.private.train import train_privately
+from synthehr.generate.retraining import begin_retraining
 from synthehr.generate.settings import Training
-from synthehr.generate.settle import settle, work_folder
+from synthehr.generate.settle import forget_refused_codes, settle, work_folder
+from synthehr.generate.source import screening_for
 from synthehr.generate.trained import TOKENIZER, Trained
+from synthehr.manifest import ModelEntry, TrainingEntry
 from synthehr.model.corpus import Corpus, open_corpus
-from synthehr.model.device import once
+from synthehr.model.device import agreed, once
 from synthehr.model.fit import Fitted
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import timeline_losses
@@ -40,23 +44,31 @@ from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
+_NOISY_ANSWERS = "noisy-answers"  # under private/
 _ATTACKED_STEPS = 256  # of each patient whose loss the audit gets
 
 
-def _tokenize(run: Run, real: Cohort, device: torch.device) -> None:
-    """Only real people decide the vocabulary: a synthetic patient's code that it lacks is withheld."""
-    manifest, borrowed, train = run.manifest(), Borrowed(run), real.split(TRAIN)
-    options = manifest["training"]["options"]
-    conditions = options["condition_on"]
-    synthetic = borrowed.synthetic_batches(manifest["training"]["seed"], device) if "synthetic" in options else None
+def _tokenize(run: Run, entry: TrainingEntry, device: torch.device) -> None:
+    """Screen the data, fit or adapt the tokenizer, and encode every split.
+
+    Only real people decide the vocabulary: a synthetic patient's code that it lacks is withheld.
+    """
+    run.record(screening=screening_for(run))
+    options = entry.options
+    borrowed = Borrowed(run)
+    real = run.cohort()
+    train = real.split(TRAIN)
+    conditions = options.condition_on
+    synthetic = borrowed.synthetic_batches(entry.seed, device) if options.synthetic else None
     with whole_folder(work_folder(run)) as work:
-        if "start_from" in options:
-            extension = extended(borrowed.tokenizer(), train, conditions)
+        if options.start_from:
+            extension = extended(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
             write_corpora(work, real, extension.tokenizer, extension.own, synthetic)
-        elif "tokenizer" in options:
-            write_corpora(work, real, restricted(borrowed.tokenizer(), train, conditions), synthetic=synthetic)
+        elif options.tokenizer:
+            tokenizer = restricted(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
+            write_corpora(work, real, tokenizer, synthetic=synthetic)
         else:
-            tokenizer = fit_tokenizer(train, Profile(**manifest["profile"]), conditions, options["bins"])
+            tokenizer = fit_tokenizer(train, run.profile(), conditions, options.bins, min_people=options.min_people)
             write_corpora(work, real, tokenizer, synthetic=synthetic)
 
 
@@ -74,62 +86,85 @@ def _keep(run: Run, trained: Trained, reference: Generator, fitted: Fitted, **en
         identity = trained.save(folder)
         losses = (_losses(trained.model, reference, open_corpus(work / name)) for name in (TRAIN, HELD_OUT))
         pl.concat(losses).write_parquet(folder / "losses.parquet")
-    run.record(model={"id": identity, **asdict(fitted)}, **entries)
+    run.record(model=ModelEntry(id=identity, **asdict(fitted)), **entries)
     shutil.rmtree(work)
 
 
 def _adopt(run: Run, device: torch.device) -> None:
+    run.record(screening=screening_for(run))
     borrowed = Borrowed(run)
     with whole_folder(run.model) as folder:
         identity = read_pack(borrowed.base, device).save(folder)
-    run.record(model={"id": identity}, sources=borrowed.sources())
+    run.record(model=ModelEntry(id=identity), sources=borrowed.sources())
 
 
-def _first_model(run: Run, tokenizer: Tokenizer, steps: int, device: torch.device) -> Generator:
-    training = run.manifest()["training"]
-    options = training["options"]
-    torch.manual_seed(training["seed"])
-    if "start_from" in options:
+def _first_model(run: Run, entry: TrainingEntry, tokenizer: Tokenizer, steps: int, device: torch.device) -> Generator:
+    options = entry.options
+    torch.manual_seed(entry.seed)
+    if options.start_from:
         return carried_over(read_pack(Borrowed(run).base, device), tokenizer)
-    size = options.get("size") or training.get("size") or default_size(steps, options["train_minutes"], device)
-    once(lambda: run.record(training=training | {"size": size}))  # a resumed run may have another device
-    dropout = default_dropout(steps, options["train_minutes"], device)
+    size = options.size or entry.size or default_size(steps, options.train_minutes, device)
+    once(lambda: run.record(training=entry.model_copy(update={"size": size})))  # a resumed run may have another device
+    dropout = default_dropout(steps, options.train_minutes, device)
     shape = PUBLISHED_SHAPE if size == "published" else shape_of(int(size), dropout)
     return Generator(lexicon_of(tokenizer), shape).on(device)
 
 
-def _train(run: Run, real: Cohort, device: torch.device) -> None:
-    work, training = work_folder(run), run.manifest()["training"]
-    options = training["options"]
-    once(lambda: None if work.exists() else _tokenize(run, real, device))
-    material, tokenizer, minutes = material_in(work, real), load_tokenizer(work / TOKENIZER), options["train_minutes"]
-    model = _first_model(run, tokenizer, len((material.mixed or material.train).steps), device)
-    shape, kind = model.shape, {"shared": "tokenizer" in options, "continued": "start_from" in options}
+def _train(run: Run, entry: TrainingEntry, device: torch.device) -> None:
+    work = work_folder(run)
+    options = entry.options
+    once(lambda: None if work.exists() else _tokenize(run, entry, device))
+    material = material_in(work, run.cohort())
+    tokenizer = load_tokenizer(work / TOKENIZER)
+    model = _first_model(run, entry, tokenizer, len((material.mixed or material.train).steps), device)
+    shape = model.shape
+    minutes = options.train_minutes
     log.info(f"Training {shape.layers} layers of width {shape.width} on {device.type}, for up to {minutes:g} minutes.")
-    trained, reference, fitted = fit_generator(model, tokenizer, material, minutes, training["seed"], work=work, **kind)
+    kind = {"shared": bool(options.tokenizer), "continued": bool(options.start_from)}
+    trained, reference, fitted = fit_generator(model, tokenizer, material, minutes, entry.seed, work=work, **kind)
     once(lambda: _keep(run, trained, reference, fitted, sources=Borrowed(run).sources()))
     ending = ", stopping before it memorised patients" if fitted.stopped_early else ""
     log.info(f"Trained for {fitted.seconds:.0f} s{ending}. Loss on tuning patients: {fitted.best_loss:.3f} an event.")
 
 
-def ensure_model(
-    run: Run, training: Training, seed: int, device: torch.device, retrain: bool = False
-) -> dict[str, Any]:
-    """Train, or finish training, unless the run has its model. Return the manifest."""
-    once(lambda: settle(run, training, seed, retrain))
+def _finish_training(run: Run, answers: Path, device: torch.device) -> None:
+    """Train the model that the run's manifest asks for, unless the run has it."""
     manifest = run.manifest()
-    if manifest["demo"]:
+    if manifest.demo:
         log.warning("This run uses the built-in simulated hospital, so its output is a demo. Pass --data for your own.")
-    if "model" in manifest:
-        return manifest
+    if manifest.model:
+        return
+    entry = manifest.training
+    assert entry  # `settle` has written it
     if work_folder(run).exists():
         log.info("Resuming the unfinished training.")
-    options = manifest["training"]["options"]
-    if "generator" in options:
+    if entry.options.generator:
         once(lambda: _adopt(run, device))
-    elif "epsilon" in options:
-        trained, reference, fitted, privacy = train_privately(run, open_cohort(run.real), device)
+    elif entry.options.epsilon is not None:
+        trained, reference, fitted, privacy = train_privately(run, entry, answers, device)
         _keep(run, trained, reference, fitted, privacy=privacy)
     else:
-        _train(run, open_cohort(run.real), device)
-    return run.manifest()
+        _train(run, entry, device)
+
+
+def ensure_model(run: Run, training: Training, seed: int, device: torch.device, retrain: bool = False) -> None:
+    """Train, or finish training, unless the run has its model. With `retrain`, replace that once a new one is done."""
+    before = run.manifest()
+    answers = run.private / _NOISY_ANSWERS
+    agreed(0)  # every rank has read the manifest before the first one changes it
+    if retrain and before.model:
+        try:
+            once(lambda: begin_retraining(run, training, seed))
+            _finish_training(run.retraining, answers, device)
+        except InputError:
+            if not work_folder(run.retraining).exists():
+                shutil.rmtree(run.retraining.path, ignore_errors=True)
+            raise
+        once(run.swap_in_retrained)
+        return
+    once(lambda: settle(run, training, seed, afresh=retrain))
+    try:
+        _finish_training(run, answers, device)
+    except InputError:
+        forget_refused_codes(run, before.options)
+        raise

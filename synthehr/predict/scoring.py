@@ -32,9 +32,9 @@ def unscored_report(
                 f"{unfinished:,} futures ({unfinished / spent[:, 0].sum():.2%}) reached --max-events, or ended with no "
                 "stop. They count as having no outcome, and raise the top of their risk's interval."
             )
-    if manifest["demo"] and not setting.demo:
+    if manifest.demo and not setting.demo:
         notes.append("The model was trained on the built-in simulated hospital, so it knows nothing of real patients.")
-    about = manifest["model"]["id"], setting.cohort.unit, setting.demo
+    about = manifest.model_id, setting.cohort.unit, setting.demo
     return PredictionReport(method, estimator, *about, round(seconds, 3), futures, unfinished, [], notes)
 
 
@@ -60,7 +60,7 @@ def score_answers(
             if split
             else "Patients that the models were trained or tuned on got predictions, but are not scored."
         )
-    if setting.run.manifest().get("privacy"):
+    if setting.run.manifest().privacy:
         notes.append(OUTSIDE_BUDGET)
     baselines = Baselines(training, tokenizer.profile, labels)
     races = [entry.name for entry in tokenizer.entries if entry.kind == "static"]

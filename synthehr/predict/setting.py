@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.read import Cohort, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.trained import Trained, load_trained
@@ -36,17 +37,18 @@ class Setting:
     @property
     def demo(self) -> bool:
         """Whether no real patient is involved: other data may be real, whatever the model learnt from."""
-        return self.run.manifest()["demo"] and self.cohort.root == self.real.root
+        return self.run.manifest().demo and self.cohort.root == self.real.root
 
 
 @contextmanager
 def open_setting(run: str | Path, data: str | Path | None, device: str) -> Iterator[Setting]:
     chosen = pick_device(device)
     with open_run(run) as opened:
-        if "model" not in opened.manifest():
+        if not opened.manifest().model:
             raise InputError(f"{opened.path} has no model; train one with `synthehr train --data MEDS`.")
-        real = open_cohort(opened.real)
-        yield Setting(opened, load_trained(opened.model, chosen), real, open_cohort(data) if data else real)
+        real = opened.cohort()
+        cohort = screened(open_cohort(data), opened.manifest().screening) if data else real
+        yield Setting(opened, load_trained(opened.model, chosen), real, cohort)
 
 
 def listed(task: TaskNames) -> list[str | Path | Task]:

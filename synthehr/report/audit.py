@@ -6,9 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from synthehr.audit.plant import SHORT
+from synthehr.audit.copies import smallest_copies
 from synthehr.audit.result import AuditReport
-from synthehr.audit.statistics import POWER
 from synthehr.audit.verdict import Check, Group
 from synthehr.report.page import picture, write_page
 
@@ -32,34 +31,47 @@ def _roc(panels: dict[str, Sequence[Check]]) -> Figure:
     return figure
 
 
-def facts(report: AuditReport) -> list[str]:
-    """What the page and the card both say about how the cohort came to be."""
+def _history(report: AuditReport) -> list[str]:
+    """Say what the run had been through before this audit, and what screening took out of its data."""
     attempts = ", ".join(f"{count} {verdict}" for verdict, count in sorted(report.earlier_attempts.items()))
-    lines = [f"Earlier audits in this run: {attempts or 'none'}."]
+    lines = [f"Earlier audits in this run, those of sweeps included: {attempts or 'none'}."]
     if report.earlier_releases:
         lines.append(f"The candidate was also attacked together with {report.earlier_releases} earlier release(s).")
+    if report.identifiers:
+        lines.append(f"Before training, identifiers were withheld or pooled: {'; '.join(report.identifiers)}.")
+    return lines
+
+
+def _choices(report: AuditReport) -> list[str]:
+    """Say what the steward chose. No real record bears on these lines."""
+    lines = []
     if report.steered:
         lines.append("The cohort was steered, so it is compared with the real patients of matching strata.")
     if report.exclusions:
         lines.append(f"Some {' and '.join(report.exclusions)} were excluded from the real data before training.")
+    if report.allowed_codes:
+        lines.append(
+            f"The steward allowed {report.allowed_codes:,} code(s) by name. They were not screened, and may hold "
+            "identifiers, real dates or ages over 89."
+        )
     if privacy := report.privacy:
         lines.append(
             f"The model was trained with differential privacy: ε = {privacy['epsilon']:.3g}, "
             f"δ = {privacy['delta']:.3g}, for each {privacy['unit']}. That guarantee does not cover the audit's own "
-            "figures, which are computed from the real data."
+            "verdict and figures, which are computed from the real data. The release holds the verdict alone."
         )
     return lines
 
 
+def facts(report: AuditReport) -> list[str]:
+    """Say how the cohort came to be."""
+    return [*_history(report), *_choices(report)]
+
+
 def smallest_leaks(report: AuditReport) -> list[str]:
     """Say what this audit could have found, and so what it could not."""
-    copy, auc = report.sensitivity["smallest_copy"], report.sensitivity["smallest_auc"]
-    lines = ["The audit could not show that it would find a copied record."]
-    if copy:
-        what = f"copied run of {copy}" if copy[0].isdigit() else f"copy of one {copy}"
-        lines = [f"A single {what} would have been found at least 4 times in 5. A smaller piece could be missed."]
-        if (short := report.sensitivity["copies_caught"].get(SHORT, 1)) < POWER:
-            lines.append(f"That holds for the longer records. Of copies of shorter ones, about {short:.0%} were found.")
+    lines = smallest_copies(report.sensitivity)
+    auc = report.sensitivity["smallest_auc"]
     if auc:
         return [*lines, f"A membership attack with an AUC of {auc:.2f} would have been failed 4 times in 5."]
     return [*lines, "There are too few non-members to measure any membership attack."]
@@ -85,19 +97,25 @@ def write_report(path: Path, report: AuditReport) -> None:
     )
 
 
+def _figures(report: AuditReport) -> list[str]:
+    """Return the card's lines that are computed from the real data."""
+    size = report.population
+    return [
+        f"Compared with {size['members']} training and {size['non_members']} held-out people. Unit: {size['unit']}.",
+        *smallest_leaks(report),
+        *_history(report),
+        *(f"{FIDELITY[name]}: {value:.4f}." for name, value in report.fidelity.items() if value is not None),
+    ]
+
+
 def data_card(report: AuditReport) -> str:
     """Return the card as Markdown. It holds no text that came from the data."""
     size = report.population
     demo = (
         "**Demo output: made from the built-in simulated hospital, with no real patients.**\n\n" if report.demo else ""
     )
-    audit = [
-        f"Verdict: **{report.headline}**" + (f" ({', '.join(report.loosened)})." if report.loosened else "."),
-        f"Compared with {size['members']} training and {size['non_members']} held-out people. Unit: {size['unit']}.",
-        *smallest_leaks(report),
-        *facts(report),
-        *(f"{FIDELITY[name]}: {value:.4f}." for name, value in report.fidelity.items() if value is not None),
-    ]
+    verdict = f"Verdict: **{report.headline}**" + (f" ({', '.join(report.loosened)})." if report.loosened else ".")
+    audit = [verdict, *([] if report.privacy else _figures(report)), *_choices(report)]
     bullets = "\n".join(f"- {line}" for line in audit)
     return f"""# Synthetic patient cohort
 
@@ -106,7 +124,8 @@ by a model and audited by synthehr {report.synthehr_version} on {report.created[
 
 ## Use
 
-- The patients are generated, not real. Ids and calendar dates are made up, and ages over 89 are pooled.
+- The patients are generated, not real. Ids and calendar dates are made up.
+- Ages over 89 are pooled as 90, and follow-up is censored at the 91st birthday.
 - Codes that fewer than {report.policy["min_people"]} training people have were withheld, so rare conditions are absent.
 - Confirm any finding on real data. Do not use this cohort for decisions about patients.
 
@@ -115,5 +134,5 @@ by a model and audited by synthehr {report.synthehr_version} on {report.created[
 {bullets}
 
 {LIMITS}
-audit.json has every check, the policy, and the hash of each file. To check them: `synthehr verify THIS_FOLDER`.
+audit.json has the verdicts, the policy, and the hash of each file. To check them: `synthehr verify THIS_FOLDER`.
 """

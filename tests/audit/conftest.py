@@ -31,8 +31,9 @@ class Case:
         self.stand_in = self.as_synthetic(rest)
 
     def as_synthetic(self, events, first_id=10**12):
-        """Give real patients new ids, made-up dates and only common codes."""
-        starts = record_starts(events, load_profile()).filter((pl.col("age") < 89).fill_null(True))
+        """Give real patients new ids, made-up dates and only common codes, and leave out those who reach 90."""
+        starts = record_starts(events, load_profile()).join(events.group_by(ID).agg(end=TIME.max()), on="subject_id")
+        starts = starts.filter((pl.col("end") < pl.col("birth").dt.offset_by("90y")).fill_null(True))
         moved = TIME + (pl.datetime(2055, 1, 1) - pl.col("start")).fill_null(pl.duration(days=0))
         events = events.join(starts, on="subject_id", maintain_order="left").filter(CODE.is_in(self.common))
         return events.select(ID + first_id, moved, "code", "numeric_value")

@@ -21,6 +21,7 @@ from synthehr.audit.verdict import Group, Verdict, overall
 from synthehr.audit.weights import check_reach, check_weights
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order, open_cohort
+from synthehr.manifest import Manifest
 
 
 def named(checks, verdict="FAIL"):
@@ -145,9 +146,9 @@ def test_linkability_and_inference_count_what_the_librarys_own_search_does():
 def test_a_small_or_steered_cohort_or_other_sites_cannot_clear_the_weights(case):
     fair, small = case.write(case.stand_in), case.write(case.stand_in.filter(ID % 4 == 0))
     steered = case.write(case.stand_in, {"synthehr": {"mix": {"GENDER//F": 0.9}}})
-    assert check_reach(Evidence(case.real, fair), {}) == []
+    assert check_reach(Evidence(case.real, fair), Manifest()) == []
     for cohort, manifest in [(small, {}), (steered, {}), (fair, {"sources": {"packs": {"id": "north"}}})]:
-        assert named(check_reach(Evidence(case.real, cohort), manifest), "INCONCLUSIVE")
+        assert named(check_reach(Evidence(case.real, cohort), Manifest(**manifest)), "INCONCLUSIVE")
 
 
 def test_a_model_with_lower_loss_on_members_fails(case):

@@ -1,6 +1,7 @@
 """A run from candidate to release, and what its recipient can check."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,16 +13,22 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
-from synthehr.audit import contents, job
-from synthehr.audit.attempts import check_bar, record_attempt
+from synthehr.audit import contents, job, plant
+from synthehr.audit.attack import RETRAIN
+from synthehr.audit.attempts import Occasion, run_audit
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.job import audit
+from synthehr.audit.policy import load_policy
 from synthehr.audit.release import verify
 from synthehr.audit.verdict import Check, Group, Verdict
 from synthehr.cli.main import app
 from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, METADATA_FILES
+from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME, open_cohort
 from synthehr.errors import InputError
+from synthehr.generate.borrowed import check_borrowed
+from synthehr.generate.job import train
+from synthehr.generate.settings import Training
 from synthehr.run import Run
 
 SHARD = "data/train/0.parquet"
@@ -29,6 +36,16 @@ SHARD = "data/train/0.parquet"
 
 def failed(checks):
     return {check.name for check in checks if check.verdict == "FAIL"}
+
+
+def record_failure(run, kind, check):
+    return run_audit(Run(run), Occasion(kind, "first", load_policy()), None, further=[check])
+
+
+def without_release(run):
+    """Put a run back to before its first audit."""
+    for folder in ("release", "report", "private/released"):
+        shutil.rmtree(run / folder)
 
 
 def test_a_pass_releases_the_audited_bytes_and_nothing_else(released):
@@ -39,7 +56,6 @@ def test_a_pass_releases_the_audited_bytes_and_nothing_else(released):
     assert (run / "release" / SHARD).read_bytes() == (run / "private/candidate" / SHARD).read_bytes()
     meds.DataSchema.validate(pq.read_table(run / "release" / SHARD))
     assert verify(run / "release", run / "report/audit.json").intact
-    assert json.loads((run / "report/audit.json").read_bytes()) == report.as_json()
 
 
 def test_the_page_and_the_card_say_how_the_cohort_was_made(released):
@@ -86,8 +102,62 @@ def test_a_copy_withdraws_the_release_and_bars_the_model(case, run):
     [("linkability", "anonymeter", True), ("rare values", "rare", True), ("ids", "rare", False)],
 )
 def test_any_leak_that_another_seed_could_hide_bars_the_model(run, name, group, barred):
-    record_attempt(Run(run), "first", Verdict.FAIL, [Check(name, Group(group), Verdict.FAIL, "")])
-    assert (check_bar(Run(run).manifest()["attempts"], "first").verdict == "FAIL") == barred
+    record_failure(run, "sweep", Check(name, Group(group), Verdict.FAIL, ""))
+    assert ("first" in Run(run).manifest().barred) == barred
+    assert (run / "release").exists() != barred
+
+
+def test_barring_a_model_withdraws_its_earlier_releases_and_no_others(run, tmp_path):
+    first = Run(run).retire()
+    other = shutil.copytree(first, run / "earlier/2")
+    edit_json(synthehr={"model": "another"})(other / "release", None)
+    handed_out = shutil.copytree(first / "release", tmp_path / "handed out")
+    assert verify(first / "release").intact
+
+    record_failure(run, "sweep", Check("copied records", Group.COPIES, Verdict.FAIL, ""))
+    assert [path.parent for path in run.glob("earlier/*/WITHDRAWN.txt")] == [first]
+    assert "withdrawn" in verify(first / "release").problems[0]
+    with pytest.raises(InputError, match="withdrawn"):
+        train(tmp_path / "new run", Training(run / "private/real", synthetic=[first / "release"]))
+    with pytest.raises(InputError, match="withdrawn"):
+        check_borrowed(Training(synthetic=[handed_out]), load_profile(), Run(run).manifest().barred)
+
+
+def test_auditing_again_changes_neither_the_release_nor_its_report(run, tmp_path):
+    def published():
+        files = [*(run / "release").rglob("*.*"), run / "release/SHA256SUMS", *run.glob("report/audit.*")]
+        return {file: file.read_bytes() for file in files}
+
+    before = published()
+    assert audit(run).page == run / "report/audit-again.html"
+    assert published() == before
+    (run / "release").rename(tmp_path / "handed out")
+    assert audit(run).release == run / "release"
+    assert published() == before
+    assert verify(tmp_path / "handed out", run / "report/audit.json").intact
+    assert json.loads((run / "report/audit-again.json").read_bytes())["earlier_attempts"] == {"PASS": 2}
+
+
+def test_the_report_of_a_release_that_was_moved_away_outlives_the_next_candidate(run, tmp_path):
+    (run / "release").rename(tmp_path / "handed out")
+    assert verify(tmp_path / "handed out", Run(run).retire() / "report/audit.json").intact
+
+
+def test_a_private_release_holds_no_figure_of_the_real_data(released):
+    run, report = released
+    published = json.loads((run / "release/audit.json").read_bytes())
+    assert published["population"].keys() == {"synthetic_patients", "synthetic_events"}
+    assert all(check.keys() == {"name", "group", "verdict"} for check in published["checks"])
+    assert not published.keys() & {"sensitivity", "fidelity", "weights", "advice", "identifiers", "earlier_attempts"}
+    card = (run / "release/DATA_CARD.md").read_text(encoding="utf-8")
+    assert not re.search(rf"{report.population['members']} training|R²|AUC", card)
+    assert json.loads((run / "report/audit-figures.json").read_bytes()) == report.as_json()
+
+
+def test_a_private_run_is_never_advised_to_retrain(run):
+    checks = record_failure(run, "audit", Check("copied records", Group.COPIES, Verdict.FAIL, "", f"{RETRAIN} See X."))
+    assert not any("--retrain" in check.remedy for check in checks)
+    assert checks[0].remedy.startswith("See X. A private run cannot be trained again")
 
 
 def test_a_release_that_was_moved_away_still_counts(case, run):
@@ -106,7 +176,7 @@ def test_a_fail_is_recorded_before_it_can_be_read(case, run, monkeypatch):
     case.put_candidate(run, case.stand_in, grammar=False)
     with pytest.raises(KeyboardInterrupt):
         audit(run)
-    assert Run(run).manifest()["attempts"][-1]["failed"] == ["glitches"]
+    assert Run(run).manifest().attempts[-1].failed == ["glitches"]
     assert not (run / "release").exists()
     assert not (run / "report/audit.json").exists()
 
@@ -114,7 +184,7 @@ def test_a_fail_is_recorded_before_it_can_be_read(case, run, monkeypatch):
 @pytest.mark.parametrize("folder", ["candidate", ".scratch-audited"])
 def test_a_byte_changed_after_the_checks_is_never_released(run, monkeypatch, folder):
     original, data_card = (run / "release" / SHARD).read_bytes(), job.data_card
-    shutil.rmtree(run / "release")
+    without_release(run)
 
     def tamper(report):
         (run / "private" / folder / SHARD).write_bytes(original + b"x")
@@ -130,13 +200,16 @@ def test_a_byte_changed_after_the_checks_is_never_released(run, monkeypatch, fol
 
 
 def test_a_looser_policy_shows_wherever_the_pass_does(run, tmp_path):
+    without_release(run)
+    Run(run).record(privacy=None)
     (tmp_path / "policy.toml").write_text("max_auc = 0.7")
     result = CliRunner().invoke(app, ["audit", "--run", str(run), "--policy", str(tmp_path / "policy.toml"), "--json"])
     assert (result.exit_code, json.loads(result.stdout)["loosened"]) == (0, ["max_auc"])
     pages = [(run / name).read_text(encoding="utf-8") for name in ("report/audit.html", "release/DATA_CARD.md")]
     for text in (result.stderr, verify(run / "release").headline, *pages):
         assert "PASS under a looser policy" in text
-    assert not (run / "earlier").exists()
+    assert (run / "release/audit.json").read_bytes() == (run / "report/audit.json").read_bytes()
+    assert json.loads((run / "release/audit.json").read_bytes())["sensitivity"]
 
 
 def edit_table(name, change):
@@ -179,10 +252,7 @@ EDITS = [
         "ages",
         edit_table(SHARD, lambda table, case: born_long_ago(table).with_columns(CODE.replace("MEDS_BIRTH", "DOB"))),
     ),
-    (
-        "ages",
-        edit_table(SHARD, lambda table, case: table.with_columns(CODE.replace("MEDS_BIRTH", "Age"), numeric_value=97)),
-    ),
+    ("ages", edit_table(SHARD, lambda table, case: plant.with_event(table, "LATE", TIME.min().dt.offset_by("123y")))),
     ("paths", edit_json(dataset_name="From /data/icu/2024")),
     ("foreign metadata", edit_json(notes="Mr X")),
     (
@@ -243,8 +313,8 @@ def test_the_audit_does_not_import_torch():
 
 
 def test_a_killed_audit_leaves_no_release_and_the_same_command_finishes(run):
+    without_release(run)
     run = Run(run)
-    shutil.rmtree(run.release)
     # The process kills itself at the worst moment: with the release staged and about to be renamed.
     kill = "import os, pathlib; rename = pathlib.Path.rename; pathlib.Path.rename = lambda self, to: "
     kill += "os.kill(os.getpid(), 9) if to.name == 'release' else rename(self, to); import synthehr.cli.__main__"

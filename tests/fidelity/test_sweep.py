@@ -31,7 +31,7 @@ def run(trained, tmp_path):
     return Run(shutil.copytree(trained, tmp_path / "run"))
 
 
-def test_a_sweep_without_the_grammar_shows_glitches_and_changes_nothing_but_its_report(run):
+def test_a_sweep_without_the_grammar_shows_glitches_and_changes_nothing_but_its_records(run):
     def files():
         return {file: sha256(file) for file in run.path.rglob("*") if file.is_file()}
 
@@ -42,10 +42,11 @@ def test_a_sweep_without_the_grammar_shows_glitches_and_changes_nothing_but_its_
     assert [(trial["temperature"], trial["glitches"]) for trial in printed["trials"]] == [(1.5, "FAIL")]
     assert {c["name"]: c["verdict"] for c in printed["trials"][0]["checks"]}["unpaired hospital stays"] == "FAIL"
     assert "The grammar was off" in (run.report / "sweep.html").read_text()
-    assert {file.name for file, _ in files().items() ^ before.items()} == {"sweep.json", "sweep.html"}
+    assert {file.name for file, _ in files().items() ^ before.items()} == {"sweep.json", "sweep.html", "manifest.json"}
+    assert [(attempt.kind, attempt.barred) for attempt in run.manifest().attempts] == [("sweep", False)]
 
 
-def test_a_copying_temperature_loses_and_held_out_is_never_read(run, perfect, monkeypatch):
+def test_a_copying_temperature_bars_the_model_and_held_out_is_never_read(run, perfect, monkeypatch):
     real = open_cohort(run.real)
     copies = real.split("train").sample(25).frame().with_columns(ID + 10**7)
     cohorts = {0.5: copies, 1.0: perfect.filter(ID < 10**6 + 25)}
@@ -57,7 +58,8 @@ def test_a_copying_temperature_loses_and_held_out_is_never_read(run, perfect, mo
     monkeypatch.setattr(Cohort, "frame", lambda self: read.append(self.subjects["subject_id"]) or frame(self))
     report = sweep(run.path, temperatures=[1, 0.5], patients=25)
     assert [trial.verdict(Group.COPIES) for trial in report.trials] == [Verdict.FAIL, Verdict.PASS]
-    assert report.recommended == 1
+    assert report.recommended is None
+    assert run.manifest().barred == {report.model}
     assert set(real.only(pl.concat(read)).subjects["split"]) == {"train", "tuning"}
 
 

@@ -18,10 +18,10 @@ def test_the_classifier_decides_and_the_other_figures_settle_a_near_tie():
     assert recommend([trial(0.7, None), trial(1.1, None), trial(1.5, None)])[0] == 1.1
 
 
-def test_a_leaking_temperature_is_never_recommended_however_faithful():
+def test_a_leak_at_one_temperature_rules_out_every_other():
     chosen, reason = recommend([trial(0.7, 0.5, failing=Group.COPIES), trial(1.0, 0.9)])
-    assert chosen == 1.0
-    assert "leaks at 0.7" in reason
+    assert chosen is None
+    assert "fails at 0.7" in reason
     assert recommend([trial(1.0, 0.5, failing=Group.MEMBERSHIP)], grammar=False)[0] is None
 
 

@@ -11,13 +11,11 @@ import time
 import polars as pl
 import pytest
 
-from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.generate.job import generate, train
 from synthehr.generate.settings import Request, Training
-from synthehr.generate.source import take_in
 from synthehr.run import Run, open_run
 from synthehr.storage import sha256
 from tests.records import frame
@@ -81,11 +79,11 @@ def test_an_event_table_trains_without_what_is_excluded(tmp_path):
     assert set(open_cohort(run.real).subjects["subject_id"]) == set(range(60)) - {3, 4}
     assert "HIV" not in (run.model / "tokenizer.json").read_text()
     assert open_cohort(run.candidate).frame().filter(pl.col("code").str.starts_with("HIV")).is_empty()
-    assert run.manifest()["source"]["excluded_codes"] and not run.manifest()["demo"]
+    assert run.manifest().source.excluded_codes and not run.manifest().demo
     assert run.private.stat().st_mode & 0o077 == 0
-    first = run.manifest()["model"]["id"]
+    first = run.manifest().model_id
     train(run.path, seed=1, retrain=True)
-    assert run.manifest()["model"]["id"] != first and "HIV" not in (run.model / "tokenizer.json").read_text()
+    assert run.manifest().model_id != first and "HIV" not in (run.model / "tokenizer.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -118,13 +116,6 @@ def test_a_newer_format_is_refused(run, name):
     (run.private / name).write_text(json.dumps(json.loads((run.private / name).read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="upgrade synthehr"):
         generate(run.path, request=FEW)
-
-
-def test_an_age_over_89_that_is_stated_as_a_value_is_pooled(tmp_path):
-    write_cohort(tmp_path / "data", [frame(*([(0, "AGE", 60 + n % 40), (1, "VISIT")] for n in range(200)))], {})
-    with open_run(tmp_path / "run", create=True) as run:
-        take_in(Training(tmp_path / "data"), load_profile(), run)
-    assert set(open_cohort(run.real).frame().filter(code="AGE")["numeric_value"]) == set(range(60, 91))
 
 
 def test_someone_elses_folder_is_left_alone(tmp_path):

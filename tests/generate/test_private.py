@@ -9,7 +9,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from synthehr.audit.job import audit
-from synthehr.cohort.read import open_cohort
+from synthehr.cohort.read import ID, open_cohort
+from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.generate import tilting
 from synthehr.generate.job import generate, train
@@ -25,6 +26,7 @@ from synthehr.model import fit
 from synthehr.model.corpus import corpus_of
 from synthehr.model.dp import Gaussian, PrivateGradients, epsilon_spent
 from synthehr.model.heads import STAGES
+from synthehr.run import Run
 from synthehr.timeline.encode import encode
 
 
@@ -130,6 +132,7 @@ def test_the_cohort_has_a_noisy_size_and_its_report_states_the_guarantee(private
     assert generate(run).patients == private_run[2]["plan"]["people"]
     audit(run)
     assert json.loads((run / "report/audit.json").read_text())["privacy"]["epsilon"] <= 8
+    assert "--retrain" not in (run / "report/audit.json").read_text()
     assert "does not cover the audit" in (run / "report/audit.html").read_text()
 
 
@@ -148,6 +151,28 @@ def test_a_spent_budget_cannot_be_spent_again(run):
         with pytest.raises(InputError, match="has spent its privacy budget"):
             train(run, training, retrain=True)
     assert manifest_of(run) == before
+
+
+def test_a_refused_training_reuses_its_noisy_answers_or_pays_for_new_ones(hospital, tmp_path, monkeypatch):
+    summaries, tokenizer_of = [], private.tokenizer_of
+    monkeypatch.setattr(private, "tokenizer_of", lambda own, *rest: summaries.extend(own) or tokenizer_of(own, *rest))
+    write_cohort(tmp_path / "meds", [open_cohort(hospital).frame().filter(pl.int_range(pl.len()).over(ID) < 20)], {})
+    for typo in ("TYPO", "ANOTHER"):
+        with pytest.raises(InputError, match=typo):
+            train(tmp_path / "run", Training(tmp_path / "meds", epsilon=8, condition_on=[typo]))
+    assert summaries[0] == summaries[1]
+
+    options = Run(tmp_path / "run").manifest().options
+    same, other = (
+        private._answers_for(own, tmp_path / "run/private/noisy-answers")
+        for own in (options, options.model_copy(update={"epsilon": 9}))
+    )
+    allowance = private.Allowance(9, options.delta)
+    gate = allowance.gate(other, 11)
+    assert not same.abandoned
+    assert private._statistics(allowance, gate, other).noise < 0.9 * gate.mechanism.noise
+    with pytest.raises(InputError, match="already spent"):
+        train(tmp_path / "run", Training(epsilon=1))
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_the_stored_model_is_tied_to_its_generator_budget_and_bytes(query_run, t
     (run.private / "query/model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="damaged"):
         predict(run.path, **asked)
-    run.record(model=run.manifest()["model"] | {"id": "another"})
+    run.record(model={"id": "another"})
     with mock.patch.multiple(pretrain, _TUNING_BATCHES=1, _BASE_ROWS=256):
         predict(run.path, train_minutes=0.001, **asked)
     assert json.loads((run.private / "query/config.json").read_text())["generator"] == "another"

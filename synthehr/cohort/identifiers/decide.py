@@ -68,7 +68,7 @@ def decisions(spelling: pl.DataFrame, verdicts: pl.DataFrame, allowed: Sequence[
         in_description=pl.col("in_description") & is_kept,
         by_number=pl.col("number_kind").is_not_null(),
         cap=pl.when(is_kept).then(_pooled_age(value_unit)),
-        pooled=pl.when(is_kept & (_NUMBER >= oldest)).then(pl.format("{}{}+{}", "head", oldest.cast(pl.Int64), "tail")),
+        pooled=pl.when(is_kept & (_NUMBER >= oldest)).then(pl.format("{}{}{}", "head", oldest.cast(pl.Int64), "tail")),
         over_cap=is_kept & (_NUMBER > oldest),
     )
 

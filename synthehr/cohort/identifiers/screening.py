@@ -70,13 +70,11 @@ class Screening(BaseModel):
             events = events.with_columns(CODE.replace(self.renamed), numeric_value=kept_value)
         return events
 
-    def counts(self) -> dict[str, int]:
-        """Return the number of codes that are changed for each reason. This names no code."""
-        counts = Counter(reason.value for reason in self.withheld.values())
-        counts[POOLED_VALUES] = len(self.capped)
-        counts[POOLED_CODES] = len(self.pooled)
-        counts[IN_DESCRIPTION] = len(self.dropped_descriptions)
-        return {reason: count for reason, count in sorted(counts.items()) if count}
+    def reasons(self) -> list[str]:
+        """Return why codes are changed. This names no code, and counts none: a code may stand for one person."""
+        changes = {POOLED_VALUES: self.capped, POOLED_CODES: self.pooled, IN_DESCRIPTION: self.dropped_descriptions}
+        withheld = {reason.value for reason in self.withheld.values()}
+        return sorted(withheld | {reason for reason, codes in changes.items() if codes})
 
     def lines(self) -> list[str]:
         """Tell the steward what was changed and why. A code that is itself an identifier is named by its family."""

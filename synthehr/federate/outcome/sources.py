@@ -49,7 +49,7 @@ def _generator(path: Path, leaves: bool) -> Trained:
         return read_pack(path, cpu)
     if not Run(path).model.is_dir():
         raise InputError(f"{path} is neither a pack nor a run folder with a trained generator.")
-    if leaves and "privacy" not in Run(path).manifest():
+    if leaves and not Run(path).manifest().privacy:
         raise InputError(
             f"Every site would get the weights in {path}, which were trained without DP and are not audited; "
             "pass a pack from `federate pack` or `federate distil`."

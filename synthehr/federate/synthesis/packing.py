@@ -4,28 +4,30 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from synthehr.audit.attempts import check_bar, record_attempt
-from synthehr.audit.evidence import Evidence
+from synthehr.audit.attempts import Occasion, run_audit
 from synthehr.audit.examine import guarded
-from synthehr.audit.policy import load_policy
+from synthehr.audit.gather import evidence_in
+from synthehr.audit.job import check_files
+from synthehr.audit.policies import GivenPolicy, never_looser, policy_for
+from synthehr.audit.policy import Policy
 from synthehr.audit.verdict import Check, Group, Verdict, overall
 from synthehr.audit.weights import check_model
-from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.clearing import check_leaks
+from synthehr.federate.synthesis.clearing import LEAK_STEPS
 from synthehr.generate.job import write_synthetic
 from synthehr.generate.pack import Contribution, Label, write_pack
 from synthehr.generate.settings import Request
 from synthehr.generate.trained import WEIGHTS, load_trained
+from synthehr.manifest import Manifest
 from synthehr.messages import site_name, vacant
 from synthehr.model.device import pick_device
 from synthehr.run import DEFAULT_RUN, Run, open_run
 from synthehr.storage import sha256
 
 OVERSAMPLING = 10  # whoever holds the weights can sample without end
+_STEPS = [name for name in LEAK_STEPS if not name.startswith("anonymeter")]
 
 
 @dataclass(frozen=True)
@@ -38,47 +40,59 @@ class Packed:
         return overall(self.checks)
 
 
-def _check_packable(run: Run, manifest: dict[str, Any]) -> None:
-    sources = manifest.get("sources", {})
-    if "model" not in manifest or not sources.get("tokenizer"):
+def _check_packable(run: Run, manifest: Manifest) -> None:
+    if not manifest.model or not manifest.sources.tokenizer:
         raise InputError(
             f"{run.path} has no generator of a shared tokenizer; make one with `synthehr train --tokenizer FILE`."
         )
-    if sources["packs"] or sources["unaudited"]:
+    if manifest.sources.packs or manifest.sources.unaudited:
         raise InputError("This generator has learned from patients whom this site cannot audit, so it stays here.")
+    if sha256(run.model / WEIGHTS) != manifest.model_id:
+        raise InputError(f"The weights in {run.model} are not those that this run trained; train again.")
 
 
-def _check_sample(run: Run, device: str) -> list[Check]:
-    manifest, real = run.manifest(), open_cohort(run.real)
+def _audit_generator(run: Run, policy: Policy, device: str) -> list[Check]:
+    """Attack the weights and, if they hold up, a large sample."""
+    manifest = run.manifest()
+    occasion = Occasion("pack", manifest.model_id, policy)
+    real = run.cohort()
+    on_weights = guarded("the weights", Group.MEMBERSHIP, partial(check_model, run, real, policy))
+    if overall(on_weights) is not Verdict.PASS or manifest.model_id in manifest.barred:
+        return run_audit(run, occasion, None, on_weights=on_weights)
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
         sample = Path(scratch) / "sample"
         write_synthetic(run, sample, Request(patients=OVERSAMPLING * len(real.split(TRAIN)), device=device))
-        evidence = Evidence(real, open_cohort(sample), Profile(**manifest["profile"]), scratch=Path(scratch))
-        return check_leaks(evidence, skip={"anonymeter", "anonymeter's controls"})
+        evidence = evidence_in(run, open_cohort(sample), policy)
+        further = check_files(evidence, open_cohort(run.real), manifest.options.allow_code)
+        return run_audit(run, occasion, evidence, _STEPS, further, on_weights)
 
 
 def pack_generator(
-    out: str | Path, run: str | Path = DEFAULT_RUN, site: str | None = None, device: str = "auto"
+    out: str | Path,
+    run: str | Path = DEFAULT_RUN,
+    site: str | None = None,
+    device: str = "auto",
+    policy: GivenPolicy = None,
 ) -> Packed:
     """Attack the weights by their losses, then search a sample ten times the cohort's size for copies and members."""
     out = vacant(out, folder=True)
     with open_run(run) as opened:
         manifest = opened.manifest()
         _check_packable(opened, manifest)
-        if not (site := site or manifest.get("site")):
+        if not (site := site or manifest.site):
             raise InputError("This run has sent no summary, so it has no name yet; pass --site.")
-        site, model, trained = site_name(site), manifest["model"]["id"], load_trained(opened.model, pick_device(device))
-        if sha256(opened.model / WEIGHTS) != model:
-            raise InputError(f"The weights in {opened.model} are not those that this run trained; train again.")
-        attack = partial(check_model, opened, open_cohort(opened.real), load_policy())
-        checks = [check_bar(manifest["attempts"], model), *guarded("the weights", Group.MEMBERSHIP, attack)]
-        # Weights that show their members may still write safe cohorts, so only the sample can bar the model.
-        on_sample = _check_sample(opened, device) if overall(checks) is Verdict.PASS else []
-        checks += on_sample
-        record_attempt(opened, model, overall(checks), on_sample)
+        site = site_name(site)
+        trained = load_trained(opened.model, pick_device(device))
+        rules = never_looser(policy_for(manifest, policy))
+        if trained.tokenizer.min_people < rules.min_people:
+            raise InputError(
+                f"A pack holds the model's bins and rules, which rest on fewer than the policy's {rules.min_people} "
+                "people; give that --policy to `synthehr train --retrain`."
+            )
+        checks = _audit_generator(opened, rules, device)
         if overall(checks) is not Verdict.PASS:
             return Packed(checks, None)
-        opened.record(packed=manifest.get("packed", {}) | {model: site})
-        own = Contribution(site, model, trained.patients, Verdict.PASS, [check.as_json() for check in checks])
-        write_pack(out, trained, Label(site, manifest["sources"]["tokenizer"], [own], {}))
+        opened.record(packed=manifest.packed | {manifest.model_id: site})
+        own = Contribution(site, manifest.model_id, trained.patients, Verdict.PASS, [c.as_json() for c in checks])
+        write_pack(out, trained, Label(site, str(manifest.sources.tokenizer), [own], {}))
     return Packed(checks, out)

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import polars as pl
 import torch
 
+from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import HELD_OUT, ID, TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
@@ -29,7 +30,7 @@ from synthehr.generate.fitting import fit_generator
 from synthehr.generate.pack import Label, write_pack
 from synthehr.generate.pretrain import default_size, shape_of
 from synthehr.generate.settings import Training
-from synthehr.generate.source import take_in
+from synthehr.generate.source import screening_for, take_in
 from synthehr.generate.trained import Trained
 from synthehr.messages import vacant, write_message
 from synthehr.model.device import pick_device
@@ -140,7 +141,10 @@ def study(
         raise InputError("The study takes a --size from 1 to 24.")
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".scratch-", dir=out.parent) as folder, open_run(folder, create=True) as run:
-        demo, real, scratch = take_in(training, profile, run)["demo"], open_cohort(run.real), run.private
+        demo = take_in(training, profile, run)["demo"]
+        run.record(profile=profile)
+        real = screened(open_cohort(run.real), screening_for(run))
+        scratch = run.private
         sites = deal_sites(real, by, seed)
         shared, sent = _agree(sites, profile, scratch)
         exam = Exam.of(real.split(HELD_OUT), tasks, shared, notes)

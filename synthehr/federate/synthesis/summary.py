@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from synthehr.cohort.profile import Profile
+from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.settings import Training
 from synthehr.generate.settle import settle
+from synthehr.generate.source import screening_for
 from synthehr.messages import read_message, site_name, vacant, write_message
 from synthehr.run import DEFAULT_RUN, open_run
 from synthehr.timeline.summary.facts import Summary, summarise
@@ -42,14 +43,15 @@ def summarise_site(
     with open_run(run, create=True) as opened:
         settle(opened, training or Training(), seed=0)
         manifest = opened.manifest()
-        if "epsilon" in manifest["training"]["options"]:
+        if manifest.options.epsilon is not None:
             raise InputError(
                 f"A summary would lie outside the privacy budget of {opened.path}; use a new --run folder."
             )
-        if manifest["demo"]:
+        if manifest.demo:
             log.warning("This run uses the built-in simulated hospital. Pass --data for your own.")
-        train = open_cohort(opened.real).split(TRAIN)
-        summary = summarise(train, Profile(**manifest["profile"]), Suppressed(), opened.private)
+        gate = Suppressed(min_people=manifest.options.min_people)
+        train = screened(open_cohort(opened.real), screening_for(opened)).split(TRAIN)
+        summary = summarise(train, opened.profile(), gate, opened.private)
         opened.record(site=site)
     write_message(out, SiteSummary(site, summary))
     return summary
@@ -63,7 +65,7 @@ def merge_summaries(summaries: Sequence[str | Path], out: str | Path, condition_
     sites.sort(key=lambda own: own.site)
     check_distinct((own.site for own in sites), "summaries")
     for own in sites:
-        if own.summary.profile != sites[0].summary.profile:
+        if not own.summary.profile.agrees_with(sites[0].summary.profile):
             raise InputError(f"Sites {sites[0].site} and {own.site} used different profiles; agree on one --profile.")
     tokenizer = tokenizer_of([own.summary for own in sites], condition_on)
     holders = Counter(code for own in sites for code in own.summary.codes)

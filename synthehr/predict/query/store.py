@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from synthehr.cohort.read import TRAIN, TUNING, open_cohort
+from synthehr.cohort.read import TRAIN, TUNING
 from synthehr.errors import InputError
 from synthehr.generate.settings import DEFAULT_MINUTES, DEMO_MINUTES
 from synthehr.generate.trained import CONFIG, WEIGHTS, Trained
@@ -29,7 +29,7 @@ def corpora(run: Run, trained: Trained, folder: Path) -> tuple[Corpus, Corpus]:
     """Encode the run's train and tuning patients into `folder`, unless they are there."""
     if not folder.exists():
         with whole_folder(folder) as partial:
-            real = open_cohort(run.real)
+            real = run.cohort()
             for name in (TRAIN, TUNING):
                 batches = (encode(events, trained.tokenizer) for events in real.split(name).batches())
                 write_corpus(partial / name, batches, trained.model.lexicon)
@@ -37,7 +37,7 @@ def corpora(run: Run, trained: Trained, folder: Path) -> tuple[Corpus, Corpus]:
 
 
 def _train(run: Run, trained: Trained, folder: Path, minutes: float, seed: int) -> None:
-    generator, unfinished = run.manifest()["model"]["id"], run.private / "query-training"
+    generator, unfinished = run.manifest().model_id, run.private / "query-training"
     work = unfinished / f"{generator[:16]}-{minutes:g}-{seed}"
     if not work.exists():  # only the same training is resumed
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -57,7 +57,7 @@ def ensure_query_model(
 ) -> QueryModel:
     """Load the run's query model, training it first if there is none for the present generator."""
     manifest, folder = run.manifest(), run.private / "query"
-    if manifest.get("privacy"):
+    if manifest.privacy:
         raise InputError(
             "This run is differentially private, and training a query model on its real data would void that; "
             "use --method futures."
@@ -65,8 +65,8 @@ def ensure_query_model(
     if minutes is not None and not 0 < minutes < math.inf:
         raise InputError("--train-minutes must be above zero.")
     config = read_versioned(folder / CONFIG, FORMAT_VERSION) if folder.exists() and not retrain else {}
-    if config.get("generator") != manifest["model"]["id"]:
-        _train(run, trained, folder, minutes or (DEMO_MINUTES if manifest["demo"] else DEFAULT_MINUTES), seed)
+    if config.get("generator") != manifest.model_id:
+        _train(run, trained, folder, minutes or (DEMO_MINUTES if manifest.demo else DEFAULT_MINUTES), seed)
         config = read_versioned(folder / CONFIG, FORMAT_VERSION)
     try:
         if minutes not in (None, config["train_minutes"]):

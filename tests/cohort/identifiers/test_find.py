@@ -87,7 +87,7 @@ def test_numbers_inside_codes_are_judged_like_values(tmp_path):
     cohort = extract.write(tmp_path)
     left = screened(cohort, find_identifiers(cohort, PROFILE)).frame()["code"]
     young = {f"A//{int(age)}" for age in extract.age if age < 90}
-    assert set(left) == {code for code in cohort.codes() if code[0] in "EMV" or "DIAG" in code} | young | {"A//90+"}
+    assert set(left) == {code for code in cohort.codes() if code[0] in "EMV" or "DIAG" in code} | young | {"A//90"}
 
 
 def test_without_births_ages_are_known_by_name_by_size_by_one_another_or_by_their_pace(tmp_path):
@@ -146,7 +146,7 @@ def test_a_screening_found_on_training_people_covers_codes_of_other_splits(tmp_p
     extract.add(["AGE//50"] * 59 + ["AGE//103"]).add(inside("A//", 5_000_001 + np.arange(60)))
     cohort = extract.write(tmp_path, split=["train"] * 40 + ["held_out"] * 20)
     view = screened(cohort, find_identifiers(cohort.split("train"), PROFILE))
-    assert set(view.frame()["code"]) == {"VISIT", "MEDS_BIRTH", "AGE//50", "AGE//90+"}
+    assert set(view.frame()["code"]) == {"VISIT", "MEDS_BIRTH", "AGE//50", "AGE//90"}
 
 
 def test_an_allowed_code_is_left_alone_and_a_misspelt_one_is_refused(tmp_path):

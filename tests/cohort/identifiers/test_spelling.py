@@ -75,14 +75,13 @@ ORDINARY = [
     "Coronavirus disease 2019",
 ]
 POOLED = {
-    "AGE//97": "AGE//90+",
-    "AGE//90": "AGE//90+",
-    "AGE//[90-100)": "AGE//90+",
-    "AGE_GROUP//95-99": "AGE_GROUP//90+",
-    "Age=101": "Age=90+",
-    "Demo//AgeAtVisit//93//WARD7": "Demo//AgeAtVisit//90+//WARD7",
-    "AGE_DAYS//35000": "AGE_DAYS//32873+",
-    "NOTE//97 years old": "NOTE//90+ years old",
+    "AGE//97": "AGE//90",
+    "AGE//[90-100)": "AGE//90",
+    "AGE_GROUP//95-99": "AGE_GROUP//90",
+    "Age=101": "Age=90",
+    "Demo//AgeAtVisit//93//WARD7": "Demo//AgeAtVisit//90//WARD7",
+    "AGE_DAYS//35000": "AGE_DAYS//32873",
+    "NOTE//97 years old": "NOTE//90 years old",
 }
 CAPS = {
     "AGE": 90,

@@ -23,10 +23,12 @@ from synthehr.generate.carry import carried_over
 from synthehr.generate.job import train
 from synthehr.generate.pack import read_label, read_pack
 from synthehr.generate.settings import Training
+from synthehr.manifest import Manifest
 from synthehr.messages import write_message
 from synthehr.model.corpus import corpus_of
 from synthehr.model.fit import Score
 from synthehr.model.windows import read_windows
+from synthehr.run import Run
 from synthehr.timeline.encode import encode
 from synthehr.timeline.sharing import extended
 from synthehr.timeline.tokenizer import load_tokenizer
@@ -84,7 +86,7 @@ def test_what_leaves_a_site_holds_no_patient_and_no_rare_code(exchange):
     assert list(knows.values()) == [True, True, False, False]
     (own,) = read_label(coordinator / "south-pack").contributions
     assert own.verdict is Verdict.PASS and {"calibrated loss", "copied records"} <= {c["name"] for c in own.checks}
-    assert read(coordinator / "global/config.json")["patients"] == 1400
+    assert read(coordinator / "global/config.json")["patients"] == 2 * 693  # 700, down to a multiple of 11
 
 
 def flip_a_bit(path):
@@ -155,9 +157,10 @@ def test_a_site_fails_a_cohort_that_copies_its_patients_and_that_bars_the_model(
     write_cohort(tmp_path / "cohort", [copied], {"synthehr": {"model": "joint", "packs": [pack]}})
     clearance, _ = clear_cohort(tmp_path / "cohort", tmp_path / "verdict.json", run)
     assert clearance.verdict is Verdict.FAIL
-    manifest = {"model": {"id": "joint"}, "sources": {"packs": {pack: "north"}}, "clearances": [vars(clearance)]}
+    assert "joint" in Run(run).manifest().barred
+    manifest = Manifest(model={"id": "joint"}, sources={"packs": {pack: "north"}}, clearances=[vars(clearance)])
     assert [check.verdict for check in check_sites(manifest, {}, {"another": "cohort"})] == [Verdict.FAIL]
-    assert [check.verdict for check in check_sites({}, {"packs": [pack]}, {})] == [Verdict.INCONCLUSIVE]
+    assert [check.verdict for check in check_sites(Manifest(), {"packs": [pack]}, {})] == [Verdict.INCONCLUSIVE]
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +202,7 @@ def test_training_mixes_cohorts_and_remembers_who_is_behind_them(exchange, newco
     write_cohort(tmp_path / "unaudited", [strangers], {})
     synthetic = [tmp_path / "unaudited", south / "south-pack"]
     train(run, Training(newcomer, start_from=south / "global", synthetic=synthetic, train_minutes=0.005), device="cpu")
-    names, manifest = load_tokenizer(run / "private/model/tokenizer.json").names, read(run / "private/manifest.json")
+    names, manifest = load_tokenizer(run / "private/model/tokenizer.json").names, Run(run).manifest()
     assert "A//LOCAL//CODE" in names and "SYNTHETIC_ONLY" not in names
     assert read(run / "private/model/config.json")["patients"] == 700
     doubts = {check.name: check.verdict for check in check_sites(manifest, {}, {})}
