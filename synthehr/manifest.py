@@ -59,6 +59,8 @@ class Source(Entry):
     excluded_codes: bool = False
     excluded_patients: bool = False
     shares: Shares | None = None  # None in version 1, whose splits were not dealt by hash
+    # Whether no count of people set the splits: they are the source's own, or were dealt in constant shares.
+    private_splits: bool = False
 
 
 class ModelEntry(Entry):

@@ -40,6 +40,11 @@ class Run:
         return self.private / "model"
 
     @property
+    def training(self) -> Path:
+        """The tokens and the checkpoint of an unfinished training."""
+        return self.private / "training"
+
+    @property
     def borrowed(self) -> Path:
         """Copies of the shared tokenizer, packs and synthetic cohorts that training was given."""
         return self.private / "borrowed"
@@ -59,9 +64,10 @@ class Run:
     @property
     def earlier(self) -> list[Path]:
         """The folders `earlier/N`, oldest first, each with a `release` and its `report`."""
-        return [folder for folder in self._numbered() if (folder / "release").exists()]
+        return [folder for folder in self.numbered() if (folder / "release").exists()]
 
-    def _numbered(self) -> list[Path]:
+    def numbered(self) -> list[Path]:
+        """Return every folder `earlier/N`, even one whose release has been moved away."""
         return sorted((f for f in self.path.glob("earlier/*") if f.name.isdecimal()), key=lambda f: int(f.name))
 
     @property
@@ -112,7 +118,7 @@ class Run:
                 stale.unlink()
             return None
         # A number is never used twice: a folder whose release was handed out still holds that release's report.
-        kept = self.path / "earlier" / str(max((int(f.name) for f in self._numbered()), default=0) + 1)
+        kept = self.path / "earlier" / str(max((int(f.name) for f in self.numbered()), default=0) + 1)
         kept.mkdir(parents=True)
         for folder in filter(Path.exists, (self.release, self.report)):
             folder.rename(kept / folder.name)
@@ -124,7 +130,8 @@ class Run:
         if not new.manifest_file.exists() or not new.manifest().model:
             return
         self.retire()
-        shutil.rmtree(self.candidate, ignore_errors=True)
+        for stale in (self.candidate, self.training):
+            shutil.rmtree(stale, ignore_errors=True)
         for folder in filter(Path.exists, (new.real, new.borrowed, new.model)):
             shutil.rmtree(self.private / folder.name, ignore_errors=True)
             folder.rename(self.private / folder.name)

@@ -77,7 +77,7 @@ def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "pretrain", by_heart)
     monkeypatch.setattr(training, "default_dropout", lambda *options: 0.0)
     synthehr.generate_cohort(
-        tmp_path / "run", synthehr.Training(data=tmp_path / "few", size=2), synthehr.Request(patients=60)
+        tmp_path / "run", synthehr.Training(data=tmp_path / "few", size=2), synthehr.Request(patients=400)
     )
     assert synthehr.audit_cohort(tmp_path / "run").verdict is synthehr.Verdict.FAIL
     checks = json.loads((tmp_path / "run/report/audit.json").read_text())["checks"]

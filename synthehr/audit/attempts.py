@@ -9,6 +9,7 @@ from synthehr.audit import release
 from synthehr.audit.attack import RETRAIN
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.examine import STEPS, examine
+from synthehr.audit.identifiers import IDENTIFIERS, OLD_AGES
 from synthehr.audit.policy import Policy
 from synthehr.audit.rare import RARE_VALUES
 from synthehr.audit.remedies import suited_to
@@ -33,7 +34,8 @@ class Occasion:
 
 def _exposes_members(check: Check) -> bool:
     """Say whether a check measures a leak of the model, which another sample could hide by chance."""
-    return check.group in (Group.COPIES, Group.MEMBERSHIP, Group.ANONYMETER) or check.name.startswith(RARE_VALUES)
+    by_group = check.group in (Group.COPIES, Group.MEMBERSHIP, Group.ANONYMETER)
+    return by_group or check.name.startswith((RARE_VALUES, IDENTIFIERS, OLD_AGES))
 
 
 def check_bar(manifest: Manifest, model: str) -> Check:
@@ -52,8 +54,10 @@ def _withdraw_releases(run: Run, attempt: Attempt) -> None:
         release.withdraw_standing(run, leaked)
     elif attempt.kind == "audit" and attempt.verdict != Verdict.PASS:
         release.withdraw_standing(run, f"A later audit of this run, on {attempt.time}, ended in {attempt.verdict}.")
-    for folder in run.earlier if manifest.barred else ():
-        if release.model_behind(folder / "release") in manifest.barred:
+    discredited = [own.files.items() for own in manifest.attempts if own.files and own.model in manifest.barred]
+    for folder in run.numbered() if discredited else ():
+        released = release.reported_files(folder).items()
+        if any(files <= released for files in discredited):
             release.withdraw(folder, leaked)
     if attempt.barred and attempt.model in manifest.packed:
         log.warning("This model was packed before it was barred. Ask whoever has the pack to stop using it.")

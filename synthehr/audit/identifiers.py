@@ -20,12 +20,13 @@ from synthehr.cohort.identifiers.spelling import read_spelling
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TRAIN, VALUE, Cohort
 
+IDENTIFIERS, OLD_AGES = "identifiers", "ages over 89"  # the names of the checks
 _REMEDY = (
     "Train again with `synthehr train --retrain`, which withholds or pools them; for another generator, remove them. "
-    "private/identifying_codes.txt lists the codes. --exclude-code leaves one out, and --allow-code keeps one that "
-    "identifies nobody."
+    "private/identifying_codes.txt lists the codes. --allow-code keeps one that identifies nobody, and in a new "
+    "--run folder --exclude-code leaves one out."
 )
-_OLD_AGES = [POOLED_VALUES, POOLED_CODES]
+_AGE_KINDS = [POOLED_VALUES, POOLED_CODES]
 _PLANTED_NUMBER, _PLANTED_AGE = "PLANTED//VALUE", "PLANTED//AGE"
 _KIND, _HIGHEST = pl.col("kind"), pl.col("highest")
 
@@ -37,10 +38,10 @@ class Identifiers:
     codes: pl.DataFrame  # code and kind. These are identifiers themselves, so keep them private.
 
     def checks(self) -> list[Check]:
-        is_age = _KIND.is_in(_OLD_AGES)
+        is_age = _KIND.is_in(_AGE_KINDS)
         return [
-            _check("identifiers", self.codes.filter(~is_age), "names, contact details, dates or record numbers"),
-            _check("ages over 89", self.codes.filter(is_age), "unpooled ages over 89, as values or in codes"),
+            _check(IDENTIFIERS, self.codes.filter(~is_age), "names, contact details, dates or record numbers"),
+            _check(OLD_AGES, self.codes.filter(is_age), "unpooled ages over 89, as values or in codes"),
         ]
 
     def lines(self) -> list[str]:

@@ -1,7 +1,6 @@
 """Turn audited files into a release, and let its recipient verify it."""
 
 import hashlib
-import json
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
@@ -11,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from synthehr.audit.result import FORMAT_VERSION
-from synthehr.cohort.layout import DATASET_FILE, meds_files
-from synthehr.cohort.read import reading
+from synthehr.cohort.layout import meds_files
 from synthehr.errors import InputError
 from synthehr.run import CARD, Run
 from synthehr.storage import read_versioned, sha256, whole_file, whole_folder
@@ -93,10 +91,10 @@ def keep_standing(run: Run, files: Mapping[str, str]) -> bool:
     return True
 
 
-def model_behind(release: Path) -> str | None:
-    """Return the id of the model that sampled a release."""
-    with reading(release / DATASET_FILE):
-        return json.loads((release / DATASET_FILE).read_bytes()).get("synthehr", {}).get("model")
+def reported_files(earlier: Path) -> dict[str, str]:
+    """Return the hashes in the report of a folder `earlier/N`, whose release may have been moved away."""
+    reports = sorted(earlier.glob(f"*/{REPORT}"))
+    return dict(read_versioned(reports[0], FORMAT_VERSION)["files"]) if reports else {}
 
 
 def is_withdrawn(release: Path) -> bool:

@@ -78,6 +78,12 @@ def _blind_spots(evidence: Evidence) -> list[str]:
     return advice
 
 
+def _guarantee(manifest: Manifest) -> dict[str, Any] | None:
+    if manifest.privacy is None:
+        return None
+    return manifest.privacy.model_dump() | {"covers_splits": manifest.source.private_splits}
+
+
 def summarise(
     manifest: Manifest,
     evidence: Evidence,
@@ -104,7 +110,7 @@ def summarise(
         earlier_attempts=dict(Counter(attempt.verdict for attempt in manifest.attempts)),
         earlier_releases=len(evidence.earlier),
         demo=manifest.demo or bool(sampling_of(evidence.synthetic).get("demo")),
-        privacy=manifest.privacy.model_dump() if manifest.privacy else None,
+        privacy=_guarantee(manifest),
         exclusions=[kind for kind, any_excluded in excluded.items() if any_excluded],
         identifiers=manifest.screening.reasons(),
         allowed_codes=len(set(allowed)),

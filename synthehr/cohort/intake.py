@@ -6,7 +6,7 @@ from pathlib import Path
 from synthehr.cohort.exclude import without_patients
 from synthehr.cohort.person_map import read_person_map
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import TRAIN, TUNING, Cohort, open_cohort
+from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.cohort.repeats import group_repeats
 from synthehr.cohort.split import PRIVATE_SHARES, Shares, default_shares, split_people
 from synthehr.errors import InputError
@@ -16,6 +16,7 @@ from synthehr.errors import InputError
 class Intake:
     cohort: Cohort  # grouped into people, without those who opted out, and split
     shares: Shares  # pass them to a later intake of the same data, and no one changes split
+    dealt: bool  # whether the source lacked a split, so that the shares mattered
 
 
 def take_people(
@@ -39,10 +40,11 @@ def take_people(
     cohort = group_repeats(mapped.group(cohort) if mapped else cohort, profile, private=private)
     if exclude_patients:
         cohort = without_patients(cohort, exclude_patients, encoding, mapped)
+    dealt = not {TUNING, HELD_OUT} <= set(cohort.subjects["split"])
     keys = mapped.keys if mapped else None
     shares = shares or (PRIVATE_SHARES if private else default_shares(cohort, keys))
     cohort = split_people(cohort, shares, keys)
     for name in (TRAIN, TUNING):
         if not len(cohort.split(name)):
-            raise InputError(f"Too few patients: no one is left for the {name} split; a release needs several hundred.")
-    return Intake(cohort, shares)
+            raise InputError(f"Too few patients: the {name} split is empty, and a release needs about a thousand.")
+    return Intake(cohort, shares, dealt)

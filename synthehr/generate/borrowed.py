@@ -18,7 +18,7 @@ from synthehr.errors import InputError
 from synthehr.generate.events import synthetic_events
 from synthehr.generate.pack import FILES, LABEL, read_label, read_pack
 from synthehr.generate.settings import Training
-from synthehr.generate.trained import TOKENIZER
+from synthehr.generate.trained import TOKENIZER, WEIGHTS
 from synthehr.manifest import Sources
 from synthehr.run import Run
 from synthehr.storage import whole_folder
@@ -45,7 +45,8 @@ def _copy_pack(source: Path, target: Path) -> None:
 def _models_behind(source: Path) -> set[str]:
     """Return the ids of the models behind a pack or a cohort, having checked that it can be read."""
     if is_pack(source):
-        return {part.model for part in read_label(source).contributions}
+        label = read_label(source)
+        return {label.files[WEIGHTS], *(part.model for part in label.contributions)}
     sampling = sampling_of(open_cohort(source, use_splits=False))
     return {str(model) for model in (sampling.get("model"), *sampling.get("packs", ())) if model}
 

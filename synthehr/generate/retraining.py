@@ -10,7 +10,7 @@ from synthehr.cohort.layout import PEOPLE_FILE
 from synthehr.cohort.read import ID, open_cohort
 from synthehr.cohort.repeats import group_repeats
 from synthehr.generate.settings import Training
-from synthehr.generate.settle import checked_options, settle, work_folder
+from synthehr.generate.settle import checked_options, settle
 from synthehr.manifest import Options, Sources
 from synthehr.run import Run
 
@@ -31,7 +31,7 @@ def _meeting_last_audit(run: Run, training: Training) -> Training:
 
 def _can_resume(run: Run, options: Options) -> bool:
     """Say whether an unfinished retraining has these options, and no audit has come since it began."""
-    if not work_folder(run.retraining).exists():
+    if not run.retraining.training.exists():
         return False
     unfinished = run.retraining.manifest()
     return unfinished.options == options and unfinished.history == run.manifest().history

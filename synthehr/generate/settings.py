@@ -59,7 +59,7 @@ class Training:
     policy: str | Path | Policy | None = None  # the run's audits use it, and the model obeys its `min_people`
 
     def __post_init__(self) -> None:
-        check_together({name for name, value in vars(self).items() if value is not None})
+        check_together({name for name, value in vars(self).items() if value not in (None, ())})
         if isinstance(self.synthetic, str | Path):
             raise InputError("`synthetic` takes a list of cohorts or packs.")
         if self.train_minutes is not None and not 0 < self.train_minutes < math.inf:

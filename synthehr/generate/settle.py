@@ -1,7 +1,9 @@
 """Settle what a run is to train: compare the options with those it has, and take in whatever is new."""
 
 import shutil
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from synthehr.audit.policies import changed_keys, given_policy
@@ -16,17 +18,15 @@ from synthehr.model.dp import DEFAULT_DELTA, check_budget
 from synthehr.run import Run
 
 
-def work_folder(run: Run) -> Path:
-    """Return the folder of an unfinished training."""
-    return run.private / "training"
-
-
 def _differing(manifest: Manifest, asked: dict[str, Any]) -> list[str]:
     return [name for name, value in asked.items() if getattr(manifest.options, name) != value]
 
 
 def _is_new_data(manifest: Manifest, asked: dict[str, Any]) -> bool:
-    return manifest.training is None or any(name in DATA_OPTIONS for name in _differing(manifest, asked))
+    """Say whether the data must be taken in: it differs, or it is given again to be split as --epsilon needs."""
+    if manifest.training is None or any(name in DATA_OPTIONS for name in _differing(manifest, asked)):
+        return True
+    return {"data", "epsilon"} <= asked.keys() and not manifest.source.private_splits
 
 
 def _check_same_data(run: Run, asked: dict[str, Any]) -> None:
@@ -48,7 +48,7 @@ def _check_privacy(run: Run, options: Options, new_data: bool) -> None:
     check_budget(options.epsilon, options.delta)
     if manifest.has_let_out:
         raise InputError(f"{run.path} has let out results with no privacy budget; give --epsilon a new --run folder.")
-    if not new_data and manifest.source.shares is None:
+    if not new_data and not manifest.source.private_splits:
         raise InputError(
             f"In the splits of {run.path}, one person's presence may have moved others, so ε would not hold; give "
             "--epsilon a new --run folder."
@@ -108,16 +108,21 @@ def _begin(run: Run, training: Training, seed: int) -> None:
     new_data = _is_new_data(manifest, fingerprint(training))
     profile = load_profile(training.profile) if training.profile or new_data else run.profile()
     check_borrowed(training, profile, manifest.barred, options.min_people)
-    shutil.rmtree(work_folder(run), ignore_errors=True)
-    source = {}
+    source = take_in(training, profile, run, private=options.epsilon is not None) if new_data else {}
+    shutil.rmtree(run.training, ignore_errors=True)
     if new_data:
-        run.record(training=None, site=None)
         shutil.rmtree(run.borrowed, ignore_errors=True)
-        source = take_in(training, profile, run, private=options.epsilon is not None)
+        run.borrowed.mkdir()  # so that a retraining's swap replaces the old one
     Borrowed(run).take_in(training)
     # Earlier attempts change the seed, so that retraining a barred model cannot bring it back.
     entry = TrainingEntry(options=options, seed=seed + len(manifest.attempts))
     run.record(training=entry, profile=profile, screening=Screening(), **source)
+
+
+def asks_for_another(run: Run, training: Training) -> bool:
+    """Say whether these options ask for another training than the one that the run has begun."""
+    manifest = run.manifest()
+    return manifest.training is None or bool(_differing(manifest, fingerprint(training)))
 
 
 def settle(run: Run, training: Training, seed: int, afresh: bool = False) -> None:
@@ -126,17 +131,24 @@ def settle(run: Run, training: Training, seed: int, afresh: bool = False) -> Non
     A run that has its model is not changed, except that it takes a policy which the model can meet.
     """
     manifest = run.manifest()
+    if training.data is not None and not manifest.model and not run.training.exists():
+        training = replace(training, condition_on=training.condition_on or ())  # a stored one may have been refused
     if manifest.model:
         _check_fits_model(run, training)
-    elif afresh or manifest.training is None or _differing(manifest, fingerprint(training)):
+    elif afresh or asks_for_another(run, training):
         _begin(run, training, seed)
     if training.policy is not None:
         run.record(policy=changed_keys(given_policy(training.policy)))
 
 
-def forget_refused_codes(run: Run, before: Options) -> None:
-    """Put back the codes that the options named before, so that a misspelt one does not outlive its command."""
-    entry = run.manifest().training
-    if entry and not work_folder(run).exists():
-        options = entry.options.model_copy(update=before.model_dump(include={"condition_on", "allow_code"}))
-        run.record(training=entry.model_copy(update={"options": options}))
+@contextmanager
+def forgetting_refused_codes(run: Run, before: Options) -> Iterator[None]:
+    """On a refusal, put back the codes that the options named before, so that a misspelt one is not kept."""
+    try:
+        yield
+    except InputError:
+        entry = run.manifest().training
+        if entry and not run.training.exists():
+            options = entry.options.model_copy(update=before.model_dump(include={"condition_on", "allow_code"}))
+            run.record(training=entry.model_copy(update={"options": options}))
+        raise

@@ -85,6 +85,7 @@ def without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]
 
 def take_in(training: Training, profile: Profile, run: Run, private: bool = False) -> dict[str, Any]:
     """Write `run.real`, and return the manifest's entries about it. `private` says that --epsilon will train on it."""
+    before = run.manifest()
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
         intake = take_people(
             _as_meds(training, Path(scratch) / "meds"),
@@ -93,7 +94,7 @@ def take_in(training: Training, profile: Profile, run: Run, private: bool = Fals
             exclude_patients=training.exclude_patients,
             resplit=bool(training.resplit),
             encoding=training.encoding,
-            shares=None if private else run.manifest().source.shares,
+            shares=None if private or before.demo else before.source.shares,
             private=private,
         )
         cohort = intake.cohort
@@ -101,7 +102,7 @@ def take_in(training: Training, profile: Profile, run: Run, private: bool = Fals
         if people[TRAIN] < MIN_PEOPLE or not people[TUNING]:
             raise InputError(
                 f"Too few patients: {people[TRAIN]} are left for training, and it takes {MIN_PEOPLE} to learn "
-                "anything; a release needs several hundred."
+                "anything; a release needs about a thousand."
             )
         log.info(f"People: {', '.join(f'{count:,} {name}' for name, count in people.items())}.")
         imported = cohort.metadata().get("synthehr", {})
@@ -113,6 +114,7 @@ def take_in(training: Training, profile: Profile, run: Run, private: bool = Fals
         excluded_codes=bool(training.exclude_code or imported.get("excluded_codes")),
         excluded_patients=bool(training.exclude_patients or imported.get("excluded_patients")),
         shares=intake.shares,
+        private_splits=private or not intake.dealt,
     )
     return {"demo": training.data is None or bool(imported.get("demo")), "source": source}
 

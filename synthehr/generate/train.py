@@ -26,7 +26,7 @@ from synthehr.generate.pretrain import (
 from synthehr.generate.private.train import train_privately
 from synthehr.generate.retraining import begin_retraining
 from synthehr.generate.settings import Training
-from synthehr.generate.settle import forget_refused_codes, settle, work_folder
+from synthehr.generate.settle import asks_for_another, forgetting_refused_codes, settle
 from synthehr.generate.source import screening_for
 from synthehr.generate.trained import TOKENIZER, Trained
 from synthehr.manifest import ModelEntry, TrainingEntry
@@ -60,7 +60,7 @@ def _tokenize(run: Run, entry: TrainingEntry, device: torch.device) -> None:
     train = real.split(TRAIN)
     conditions = options.condition_on
     synthetic = borrowed.synthetic_batches(entry.seed, device) if options.synthetic else None
-    with whole_folder(work_folder(run)) as work:
+    with whole_folder(run.training) as work:
         if options.start_from:
             extension = extended(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
             write_corpora(work, real, extension.tokenizer, extension.own, synthetic)
@@ -81,7 +81,7 @@ def _losses(model: Generator, reference: Generator, corpus: Corpus) -> pl.DataFr
 
 
 def _keep(run: Run, trained: Trained, reference: Generator, fitted: Fitted, **entries: Any) -> None:
-    work = work_folder(run)
+    work = run.training
     with whole_folder(run.model) as folder:
         identity = trained.save(folder)
         losses = (_losses(trained.model, reference, open_corpus(work / name)) for name in (TRAIN, HELD_OUT))
@@ -111,7 +111,7 @@ def _first_model(run: Run, entry: TrainingEntry, tokenizer: Tokenizer, steps: in
 
 
 def _train(run: Run, entry: TrainingEntry, device: torch.device) -> None:
-    work = work_folder(run)
+    work = run.training
     options = entry.options
     once(lambda: None if work.exists() else _tokenize(run, entry, device))
     material = material_in(work, run.cohort())
@@ -136,7 +136,7 @@ def _finish_training(run: Run, answers: Path, device: torch.device) -> None:
         return
     entry = manifest.training
     assert entry  # `settle` has written it
-    if work_folder(run).exists():
+    if run.training.exists():
         log.info("Resuming the unfinished training.")
     if entry.options.generator:
         once(lambda: _adopt(run, device))
@@ -147,24 +147,28 @@ def _finish_training(run: Run, answers: Path, device: torch.device) -> None:
         _train(run, entry, device)
 
 
+def _train_beside(run: Run, training: Training, seed: int, answers: Path, device: torch.device) -> None:
+    """Train in `run.retraining`, and swap the result in. If the options are refused, nothing is left of the try."""
+    try:
+        once(lambda: begin_retraining(run, training, seed))
+        _finish_training(run.retraining, answers, device)
+    except InputError:
+        if not run.retraining.training.exists():
+            shutil.rmtree(run.retraining.path, ignore_errors=True)
+        raise
+    once(run.swap_in_retrained)
+
+
 def ensure_model(run: Run, training: Training, seed: int, device: torch.device, retrain: bool = False) -> None:
     """Train, or finish training, unless the run has its model. With `retrain`, replace that once a new one is done."""
     before = run.manifest()
     answers = run.private / _NOISY_ANSWERS
-    agreed(0)  # every rank has read the manifest before the first one changes it
-    if retrain and before.model:
-        try:
-            once(lambda: begin_retraining(run, training, seed))
-            _finish_training(run.retraining, answers, device)
-        except InputError:
-            if not work_folder(run.retraining).exists():
-                shutil.rmtree(run.retraining.path, ignore_errors=True)
-            raise
-        once(run.swap_in_retrained)
+    # A model, or an unfinished training, is given up only for a finished one.
+    beside = retrain if before.model else run.training.exists() and asks_for_another(run, training)
+    agreed(0)  # every rank has looked at the run before the first one changes it
+    if beside:
+        _train_beside(run, training, seed, answers, device)
         return
-    once(lambda: settle(run, training, seed, afresh=retrain))
-    try:
+    once(lambda: settle(run, training, seed))
+    with forgetting_refused_codes(run, before.options):
         _finish_training(run, answers, device)
-    except InputError:
-        forget_refused_codes(run, before.options)
-        raise

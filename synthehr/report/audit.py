@@ -60,6 +60,11 @@ def _choices(report: AuditReport) -> list[str]:
             f"δ = {privacy['delta']:.3g}, for each {privacy['unit']}. That guarantee does not cover the audit's own "
             "verdict and figures, which are computed from the real data. The release holds the verdict alone."
         )
+        if not privacy["covers_splits"]:
+            lines.append(
+                "This ε does not hide whether a person was in the data: it takes the splits as given, and the "
+                "version that drew them let one person's presence move others."
+            )
     return lines
 
 

@@ -42,7 +42,7 @@ def test_identifiers_fail_however_badly_they_were_learned_and_are_named_only_in_
     assert "TEAM//Dr Nobody\ta person's name in the code" in found.lines()
     for check in found.checks():
         assert check.verdict is Verdict.FAIL
-        assert "--retrain" in check.remedy and "--allow-code CODE" in check.remedy
+        assert "--retrain" in check.remedy and "--allow-code" in check.remedy
         assert not [word for word in ("Nobody", "TEAM", "111", "@") if word in str(check.as_json())]
 
 

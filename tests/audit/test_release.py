@@ -99,7 +99,12 @@ def test_a_copy_withdraws_the_release_and_bars_the_model(case, run):
 
 @pytest.mark.parametrize(
     ("name", "group", "barred"),
-    [("linkability", "anonymeter", True), ("rare values", "rare", True), ("ids", "rare", False)],
+    [
+        ("linkability", "anonymeter", True),
+        ("rare values", "rare", True),
+        ("identifiers", "rare", True),
+        ("ids", "rare", False),
+    ],
 )
 def test_any_leak_that_another_seed_could_hide_bars_the_model(run, name, group, barred):
     record_failure(run, "sweep", Check(name, Group(group), Verdict.FAIL, ""))
@@ -109,13 +114,13 @@ def test_any_leak_that_another_seed_could_hide_bars_the_model(run, name, group, 
 
 def test_barring_a_model_withdraws_its_earlier_releases_and_no_others(run, tmp_path):
     first = Run(run).retire()
-    other = shutil.copytree(first, run / "earlier/2")
-    edit_json(synthehr={"model": "another"})(other / "release", None)
-    handed_out = shutil.copytree(first / "release", tmp_path / "handed out")
+    moved_away, other = (shutil.copytree(first, run / f"earlier/{number}") for number in (2, 3))
+    handed_out = (moved_away / "release").rename(tmp_path / "handed out")
+    (other / "release/audit.json").write_text(json.dumps({"format_version": 1, "files": {SHARD: "another model's"}}))
     assert verify(first / "release").intact
 
     record_failure(run, "sweep", Check("copied records", Group.COPIES, Verdict.FAIL, ""))
-    assert [path.parent for path in run.glob("earlier/*/WITHDRAWN.txt")] == [first]
+    assert {path.parent for path in run.glob("earlier/*/WITHDRAWN.txt")} == {first, moved_away}
     assert "withdrawn" in verify(first / "release").problems[0]
     with pytest.raises(InputError, match="withdrawn"):
         train(tmp_path / "new run", Training(run / "private/real", synthetic=[first / "release"]))

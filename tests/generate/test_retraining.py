@@ -12,6 +12,7 @@ from synthehr.audit.policy import load_policy
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
+from synthehr.federate.synthesis.summary import summarise_site
 from synthehr.generate import train as training_module
 from synthehr.generate.job import generate, train
 from synthehr.generate.settings import Request, Training
@@ -51,6 +52,10 @@ def contents(folder):
     return {file.relative_to(folder): sha256(file) for file in folder.rglob("*") if file.is_file()}
 
 
+def interrupt(*given, **named):
+    raise KeyboardInterrupt
+
+
 def vocabulary(run):
     return load_tokenizer(run.model / TOKENIZER).names
 
@@ -70,9 +75,6 @@ def test_a_misspelt_code_does_not_outlive_a_first_training(trained, tmp_path):
 
 
 def test_the_old_model_serves_until_an_interrupted_retraining_is_finished(run, monkeypatch):
-    def interrupt(*given, **named):
-        raise KeyboardInterrupt
-
     old = run.manifest().model_id
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(training_module, "fit_generator", interrupt)
@@ -85,6 +87,35 @@ def test_the_old_model_serves_until_an_interrupted_retraining_is_finished(run, m
     assert "FIFTEEN" in load_tokenizer(run.model / TOKENIZER).conditions
     assert run.manifest().model_id == sha256(run.model / "model.safetensors") != old
     assert not run.retraining.path.exists() and not run.candidate.exists()
+
+
+def test_a_misspelt_code_does_not_cost_an_unfinished_training(trained, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training_module, "fit_generator", interrupt)
+        train(tmp_path, Training(trained.parent / "meds", **QUICK))
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="TYPO"):
+        train(tmp_path, Training(condition_on=["TYPO"]))
+    assert contents(tmp_path) == before
+    monkeypatch.setattr(training_module, "_tokenize", interrupt)
+    assert train(tmp_path, retrain=True).is_dir()
+
+
+def test_epsilon_is_refused_over_splits_whose_shares_followed_a_count(trained, tmp_path):
+    train(tmp_path, Training(trained.parent / "meds", resplit=True, **QUICK))
+    with pytest.raises(InputError, match="ε would not hold"):
+        train(tmp_path, Training(epsilon=8), retrain=True)
+
+
+def test_a_refused_command_does_not_erase_that_a_summary_was_sent(trained, tmp_path):
+    data = trained.parent / "meds"
+    with pytest.raises(InputError, match="TYPO"):
+        summarise_site("north", tmp_path / "north.json", tmp_path / "run", Training(data, allow_code=["TYPO"]))
+    summarise_site("north", tmp_path / "north.json", tmp_path / "run")
+    with pytest.raises(InputError, match="TYPO"):
+        train(tmp_path / "run", Training(data, exclude_code=["TYPO"]))
+    with pytest.raises(InputError, match="no privacy budget"):
+        train(tmp_path / "run", Training(data, epsilon=8))
 
 
 def test_a_swap_that_was_cut_short_is_finished_by_the_next_command(run, monkeypatch):

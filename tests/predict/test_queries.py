@@ -84,6 +84,6 @@ def test_the_stored_model_is_tied_to_its_generator_budget_and_bytes(query_run, t
     with mock.patch.multiple(pretrain, _TUNING_BATCHES=1, _BASE_ROWS=256):
         predict(run.path, train_minutes=0.001, **asked)
     assert json.loads((run.private / "query/config.json").read_text())["generator"] == "another"
-    run.record(privacy={"epsilon": 3})
+    run.record(privacy={"epsilon": 3, "delta": 1e-5, "unit": "subject"})
     with pytest.raises(InputError, match="differentially private"):
         predict(run.path, **asked)

@@ -1,4 +1,6 @@
 import json
+from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import polars as pl
@@ -8,7 +10,8 @@ from hypothesis import strategies as st
 
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
-from synthehr.generate.private.train import Allowance, private_tokenizer
+from synthehr.generate.private.answers import Answers
+from synthehr.generate.private.train import SHARES, Allowance, private_tokenizer
 from synthehr.messages import as_json
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
@@ -34,9 +37,7 @@ def with_outsiders(tmp_path_factory):
 def test_what_few_people_have_never_reaches_a_private_tokenizer(with_outsiders, tmp_path, epsilon):
     seen = set()
     for _ in range(5):
-        tokenizer, people = private_tokenizer(
-            with_outsiders, load_profile(), [], Allowance(epsilon, 1e-5).gate(), tmp_path
-        )
+        tokenizer, people = private_tokenizer(with_outsiders, load_profile(), [], gate_for(epsilon, tmp_path), tmp_path)
         text = json.dumps(as_json(tokenizer))
         assert "ONLY_MINE" not in text and "TEN_OF_US" not in text
         assert 140 < max(tokenizer.entries[tokenizer.index["event", "SODIUM"]].bins.edges) < 260
@@ -51,6 +52,10 @@ def test_a_person_moves_the_counts_by_one_whoever_else_is_there(rows):
     for (person,), part in bounded(table).group_by("person"):
         assert np.linalg.norm(part["amount"]) == pytest.approx(1)
         assert part["amount"].to_list() == pytest.approx(bounded(table.filter(person=person))["amount"].to_list())
+
+
+def gate_for(epsilon, folder):
+    return Allowance(epsilon, 1e-5).gate(Answers(Path(mkdtemp(dir=folder)), dict.fromkeys(SHARES, "key")), 11)
 
 
 def holders(count):
@@ -96,7 +101,7 @@ def test_merged_bins_keep_both_sites_values_and_rules(tmp_path):
 def test_too_few_people_for_the_budget_are_refused(tmp_path):
     with pytest.raises(InputError, match="larger --epsilon"):
         private_tokenizer(
-            cohort_of(patients(20), tmp_path / "few"), load_profile(), [], Allowance(1, 1e-5).gate(), tmp_path
+            cohort_of(patients(20), tmp_path / "few"), load_profile(), [], gate_for(1, tmp_path), tmp_path
         )
 
 

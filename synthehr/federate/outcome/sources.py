@@ -8,13 +8,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
+from synthehr.cohort.identifiers.find import find_identifiers
+from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.plan import Federation, Plan
 from synthehr.generate.pack import LABEL, read_pack
-from synthehr.generate.source import without_codes
+from synthehr.generate.source import tell_steward, without_codes
 from synthehr.generate.trained import Trained, load_trained
 from synthehr.predict.task import Task, code_task, load_task
 from synthehr.run import Run
@@ -35,12 +37,13 @@ def outcome_task(
 
 
 def pooled_tokenizer(cohort: Cohort, profile: Profile, exclude_code: Sequence[str], private: Path) -> Tokenizer:
-    """Fit a tokenizer to the training split. It is saved with the models, so it must not learn an excluded code."""
+    """Fit a tokenizer to the training split. It goes with the models, so it learns no excluded code or identifier."""
     with TemporaryDirectory(prefix=".scratch-", dir=private) as scratch:
         if exclude_code:
             write_cohort(Path(scratch), without_codes(cohort, list(exclude_code)), {}, splits=cohort.subjects)
             cohort = open_cohort(scratch)
-        return fit_tokenizer(cohort.split(TRAIN), profile)
+        train = cohort.split(TRAIN)
+        return fit_tokenizer(screened(train, tell_steward(find_identifiers(train, profile))), profile)
 
 
 def _generator(path: Path, leaves: bool) -> Trained:

@@ -10,7 +10,7 @@ from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.settings import Training
-from synthehr.generate.settle import settle
+from synthehr.generate.settle import forgetting_refused_codes, settle
 from synthehr.generate.source import screening_for
 from synthehr.messages import read_message, site_name, vacant, write_message
 from synthehr.run import DEFAULT_RUN, open_run
@@ -41,6 +41,7 @@ def summarise_site(
     """
     site, out = site_name(site), vacant(out)
     with open_run(run, create=True) as opened:
+        before = opened.manifest().options
         settle(opened, training or Training(), seed=0)
         manifest = opened.manifest()
         if manifest.options.epsilon is not None:
@@ -50,7 +51,8 @@ def summarise_site(
         if manifest.demo:
             log.warning("This run uses the built-in simulated hospital. Pass --data for your own.")
         gate = Suppressed(min_people=manifest.options.min_people)
-        train = screened(open_cohort(opened.real), screening_for(opened)).split(TRAIN)
+        with forgetting_refused_codes(opened, before):
+            train = screened(open_cohort(opened.real), screening_for(opened)).split(TRAIN)
         summary = summarise(train, opened.profile(), gate, opened.private)
         opened.record(site=site)
     write_message(out, SiteSummary(site, summary))

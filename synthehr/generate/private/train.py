@@ -34,7 +34,6 @@ from synthehr.generate.private.descent import (
 )
 from synthehr.generate.private.loss import PersonLoss
 from synthehr.generate.private.rates import Rates, private_moments, private_rates
-from synthehr.generate.settle import work_folder
 from synthehr.generate.source import tell_steward
 from synthehr.generate.tilting import tilt, tilting_minutes
 from synthehr.generate.trained import TOKENIZER, Trained
@@ -181,7 +180,7 @@ def _prepare(run: Run, options: Options, answers_folder: Path, device: torch.dev
         shape = PUBLISHED_SHAPE if size == "published" else shape_of(int(size))
     else:
         shape = private_shape(people, device)
-    with whole_folder(work_folder(run)) as work:
+    with whole_folder(run.training) as work:
         write_corpora(work, real, tokenizer)
         train, typical = open_corpus(work / TRAIN), _typical_steps(tokenizer)
         windows = int(np.clip(math.ceil(typical / shape.context), FEWEST_WINDOWS, MOST_WINDOWS))
@@ -224,7 +223,7 @@ def train_privately(
     """
     if ranks() > 1:
         raise InputError("--epsilon trains in one process; start it without torchrun.")
-    work = work_folder(run)
+    work = run.training
     minutes = entry.options.train_minutes
     if not work.exists():
         _prepare(run, entry.options, answers, device)
