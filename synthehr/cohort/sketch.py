@@ -22,13 +22,14 @@ _HASH_MASK = np.uint64(2**40 - 1)
 class Sketch:
     """Subjects are numbered by their row in `subjects`.
 
-    `record` is a hash of all events but the birth, which a shift in time does not change. `detail` counts the distinct
-    values and the distinct gaps between events. A piece is a hash of a few consecutive events; those with the lowest
-    hashes are kept, so like records keep the same ones. It is `measured` if its events have distinct values.
+    `record` is a hash of all events but the birth, which a shift in time does not change. `values` counts the distinct
+    values, and `gaps` the distinct gaps between events. A piece is a hash of a few consecutive events; those with the
+    lowest hashes are kept, so like records keep the same ones. It is `measured` if its events have distinct values, and
+    `timed` if a gap comes before any of them.
     """
 
-    subjects: pl.DataFrame  # subject_id, sex (1, -1 or 0 for unknown), birth, death, start, record, detail
-    pieces: pl.DataFrame  # subject, piece, measured
+    subjects: pl.DataFrame  # subject_id, sex (1, -1 or 0 for unknown), birth, death, start, record, values, gaps
+    pieces: pl.DataFrame  # subject, piece, measured, timed
     codes: sparse.csr_array  # [subjects, codes]: who holds which
 
 
@@ -42,29 +43,27 @@ def _count_distinct(owner: np.ndarray, numbers: np.ndarray, subjects: int) -> np
     return np.bincount((distinct >> _HASH_BITS).astype(np.int64), minlength=subjects)
 
 
-def _lowest_pieces(owner: np.ndarray, hashes: np.ndarray, values: np.ndarray) -> pl.DataFrame:
+def _lowest_pieces(owner: np.ndarray, hashes: np.ndarray, values: np.ndarray, gaps: np.ndarray) -> pl.DataFrame:
     starts = np.flatnonzero(owner[: 1 - PIECE_EVENTS] == owner[PIECE_EVENTS - 1 :])
     piece = np.zeros(len(starts), np.uint64)
     measured = ~np.isnan(values[starts])
+    timed = np.zeros(len(starts), bool)
     for step in range(PIECE_EVENTS):
+        timed |= gaps[starts + step] > 0
         piece = scramble(piece + hashes[starts + step])
         for earlier in range(step):
             measured &= np.abs(values[starts + step] - values[starts + earlier]) > 0
-    # The lowest bit carries `measured` through the sort.
-    keys = (
-        pl.Series(_keys(owner[starts], (piece << np.uint64(1)) | measured))
-        .sort()
-        .unique(maintain_order=True)
-        .to_numpy()
-    )
+    for flag in (timed, measured):  # the lowest bits carry them through the sort
+        piece = (piece << np.uint64(1)) | flag
+    keys = pl.Series(_keys(owner[starts], piece)).sort().unique(maintain_order=True).to_numpy()
     subject = (keys >> _HASH_BITS).astype(np.int32)
     kept = np.arange(len(keys)) - np.searchsorted(subject, subject) < MOST_PIECES
     pieces = pl.DataFrame({"subject": subject[kept], "piece": keys[kept] & _HASH_MASK})
-    return pieces.with_columns(measured=pl.col("piece") % 2 == 1)
+    return pieces.with_columns(measured=pl.col("piece") % 2 == 1, timed=pl.col("piece") % 4 >= 2)
 
 
 def _records(events: pl.DataFrame, subjects: int) -> tuple[dict[str, np.ndarray], pl.DataFrame]:
-    """Return each subject's record and detail, and the pieces. `events` has subject, time, code (a hash) and value."""
+    """Return each subject's record and counts, and the pieces. `events` has subject, time, code (a hash) and value."""
     owner = events["subject"].to_numpy()
     values = events["numeric_value"].to_numpy()
     seconds = events["time"].dt.epoch("s")
@@ -73,8 +72,10 @@ def _records(events: pl.DataFrame, subjects: int) -> tuple[dict[str, np.ndarray]
     instant = np.cumsum(~same_subject | seconds.ne_missing(seconds.shift()).to_numpy())
     value_bits = events["numeric_value"].fill_null(np.inf).to_numpy().view(np.uint32).astype(np.uint64)
     valued = ~np.isnan(values)
-    detail = _count_distinct(owner[valued], value_bits[valued], subjects)
-    detail += _count_distinct(owner[gaps > 0], gaps[gaps > 0], subjects)
+    counts = {
+        "values": _count_distinct(owner[valued], value_bits[valued], subjects),
+        "gaps": _count_distinct(owner[gaps > 0], gaps[gaps > 0], subjects),
+    }
 
     # The order within an instant is an accident of the export, so the hashes decide it.
     contents = scramble(events["code"].to_numpy() + value_bits)
@@ -82,7 +83,7 @@ def _records(events: pl.DataFrame, subjects: int) -> tuple[dict[str, np.ndarray]
     hashes = scramble(contents[order] + gaps)
     record = np.zeros(subjects, np.uint64)
     np.add.at(record, owner, scramble(hashes + (instant - instant[np.searchsorted(owner, owner)]).astype(np.uint64)))
-    return {"record": record, "detail": detail}, _lowest_pieces(owner, hashes, values[order])
+    return {"record": record, **counts}, _lowest_pieces(owner, hashes, values[order], gaps)
 
 
 def _sketch_batch(events: pl.DataFrame, profile: Profile, numbers: dict[str, int]) -> Sketch:

@@ -138,6 +138,33 @@ def test_a_short_record_that_no_one_else_has_any_piece_of_is_a_repeat(cohort_of)
     assert merged(cohort_of(events, again(7, 5000, events))) == [[7, 5000]]
 
 
+def with_order_sets(events, holders, then_labs):
+    """Give each run of `holders` subjects one set of 14 orders with doses, and then perhaps lab values of their own."""
+    rng = np.random.default_rng(0)
+    subjects = events.select(ID.unique())
+    orders = subjects.join(pl.DataFrame({"item": range(14)}), how="cross")
+    code = pl.format("ORDER//{}//{}", ID // holders, "item")
+    orders = orders.select(ID, time=NOW, code=code, numeric_value=5 * pl.col("item"))
+    labs = pl.concat([subjects] * 5).with_columns(time=NOW + timedelta(days=1), code=pl.lit("LAB"))
+    labs = labs.with_columns(numeric_value=rng.random(labs.height))
+    return [events.filter(~CODE.str.starts_with("COMMON")), orders, *[labs] * then_labs]
+
+
+@pytest.mark.parametrize("then_labs", [False, True])
+@pytest.mark.parametrize("holders", [2, 20, 100])
+def test_an_order_set_merges_no_strangers_and_hides_no_repeat(cohort_of, holders, then_labs):
+    events = registry(400 + 100 * np.arange(200), ["F"] * 200, [None] * 200)
+    events = pl.concat(part.cast(SCHEMA) for part in with_order_sets(events, holders, then_labs))
+    cohort = cohort_of(events, again(7, 5000, events))
+    assert merged(cohort) == merged(cohort, private=True) == [[7, 5000]]
+
+
+def test_a_long_record_held_twice_is_one_person_even_with_a_mistyped_birth(cohort_of):
+    mistyped = pl.when(CODE == "MEDS_BIRTH").then(TIME - timedelta(days=3652)).otherwise(TIME)
+    copies = pl.concat([again(LONG[0], 1001), edited(again(LONG[1], 1002))]).with_columns(time=mistyped)
+    assert merged(cohort_of(PATIENTS, copies)) == [[LONG[0], 1001], [LONG[1], 1002]]
+
+
 def test_records_with_one_birth_and_many_deaths_are_many_people(cohort_of):
     lives = registry([41 * 365] * 8, ["F"] * 8, ["RARE"] * 8, first_id=5000)
     deaths = lives.filter(code="RARE").with_columns(TIME + pl.duration(days=ID), code=pl.lit("MEDS_DEATH"))
