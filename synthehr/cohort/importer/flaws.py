@@ -1,14 +1,16 @@
 """Mend records that no patient can have: two births, two sexes, and events before birth or after death.
 
-Every row that is skipped or moved is noted in the ledger.
+Every row that is skipped, or moved to the birth, is noted in the ledger. A birth or a death that stands for a whole
+month or year is no flaw: it is placed where the record allows, within that period.
 """
 
 import polars as pl
 
 from synthehr.cohort.importer.ledger import Ledger
-from synthehr.cohort.read import ID, TIME
+from synthehr.cohort.read import ID, MIN_PEOPLE, TIME
 
 _GRACE = pl.duration(days=1)  # a birth or a death may be a bare date, so that day's events can lie on its wrong side
+_HEAPED = 0.9  # the share of dates on one day of the month, or of the year, that shows that day to be made up
 _IS_BIRTH = pl.col("is_birth")
 _IS_DEATH = pl.col("is_death")
 _SEX = pl.col("sex")
@@ -43,13 +45,38 @@ def _suspects(events: pl.DataFrame, roles: pl.DataFrame) -> pl.Series:
     return lives.filter(outside | pl.col("two_sexes"))["subject_id"]
 
 
+def _period(events: pl.DataFrame, has_role: pl.Series) -> str | None:
+    """Return `1y` or `1mo` if the events with a role are dated only to the year or the month, or else None."""
+    times = events["time"].filter(has_role.gather(events["code"])).drop_nulls()
+    if len(times) < MIN_PEOPLE:
+        return None
+    for period, day in (("1y", times.dt.strftime("%m-%d")), ("1mo", times.dt.day())):
+        if day.unique_counts().to_numpy().max() >= _HEAPED * len(times):
+            return period
+    return None
+
+
+def _with_coarse_dates_placed(mended: pl.DataFrame, events: pl.DataFrame, roles: pl.DataFrame) -> pl.DataFrame:
+    """Move a coarse birth to the first event of its month or year, and a coarse death to the last.
+
+    Otherwise a newborn's first weeks, or a patient's last illness, would be skipped. `events` is the whole batch.
+    """
+    if period := _period(events, roles["is_birth"]):
+        first = TIME.min().over(ID, TIME.dt.truncate(period))
+        mended = mended.with_columns(time=pl.when(_IS_BIRTH).then(first).otherwise(TIME))
+    if period := _period(events, roles["is_death"]):
+        last = TIME.max().over(ID, TIME.dt.truncate(period))
+        mended = mended.with_columns(time=pl.when(_IS_DEATH).then(last).otherwise(TIME))
+    return mended
+
+
 def without_flaws(events: pl.DataFrame, roles: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
     """Mend a batch of whole subjects. `events` has subject_id, time, row, and code: a row's number in `roles_of`."""
     suspect = events["subject_id"].is_in(_suspects(events, roles).implode())
     if not suspect.any():
         return events
     mended = events.filter(suspect)
-    mended = mended.hstack(roles[mended["code"]])
+    mended = _with_coarse_dates_placed(mended.hstack(roles[mended["code"]]), events, roles)
     for reason, flaw in _SKIPPED.items():
         flawed = mended.select(flaw.fill_null(False)).to_series()
         ledger.note(mended["row"].filter(flawed), reason)

@@ -38,3 +38,18 @@ def test_an_event_of_the_day_of_birth_and_a_race_before_it_move_to_the_birth(imp
     summary, rows = imported(SOUND + "1,1980-05-01,VACCINE\n1,1900-01-01,RACE//X\n")
     assert [row[2] for row in rows if row[1] == datetime(1980, 5, 1, 14)] == ["MEDS_BIRTH", "VACCINE", "RACE//X"]
     assert [(entry.rows, entry.fate) for entry in summary.skipped] == [(2, "moved to the birth")]
+
+
+@pytest.mark.parametrize(("month", "skipped"), [(lambda subject: 7, 0), (lambda subject: 1 + subject % 12, 2)])
+def test_a_birth_or_a_death_known_to_the_year_or_month_loses_no_event_of_that_period(imported, month, skipped):
+    others = [
+        f"{subject},{year}-{month(subject):02}-15,{code}"
+        for subject in range(2, 400)
+        for year, code in ((1950, "MEDS_BIRTH"), (2020, "MEDS_DEATH"))
+    ]
+    lived = ["2010-02-01", "2010-07-03", "2015-07-28", "2015-12-01"]
+    patient = ["1,2010-07-15,MEDS_BIRTH", "1,2015-07-15,MEDS_DEATH", *(f"1,{day},SEEN" for day in lived)]
+    summary, rows = imported("\n".join(["subject_id,time,code", *patient, *others]))
+    assert sum(entry.rows for entry in summary.skipped) == skipped
+    times = {code: [row[1] for row in rows if row[0] == 1 and row[2] == code] for _, _, code, *_ in rows}
+    assert times["MEDS_BIRTH"] + times["MEDS_DEATH"] == [min(times["SEEN"]), max(times["SEEN"])]
