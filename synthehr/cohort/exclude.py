@@ -21,8 +21,10 @@ _SURE_TITLES = ("subject_id", "patient_id", "person_id")
 _NUMBERS = ("hospital_number", "nhs_number", "patient_number", "record_number", "medical_record_number")
 _HEADER_WORDS = (*_SURE_TITLES, *_NUMBERS, "mrn", "patient", "subject", "id")
 _ROW_TITLE = re.compile(r"((row|line|serial)_?)?(id|no|nr|num|number|#)\.?")
-_ID_TITLE = re.compile(r"(id|mrn|no|nr|num|number|identifier|#)\.?$|^(id|patient|subject|person)(_|$)")
+_ID_TITLE = re.compile(r"(id|mrn|no|nr|num|number|identifier|pseudonym|ref|#)\.?$|^(id|patient|subject|person)(_|$)")
+_PATIENT_TITLE = re.compile(r"^id$|(^|_)(pat|pt|subj|person|member|participant|hosp|nhs|mrn|record|pseudo)")
 _SMALL_NUMBER = r"^[1-9]?\d{0,3}$"  # an age, a year or a row number may equal such an id by chance
+_PLAIN_ID = r"^[\pL-]*\d{5,}\pL*$"  # a word that is no date, time or small number
 _WORD = r"""[^\s,;:|/&+#"'()\[\]]+"""
 
 log = logging.getLogger(__name__)
@@ -82,6 +84,8 @@ def _id_column(listed: IdList, known: pl.DataFrame) -> int:
         candidates = beyond_chance | (titled & matching)
     else:  # only small numbers match, so a column that matches no one may still be the one that was meant
         candidates = titled - (counters - matching)
+        if candidates and not any(_PATIENT_TITLE.search(columns[n].name) for n in candidates):
+            candidates |= matching  # `request_id` or `ward_no` has no better claim than any other column
     row_numbers = {n for n in counters if _ROW_TITLE.fullmatch(columns[n].name)}
     if len({frozenset(found[n]["subject_id"]) for n in candidates}) == 1 and candidates - row_numbers:
         return min(candidates)
@@ -98,13 +102,27 @@ def _refuse_near_misses(listed: IdList, entries: pl.Series, known: pl.DataFrame)
     words = inexact.str.extract_all(_WORD)
     if _matches(words.filter(words.list.len() > 1).explode(), known)["subject_id"].count():
         raise InputError(f"{listed.path} has a line with a patient's id among other text; list one bare id a line.")
-    unmatched = _matches(entries, known).filter(ID.is_null())["loose"]
+    missed = _matches(entries, known).filter(ID.is_null())
+    ends = missed["source_id"].str.extract_groups(r"^(\w+)[-–](\w+)$").struct.unnest()
+    if ends.select(pl.all_horizontal(loosely(pl.all()).is_in(known["loose"].implode())).any()).item():
+        raise InputError(f"{listed.path} has a range of ids; list one bare id a line.")
+    unmatched = missed["loose"]
     for lettered, bare in ((unmatched, known["loose"]), (known["loose"], unmatched)):
         if lettered.str.extract(r"^\D*(\d+)\D*$").is_in(bare.implode()).any():
             raise InputError(
                 f"{listed.path} has an entry that differs from a patient's id only by letters; list ids as the data "
                 "spells them."
             )
+
+
+def _refuse_ids_in_notes(listed: IdList, place: int, known: pl.DataFrame, found: pl.Series) -> None:
+    """Refuse a note beside the ids, such as `twin is 410002`, that names a patient who would stay in."""
+    for column in listed.columns[:place] + listed.columns[place + 1 :]:
+        words = column.str.extract_all(_WORD)
+        named = _matches(words.filter(words.list.len() > 1).explode(), known).drop_nulls("subject_id")
+        named = named.filter(SOURCE_ID.str.contains(_PLAIN_ID), ~ID.is_in(found.implode()))
+        if named.height:
+            raise InputError(f"{listed.path} has a line with a patient's id among other text; list one bare id a line.")
 
 
 def listed_subjects(listed: IdList, spellings: pl.DataFrame) -> tuple[pl.Series, str]:
@@ -118,6 +136,7 @@ def listed_subjects(listed: IdList, spellings: pl.DataFrame) -> tuple[pl.Series,
     _refuse_near_misses(listed, entries, known)
     matches = _matches(entries, known)
     found = pl.concat([matches, _matches(listed.heading, known)])["subject_id"].drop_nulls().unique()
+    _refuse_ids_in_notes(listed, place, known, found)
     if not matches["subject_id"].count():
         raise InputError(
             f"No id in {listed.path} is in the data; list ids as the data spells them, or drop --exclude-patients."

@@ -144,6 +144,9 @@ def test_a_list_may_be_compressed_or_parquet_and_drops_the_whole_person(file, tm
         ("patient_id,mrn\n1,4\n2,3\n", "several columns"),
         ("patient_id,person_id\n4,1\n2,3\n", "several columns"),
         ("Name,Age\nAnn Example,3\nBo Sample,1\n", "several columns"),
+        ("Request ID,Study code\n4,1\n2,3\n", "several columns"),
+        ("ID,Pseudonym\n4,1\n2,3\n", "several columns"),
+        ("0\n2-4\n", "range of ids"),
         ("3 phoned\nsubject_id\n1\n", "among other text"),
         ("1\nMRN:3\n", "among other text"),
         ("1\nH003\n", "only by letters"),
@@ -201,6 +204,13 @@ def test_the_log_says_which_column_was_read_and_how_many_people_went(file, caplo
     )
     assert "1 row(s)" in caplog.text and "have no id" in caplog.text
     assert "column `hospital_number`" in caplog.text and "2 person(s) with 4 subject(s)" in caplog.text
+
+
+def test_a_note_that_names_another_patient_is_refused(file, tmp_path):
+    cohort = named(tmp_path, "410001", "410002", "12")
+    assert ids(without_patients(cohort, file("mrn,note\n410001,410001 wrote on 12 May\n"))) == [1, 2]
+    with pytest.raises(InputError, match="among other text"):
+        without_patients(cohort, file("mrn,note\n410001,also her twin 410002\n"))
 
 
 def test_patients_with_the_first_few_ids_are_not_taken_for_row_numbers(file):
