@@ -22,6 +22,7 @@ _SIGNIFICANT = 6.5
 # rare unnamed measurements, and a lower one passes more rare record numbers.
 _BELL_EVIDENCE = 3
 _FEWEST_NUMBERS = 5  # that do not stand for "missing"
+_PLACEHOLDER = 10  # a number held this many times as often as any other stands for "unknown", as 99991231 does
 _FEWEST_POSTCODES = 8  # fewer distinct numbers are categories, such as concept ids for race
 
 # Facts about a series, over the columns of `_statistics`.
@@ -78,6 +79,7 @@ def _commonest(column: str) -> pl.Expr:
 def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
     """Return one row a series, with the share or number of people who show each sign, and how its numbers spread."""
     size = NUMBER.abs()
+    is_old_enough = (age_at("end") >= signs.YOUNGEST) | pl.col("named_age")
     holdings = holdings.with_columns(
         by_record=signs.unit_by_record(),
         by_name=signs.unit_by_name(),
@@ -88,7 +90,7 @@ def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
         is_round=signs.is_rounded(5),
         is_quantity=signs.IS_QUANTITY,
         is_repeated=pl.col("lasted") > 0,
-        can_show_age=pl.col("birth").is_not_null() | (pl.col("lasted") >= 2 * YEAR),
+        can_show_age=pl.when(pl.col("birth").is_null()).then(pl.col("lasted") >= 2 * YEAR).otherwise(is_old_enough),
         age=age_at("time"),
         per_unit=age_at("time") / NUMBER,
         oldest=age_at("end"),
@@ -97,7 +99,8 @@ def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
     )
     return holdings.group_by("series").agg(
         pl.col(SERIES).first(),
-        pl.col("is_date", "is_whole", "is_round", "is_quantity", "static", "varies", "has_birth").mean(),
+        pl.col("is_date", "is_whole", "is_round", "is_quantity", "is_clinical").mean(),
+        pl.col("static", "varies", "has_birth").mean(),
         pl.col("is_repeated", "can_show_age").sum(),
         pl.col("age", "per_unit", "size").median(),
         pl.col("oldest").max(),
@@ -184,7 +187,9 @@ def _is_record_number() -> pl.Expr:
     """Tell whether numbers are unique to a person or to a visit."""
     unlike_measurement = _is_unlike_measurement()
     one_a_person = _IS_UNIQUE & _IS_LONG & (_IS_ATTRIBUTE | (_IS_CONSTANT & unlike_measurement))
-    one_a_visit = _IS_UNIQUE & (_SIZE >= 100_000) & unlike_measurement & ~pl.col("inside")
+    # Numbers issued over decades, or by merged hospitals, spread in any shape. Only a lab counts to six exact digits.
+    is_no_lab = _IS_CONSTANT & (pl.col("is_clinical") < 0.5)
+    one_a_visit = _IS_UNIQUE & (_SIZE >= 100_000) & (unlike_measurement | is_no_lab) & ~pl.col("inside")
     one_run = _IS_LONG & _IS_NARROW & (_DISTINCT >= _PEOPLE / 2)  # a float32 merges neighbours of over seven digits
     ties, expected = _ties()
     never_coincide = _IS_CONSTANT & (expected >= 8) & (ties <= expected / 5)
@@ -209,13 +214,23 @@ def _identifies() -> pl.Expr:
     return is_nominal & (_is_record_number() | _is_postcode())
 
 
+def _without_placeholders(holdings: pl.DataFrame) -> pl.DataFrame:
+    """Leave out each series' commonest number where it would hide how the many others are spread."""
+    holders = pl.col("holders")
+    counts = holdings.group_by("series", NUMBER).agg(holders=pl.len())
+    runner_up = holders.top_k(2).min().over("series")
+    placeholders = counts.filter(holders >= _PLACEHOLDER * runner_up, pl.len().over("series") > MIN_PEOPLE)
+    return holdings.join(placeholders, on=["series", "value"], how="anti")
+
+
 def judge(holdings: pl.DataFrame) -> pl.DataFrame:
     """Return the series that identify, with their `kind`, and those that are ages, with their `unit`.
 
     A series that too few people hold is never released, and is judged by its name alone.
     """
     labelled = holdings.drop_nulls("label").select(*SERIES, kind="label", unit=pl.lit(None, pl.Float64))
-    common = holdings.filter(pl.len().over("series") >= MIN_PEOPLE).drop_nulls("value")
+    common = holdings.filter(pl.len().over("series") >= MIN_PEOPLE)
+    common = _without_placeholders(common.drop_nulls("value"))
     table = _statistics(common).join(_correlations(common), on="series").filter(_PEOPLE >= _FEWEST_NUMBERS)
     table = table.with_columns(unit=_age_unit())
     reads_as_dates = (pl.col("dated") >= _FEWEST_NUMBERS) & (pl.col("is_date") >= _MOST)

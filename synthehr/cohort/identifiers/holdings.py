@@ -77,11 +77,14 @@ def _with_anchors(subjects: pl.DataFrame, events: pl.DataFrame, spelling: pl.Dat
 
 
 def _numbers(events: pl.DataFrame, spelling: pl.DataFrame) -> pl.DataFrame:
-    """Return each value, and each number inside a code, with its series."""
+    """Return each value, and each number inside a code, with its series. One that says "missing" is null."""
     values = events.drop_nulls("value").with_columns(pl.col("value").cast(pl.Float64), series=_ROW)
     inner = events.filter(spelling["number"].is_not_null().gather(events["row"]))
     inner = inner.with_columns(value=_spelled(spelling, "number"), series=_spelled(spelling, "inner_series"))
-    return pl.concat([values, inner])
+    is_missing = pl.col("value").is_in(pl.Series(_MISSING, dtype=pl.Float64).implode())
+    numbers = pl.concat([values, inner]).with_columns(value=pl.when(~is_missing).then("value"))
+    # A person's first number is often such a one, and must not hide the rest. A labelled code is withheld for any.
+    return numbers.filter(pl.col("value").is_not_null() | _spelled(spelling, "in_values").is_not_null())
 
 
 def _held(numbers: pl.DataFrame, subjects: pl.DataFrame) -> pl.DataFrame:
@@ -107,7 +110,7 @@ def _described(held: pl.DataFrame, spelling: pl.DataFrame) -> pl.DataFrame:
     def spelled(column: str) -> pl.Expr:
         return _spelled(spelling, column)
 
-    inside, value = pl.col("series") >= spelling.height, pl.col("value")
+    inside = pl.col("series") >= spelling.height
     return held.select(
         "series",
         "person",
@@ -118,7 +121,7 @@ def _described(held: pl.DataFrame, spelling: pl.DataFrame) -> pl.DataFrame:
         "varies",
         name=pl.when(inside).then(spelled("head")).otherwise(spelled("code")),
         inside=inside,
-        value=pl.when(~value.is_in(pl.Series(_MISSING, dtype=pl.Float64).implode())).then(value),
+        value="value",
         time=pl.col("time").fill_null(pl.col("start")),
         static=pl.col("time").is_null() | (pl.col("time") == pl.col("birth")).fill_null(False),
         lasted=pl.col("lasted").fill_null(0),
@@ -133,7 +136,7 @@ def _described(held: pl.DataFrame, spelling: pl.DataFrame) -> pl.DataFrame:
 def every_holding(source: Iterable[Batch], spelling: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """Yield the holdings of each batch.
 
-    `value` and `time` are those of the first number, with no value if it only says "missing". `change` and `lasted`
+    `value` and `time` are those of the first number that does not just say "missing". `change` and `lasted`
     lead from there to the last. Times are in seconds, and a static number has the time of the record's start.
     """
     spelling = _with_series(spelling)

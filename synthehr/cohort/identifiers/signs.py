@@ -11,6 +11,8 @@ IS_WHOLE = NUMBER == NUMBER.floor()
 IS_QUANTITY = pl.col("is_measure") | (pl.col("inside") & pl.col("is_clinical"))  # by its spelling
 MOMENTS = ("time", "start", "end")  # at which a stated age or date may have been true
 _YEARS = (1900, 2100)
+# Without a name, an age under this shows nothing: to within a day, any postcode is a newborn's age in seconds.
+YOUNGEST = 10 * DAY
 
 
 def is_rounded(step: int) -> pl.Expr:
@@ -42,15 +44,16 @@ def unit_by_record() -> pl.Expr:
     matches = []
     for unit in UNITS.values():
         is_age = pl.any_horizontal(_equals_age(unit, age_at(moment)) for moment in MOMENTS)
-        matches.append(pl.when(is_age & (NUMBER >= 2)).then(unit))  # a newborn's age is 0 or 1 in most units
+        is_telling = (NUMBER >= 2) & ((NUMBER * unit >= YOUNGEST) | pl.col("named_age"))  # an infant is 1 in many units
+        matches.append(pl.when(is_age & is_telling).then(unit))
     grows = pl.col("birth").is_null() & (pace() == YEAR) & NUMBER.is_between(2, OLDEST / YEAR)
     return pl.coalesce(*matches, pl.when(grows).then(UNITS["years"]))
 
 
 def unit_by_name() -> pl.Expr:
-    """For a number that is named as an age, return the unit named, or else the longest that gives a possible age."""
+    """For a number named as an age, return the unit that is named, that it grows by, or the longest possible."""
     possible = (pl.when(NUMBER * UNITS[name] <= OLDEST).then(UNITS[name]) for name in UNITS if name != "weeks")
-    return pl.when(pl.col("named_age") & NUMBER.is_not_null()).then(pl.coalesce("named_unit", *possible))
+    return pl.when(pl.col("named_age") & NUMBER.is_not_null()).then(pl.coalesce("named_unit", pace(), *possible))
 
 
 def pace() -> pl.Expr:
@@ -70,7 +73,9 @@ def reads_as_date() -> pl.Expr:
     ).fill_null(False)
     is_year = NUMBER.is_between(*_YEARS) & (is_own_year | ~IS_QUANTITY)
     packed = [_starts_with_month(NUMBER // 10**more) for more in (0, 2, 6, 8)]  # with a day, a minute, a second
-    ends_with_year = (NUMBER % 10_000).is_between(*_YEARS) & (NUMBER // 10_000).is_between(101, 3112)
+    before_year = NUMBER // 10_000  # a month, or a day and a month
+    is_in_year = before_year.is_between(1, 12) | before_year.is_between(101, 3112)
+    ends_with_year = (NUMBER % 10_000).is_between(*_YEARS) & is_in_year
     is_date = is_year | (IS_WHOLE & ~IS_QUANTITY & pl.any_horizontal(*packed, ends_with_year))
     return pl.when(~(NUMBER.is_between(*_YEARS) & (NUMBER % 50 == 0))).then(is_date)
 

@@ -28,7 +28,7 @@ UNITS = {  # in seconds
 # The last number of a code, or its last band of numbers such as [90-100) or 95+, and the text on both sides.
 # A single digit that ends a word, as in `WARD7` or `m2`, is passed over.
 _NUMBER = (
-    r"(?s)^(?<head>.*?)(?:\[|\(|[<>]=?|[≤≥])?(?<number>[0-9]+)(?:\.[0-9]+)?"
+    r"(?s)^(?<head>.*?)(?:\[|\(|[<>]=?|[≤≥]|\bG[ET])?(?<number>[0-9]+)(?:\.[0-9]+)?"
     r"(?:(?: ?[-–] ?| to |_|, ?)[0-9]{2,3})?[\])+]?(?<tail>(?:[^0-9]|\pL[0-9])*)$"
 )
 _OLD_IN_WORDS = r"(?i)\b(9\d|1[01]\d)[ -]?(y/?o|(years?|yrs?)[ -]old)\b|\baged?[:= ]+(9[1-9]|1[01]\d)\b"
@@ -70,10 +70,13 @@ def _kind_of_label(words: pl.Expr) -> pl.Expr:
     for kind, labels in _rules()["labels"].items():
         label = f"(^|/)({_any_of(labels)})"
         if kind == "name":  # a role is an ordinary code unless something other than a service follows it
-            found = _has(words, f"{label}/.") & ~_has(words, label + r"/(\w+ )?({service})\b")
+            ordinary = r"/(\w+ )?({entry})\b|/({no_name})$|(/(\w+ )?({service})\b[^/]*)+$"
+            found = _has(words, f"{label}/.") & ~_has(words, f"{label}({ordinary})")
         elif kind == "place":
             found = _has(words, rf"{label}(/.| \d{{3}})")
-        else:  # `ADMISSION_DATE` and `VISIT//TELEPHONE//ADVICE` are ordinary events
+        elif kind == "contact":  # `VISIT//TELEPHONE//99441` and `PHONE//11-20 min` are visits
+            found = _has(words, rf"{label}[/ ][^/]*(\d ?){{6}}")
+        else:  # `ADMISSION_DATE` is an ordinary event
             found = _has(words, rf"{label}[/ ][^/]*\d")
         kinds.append(pl.when(found).then(pl.lit(kind)))
     return pl.coalesce(kinds)
@@ -85,6 +88,7 @@ def _kind_of_values(words: pl.Expr) -> pl.Expr:
     dates = _any_of([*labels["date"], r"(\w+ )*date(time)?", "date of [^/]+"])
     numbers = _any_of([*labels["contact"], *labels["place"], *labels["number"], "({role}) (id|number|no|npi)"])
     is_date = _has(words, f"(^|/)({dates})$") & ~_has(words, r"\b(to|from|since|until|before|after)\b")
+    is_date |= _has(words, "(^|/)days (to|from) birth$")  # an age counted backwards, which no cap would pool
     return pl.when(is_date).then(pl.lit("date")).when(_has(words, f"(^|/)({numbers})$")).then(pl.lit("number"))
 
 
@@ -101,7 +105,8 @@ def _unit(words: pl.Expr) -> pl.Expr:
 def _names_age(words: pl.Expr) -> pl.Expr:
     """Tell whether the last part of a code names an age, as `admit age` and `age at entry/days` do."""
     unit = _any_of(spelling for spellings in _rules()["units"].values() for spelling in spellings)
-    age = rf"(^|/)(\pL\w* ){{0,2}}({{age}}|({unit}) old)( [^/\d]+|{unit})?(/({unit}|a|unk))?/?$"
+    detail = rf"( ([^/\d]|\pL\d\b|\d(st|nd|rd|th)\b)+|{unit})?"  # as in `age at 1st visit` and `age dx2`
+    age = rf"(^|/)(\pL\w* ){{0,3}}({{age}}|({unit}) old){detail}(/({unit}|a|unk))?/?$"
     return _has(words, age) & ~_has(words, r"\b({other_age})\b")
 
 

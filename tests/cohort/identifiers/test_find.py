@@ -132,6 +132,31 @@ def test_a_length_of_stay_is_no_date_where_all_records_start_on_one_day(tmp_path
     assert find_identifiers(extract.write(tmp_path), PROFILE) == Screening()
 
 
+def test_a_newborns_postcode_is_not_its_age_in_seconds(tmp_path):
+    newborns = Extract(300, ages=(0, 0.001))
+    newborns.add("A", numbers(newborns)["postcode"]).add("B", np.floor(newborns.visit + 25_569))
+    screening = find_identifiers(newborns.write(tmp_path), PROFILE)
+    assert screening == Screening(withheld={"A": Reason.NUMBER_VALUES, "B": Reason.DATE_VALUES})
+
+
+def test_an_age_in_days_that_starts_at_birth_is_not_taken_for_years(tmp_path):
+    newborns = Extract(50, ages=(0, 0.001))
+    for days in (0, 1, 120):
+        newborns.add("AGE", np.full(50, days), newborns.visit + days)
+    assert find_identifiers(newborns.write(tmp_path), PROFILE) == Screening(capped={"AGE": 32_873})
+
+
+def test_a_placeholder_for_unknown_or_an_odd_spread_hides_no_identifier(tmp_path):
+    extract = Extract(400)
+    unknown = extract.rng.random(400) < 0.5
+    extract.add("A", np.where(unknown, 99_991_231, as_number(extract.visit, "%Y%m%d")))
+    extract.add("B", np.where(unknown, 1, np.floor(extract.visit + 25_569)))
+    extract.add("C", np.zeros(400)).add("C", as_number(extract.birth, "%m%Y"), extract.visit + 1)
+    extract.add("D", np.exp(extract.rng.uniform(10, 16, 400)).round())
+    extract.add("FIO2", np.where(unknown, 21, extract.whole(50, 12)))
+    assert set(find_identifiers(extract.write(tmp_path), PROFILE).withheld) == set("ABCD")
+
+
 def test_events_that_a_record_needs_lose_only_the_identifier(tmp_path):
     extract = Extract(50).add("HOSPITAL_ADMISSION//URGENT//Dr Placeholder")
     extract.add("MEDS_DEATH", as_number(extract.visit, "%Y%m%d"))
