@@ -179,7 +179,9 @@ class Attacker:
         varied = [name for name in _NUMBERS if name in self._real.columns and self._real[name].n_unique() > 2]
         number = next(iter(varied), "events")
         cuts = [self._real[number].quantile(share) for share in (0.25, 0.5, 0.75)]
-        yield _NUMBERS[number], pl.sum_horizontal(pl.col(number) > cut for cut in cuts)
+        quartile = pl.sum_horizontal(pl.col(number) > cut for cut in cuts)
+        at_ceiling = cuts[0] == self._real[number].max()  # as most coma scores are, which leaves one quartile
+        yield _NUMBERS[number], pl.col(number) < cuts[0] if at_ceiling else quartile
         if "count_0" in self._real.columns:
             count, middle = pl.col("count_0"), self._real["count_0"].median()
             yield "a common code", min(count > middle, count >= middle, key=self._imbalance)
@@ -187,6 +189,18 @@ class Attacker:
             yield "a common code", "The training people have no code besides demographics and sensitive codes."
         if self._release != PLANTED:
             yield "death", pl.col("died") if self._released["died"].any() else "No released patient dies."
+
+    def _plan_sensitive(self, index: int, prefix: str) -> Plan:
+        """Plan the attack on a sensitive code. One that the policy spells otherwise than the data must not pass."""
+        name, column = f"sensitive code {index + 1}", f"has_{index}"
+        codes = self._evidence.codebook["code"]
+        spelled_otherwise = ("/" + codes.str.to_lowercase()).str.contains("/" + prefix.lower(), literal=True)
+        if spelled_otherwise.any() and not codes.str.starts_with(prefix).any():
+            finding = "No code starts so, but some have it in a later part or in other letter case."
+            remedy = "Spell it in the policy's sensitive_codes as the data does, from the start of the code."
+            return Check(self._title(f"inference of {name}"), Group.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
+        secret = pl.col(column) if self._released[column].any() else "No released patient has this code."
+        return self._plan_inference(name, secret, sensitive=True)
 
     def plans(self) -> Iterator[Plan]:
         """Yield singling out, linkability, and then the inference of each secret."""
@@ -198,10 +212,8 @@ class Attacker:
                 yield partial(self._judge, self._title(name), attack, tables)
         for name, secret in self._secrets():
             yield self._plan_inference(name, secret)
-        for index in range(len(policy.sensitive_codes) if self._release != PLANTED else 0):
-            column = f"has_{index}"
-            secret = pl.col(column) if self._released[column].any() else "No released patient has this code."
-            yield self._plan_inference(f"sensitive code {index + 1}", secret, sensitive=True)
+        for index, prefix in enumerate(policy.sensitive_codes if self._release != PLANTED else []):
+            yield self._plan_sensitive(index, prefix)
 
 
 def _checks(evidence: Evidence, releases: list[str]) -> list[Check]:

@@ -87,6 +87,21 @@ def test_a_sensitive_code_that_few_non_members_have_cannot_pass(case):
     ]
 
 
+def test_a_misspelt_sensitive_code_and_a_value_at_its_ceiling_are_not_left_untested(case):
+    def scored(events):
+        scores = events.group_by(ID).agg(TIME.max(), code=pl.lit("SCORE//COMA"))
+        scores = scores.with_columns(numeric_value=pl.when(ID % 8 == 0).then(3 + ID % 11).otherwise(15))
+        return pl.concat([events.with_columns(VALUE * None), scores], how="vertical_relaxed").cast(events.schema)
+
+    real = case.write(scored(case.real.frame()), splits=case.splits)
+    policy = load_policy().model_copy(update={"sensitive_codes": ["f", "ABSENT"]})
+    checks = examine(Evidence(real, case.write(scored(case.stand_in)), policy=policy), ["anonymeter"])
+    verdicts = {check.name: check.verdict for check in checks}
+    assert verdicts["inference of sensitive code 1"] is Verdict.INCONCLUSIVE  # the data has GENDER//F
+    assert verdicts["inference of sensitive code 2"] is Verdict.NOT_TESTED
+    assert verdicts["inference of the most measured value"] is not Verdict.NOT_TESTED
+
+
 def test_what_the_data_leaves_nothing_to_test_is_listed_with_why(case):
     def plain(events):
         return plant.with_event(events.filter(CODE != "MEDS_DEATH"), "EVERYONE").with_columns(VALUE * None)
