@@ -10,19 +10,22 @@ from synthehr.cohort.importer.ledger import Ledger
 from synthehr.cohort.read import ID, MIN_PEOPLE, TIME
 
 _GRACE = pl.duration(days=1)  # a birth or a death may be a bare date, so that day's events can lie on its wrong side
+_PAPERWORK = pl.duration(days=90)  # so long after a death, its certificate or a late result may be the whole record
 _HEAPED = 0.9  # the share of dates on one day of the month, or of the year, that shows that day to be made up
 _IS_BIRTH = pl.col("is_birth")
 _IS_DEATH = pl.col("is_death")
 _SEX = pl.col("sex")
 _CLINICAL = ~pl.col("is_demographic") & ~_IS_DEATH
 _BIRTH = TIME.filter(_IS_BIRTH).min().over(ID)
+_FIRST = TIME.filter(_CLINICAL).min().over(ID)
+_LAST = TIME.filter(_CLINICAL).max().over(ID)
 _DEATH = TIME.filter(_IS_DEATH).max().over(ID)
 
 # In the order applied. If a birth or a death is at odds with the whole record, it is the one row that is wrong.
 _SKIPPED = {
     "the patient has another sex at least as often": (_SEX != 0) & (_SEX * _SEX.sum().over(ID) <= 0),
-    "a birth after all of the patient's events": _IS_BIRTH & (TIME.filter(_CLINICAL).max().over(ID) + _GRACE < TIME),
-    "a death before all of the patient's events": _IS_DEATH & (TIME.filter(_CLINICAL).min().over(ID) - _GRACE > TIME),
+    "a birth after all of the patient's events": _IS_BIRTH & (_LAST + _GRACE < TIME),
+    "a death before all of the patient's events": _IS_DEATH & (_FIRST - _GRACE > TIME) & (_LAST - _PAPERWORK > TIME),
     "the patient has an earlier birth": _IS_BIRTH & (TIME > _BIRTH),
     "over a day before the patient's birth": ~pl.col("is_demographic") & (TIME < _BIRTH - _GRACE),
     "the patient has a later death": _IS_DEATH & (TIME < _DEATH - _GRACE),

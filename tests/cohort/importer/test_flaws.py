@@ -53,3 +53,8 @@ def test_a_birth_or_a_death_known_to_the_year_or_month_loses_no_event_of_that_pe
     assert sum(entry.rows for entry in summary.skipped) == skipped
     times = {code: [row[1] for row in rows if row[0] == 1 and row[2] == code] for _, _, code, *_ in rows}
     assert times["MEDS_BIRTH"] + times["MEDS_DEATH"] == [min(times["SEEN"]), max(times["SEEN"])]
+
+
+def test_a_death_stays_where_the_whole_record_is_its_certificate(imported):
+    _, rows = imported("subject_id,time,code\n1,2020-01-01,MEDS_DEATH\n1,2020-01-09,CERTIFICATE\n")
+    assert [row[2] for row in rows] == ["MEDS_DEATH"]
