@@ -20,20 +20,21 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from synthehr.audit import plant
-from synthehr.audit.copies import check_copies
+from synthehr.audit import canaries
+from synthehr.audit.checks.copies import check_copies
+from synthehr.audit.checks.glitches import check_glitches
+from synthehr.audit.checks.rare import check_rare
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.examine import Step, examine
-from synthehr.audit.glitches import check_glitches
-from synthehr.audit.rare import check_rare
 from synthehr.audit.verdict import Verdict, overall
 from synthehr.cohort.hospital import write_hospital
-from synthehr.cohort.importer.job import import_tables
-from synthehr.cohort.person_map import with_people
+from synthehr.cohort.people.person_map import with_people
+from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.profile import has_role, load_profile
-from synthehr.cohort.read import CODE, HELD_OUT, ID, MIN_PEOPLE, TIME, TRAIN, Cohort, in_order, open_cohort
-from synthehr.cohort.repeats import group_repeats
+from synthehr.cohort.read import CODE, HELD_OUT, ID, TIME, TRAIN, Cohort, in_order, open_cohort
 from synthehr.cohort.write import write_cohort
+from synthehr.conventions import MIN_PEOPLE
+from synthehr.tables.importer import import_tables
 
 FAULTS = ("Whole copy", "Edited copy", "Shuffled", "Undated", "40 events", "Rare code", "After death", "Two sexes")
 VERDICTS = (Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL)
@@ -81,11 +82,11 @@ def faults(
     victims = clean.real.only(victim_ids).frame().filter(CODE.is_in(clean.common_codes.implode()))
     is_host = ID.is_in(draw(timed, len(victim_ids), rng))
     copied = {
-        "Whole copy": plant.copies(victims),
-        "Edited copy": plant.edited_copies(victims, rng),
-        "Shuffled": plant.shuffled_copies(victims, profile, rng),
-        "Undated": plant.undated_copies(victims, profile),
-        "40 events": plant.fragments(victims, stand_in.filter(is_host), 40, rng),
+        "Whole copy": canaries.copies(victims),
+        "Edited copy": canaries.edited_copies(victims, rng),
+        "Shuffled": canaries.shuffled_copies(victims, profile, rng),
+        "Undated": canaries.undated_copies(victims, profile),
+        "40 events": canaries.fragments(victims, stand_in.filter(is_host), 40, rng),
     }
     for name, copies in copied.items():
         yield name, check_copies, pl.concat([stand_in.filter(~is_host), copies])
@@ -96,10 +97,10 @@ def faults(
         book.filter(has_role(role))["code"].head(1).to_list() for role in (profile.death, profile.female, profile.male)
     )
     rare = book.filter(pl.col("people") < MIN_PEOPLE)["code"].to_list() or ["UNKNOWN"]
-    yield "Rare code", check_rare, pl.concat([others, plant.with_event(host, rng.choice(rare).item())])
-    yield "After death", check_glitches, pl.concat([others, plant.dead_too_early(host, *death or ["MEDS_DEATH"])])
+    yield "Rare code", check_rare, pl.concat([others, canaries.with_event(host, rng.choice(rare).item())])
+    yield "After death", check_glitches, pl.concat([others, canaries.dead_too_early(host, *death or ["MEDS_DEATH"])])
     if female and male:
-        yield "Two sexes", check_glitches, pl.concat([others, plant.of_two_sexes(host, *female, *male)])
+        yield "Two sexes", check_glitches, pl.concat([others, canaries.of_two_sexes(host, *female, *male)])
 
 
 def as_cohort(events: pl.DataFrame, scratch: Path) -> Cohort:

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 
 from benchmarks.measure import measure
 from synthehr.cohort.hospital import simulate
-from synthehr.cohort.importer.job import import_tables
 from synthehr.cohort.read import open_cohort
+from synthehr.tables.importer import import_tables
 
 PART_PATIENTS, EVENTS_A_PATIENT = 10_000, 71
 CASES = {

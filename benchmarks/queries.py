@@ -20,7 +20,6 @@ from scipy.stats import spearmanr, wilcoxon
 
 from synthehr.cohort.histories import WHEN, histories
 from synthehr.cohort.read import HELD_OUT, ID, SCHEMA, TIME
-from synthehr.fidelity.resample import auc
 from synthehr.predict.futures import Simulation, keys_of, simulate, start_column
 from synthehr.predict.history import Histories, encode_histories
 from synthehr.predict.labels import is_open, true_labels
@@ -31,6 +30,7 @@ from synthehr.predict.query.store import corpora, ensure_query_model
 from synthehr.predict.question import Question
 from synthehr.predict.setting import Setting, open_setting
 from synthehr.predict.task import code_task
+from synthehr.stats.auc import auc
 
 HORIZONS, FUTURES, FEWEST_A_SIDE = 8, 20, 5
 

@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from synthehr.audit.job import audit
-from synthehr.fidelity.job import fidelity
-from synthehr.generate.job import generate
 from synthehr.generate.settings import Request, Training
+from synthehr.pipeline.audit import audit_cohort
+from synthehr.pipeline.fidelity import score_fidelity
+from synthehr.pipeline.generate import generate_cohort
 
 PRESETS = {"default": {}, "published": {"bins": "published", "size": "published"}}
 FIGURES = ("distinguish_auc", "auc_loss", "unigram_r2", "dimwise_r2")
@@ -22,12 +22,12 @@ FIGURES = ("distinguish_auc", "auc_loss", "unigram_r2", "dimwise_r2")
 def measure(run, training, args):
     cohorts = []
     for seed in range(args.seeds):
-        sampled = generate(run, training, Request(seed=seed, device=args.device))
-        report = fidelity(run, outcome=args.outcome).figures
+        sampled = generate_cohort(run, training, Request(seed=seed, device=args.device))
+        report = score_fidelity(run, outcome=args.outcome).figures
         figures = {name: report[name].synthetic.value for name in FIGURES if name in report and report[name].synthetic}
         cohorts.append(figures | {"tokens_per_second": sampled.tokens / sampled.sample_seconds})
     means = {name: round(float(np.mean([cohort[name] for cohort in cohorts])), 4) for name in cohorts[0]}
-    return means | {"verdict": audit(run).verdict.name}
+    return means | {"verdict": audit_cohort(run).verdict.name}
 
 
 def main():

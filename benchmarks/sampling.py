@@ -15,10 +15,10 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.toy import GAPS, toy_generator, toy_prompts
-from synthehr.generate.sampler import Prompts, batch_size, sample
-from synthehr.generate.step import Rules
+from synthehr.generate.sample.engine import Prompts, batch_size, sample
+from synthehr.generate.sample.step import SamplingParams
 from synthehr.model.device import has_bfloat16, pick_device
-from synthehr.model.transformer import Shape
+from synthehr.model.transformer import ModelConfig
 
 BINS, TOKENS_AN_EVENT = 10, 2.15
 SETUPS = {
@@ -40,7 +40,7 @@ def ours(model, events, compiled):
     counts, seconds = timed(
         lambda: [
             (s.timelines.tokens + len(s.timelines), len(s.timelines.steps))
-            for s in sample(model, [prompts], Rules(), 0, compiled=compiled)
+            for s in sample(model, [prompts], SamplingParams(), 0, compiled=compiled)
         ],
         model.device,
     )
@@ -111,7 +111,7 @@ def main():
     device = pick_device(args.device)
     setup, events = SETUPS[device.type], round(args.tokens / TOKENS_AN_EVENT)
     # Our attention covers a whole timeline of the mean length, as the baselines' does.
-    shape = Shape(setup["layers"], setup["width"], setup["heads"], context=2 ** round(np.log2(events)))
+    shape = ModelConfig(setup["layers"], setup["width"], setup["heads"], context=2 ** round(np.log2(events)))
     model = toy_generator(shape, setup["vocabulary"] - GAPS - BINS, BINS).on(device)
     uneven = np.random.default_rng(0).lognormal(np.log(events) - 0.08, 0.4, setup["patients"]).astype(int)
 

@@ -35,7 +35,7 @@ def tokenize(folder, patients):
     from synthehr.timeline.decode import decode
     from synthehr.timeline.encode import encode
     from synthehr.timeline.fit import fit_tokenizer
-    from synthehr.timeline.grammar import lexicon_of
+    from synthehr.timeline.grammar import vocab_arrays_of
 
     real, seconds = open_cohort(folder / "real"), np.zeros(2)
     tokenizer = fit_tokenizer(real.split(TRAIN), load_profile())
@@ -49,27 +49,27 @@ def tokenize(folder, patients):
             seconds[:] += between - began, time.perf_counter() - between
             yield encoded
 
-    write_corpus(folder / "corpus", timelines(), lexicon_of(tokenizer))
+    write_corpus(folder / "corpus", timelines(), vocab_arrays_of(tokenizer))
     rates = (real.events / seconds).round().tolist()
     return {"events": real.events, "encoded_a_second": rates[0], "decoded_a_second": rates[1]}
 
 
 def fidelity(folder, patients):
-    from synthehr.fidelity.job import fidelity
+    from synthehr.pipeline.fidelity import score_fidelity
 
-    fidelity(folder / "run", real=folder / "real", synthetic=folder / "synthetic")
+    score_fidelity(folder / "run", real=folder / "real", synthetic=folder / "synthetic")
 
 
 def audit(folder, patients):
-    from synthehr.audit.job import audit
+    from synthehr.pipeline.audit import audit_cohort
 
-    return {"verdict": audit(folder / "run", real=folder / "real", synthetic=folder / "synthetic").verdict}
+    return {"verdict": audit_cohort(folder / "run", real=folder / "real", synthetic=folder / "synthetic").verdict}
 
 
 def sample(folder, patients, run):
-    from synthehr.generate.job import write_synthetic
+    from synthehr.generate.sample.cohort import write_synthetic
     from synthehr.generate.settings import Request
-    from synthehr.run import Run
+    from synthehr.run.folder import Run
 
     sampled = write_synthetic(Run(run), folder / f"sample{patients}", Request(patients=patients))
     return {"tokens_a_second": round(sampled.tokens / sampled.sample_seconds)}

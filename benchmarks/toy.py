@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from synthehr.conventions import MINUTE
-from synthehr.model.clock import PERIODS
 from synthehr.model.generator import Generator
 from synthehr.model.heads import BARE, REPEAT
-from synthehr.model.lexicon import END, HIDDEN, SAME_INSTANT, START, Lexicon
-from synthehr.model.tokens import RECORD, STEP, Timelines
-from synthehr.model.transformer import Shape
+from synthehr.model.transformer import ModelConfig
+from synthehr.timeline.clock import PERIODS
+from synthehr.timeline.tokens import RECORD, STEP, Timelines
+from synthehr.timeline.vocab_arrays import END, HIDDEN, SAME_INSTANT, START, VocabArrays
 
 GAPS = 19
 SAME_INSTANT_SHARE, BARE_SHARE = 0.82, 0.03  # as in PhysioNet 2012, which gives about 2.15 tokens an event
@@ -26,7 +26,7 @@ def toy_lexicon(codes, bins):
     def per_bin(unvalued, column):
         return np.concatenate([[unvalued], np.tile(column, codes)]).astype(np.float32)
 
-    return Lexicon(
+    return VocabArrays(
         first_hindsight=first,
         first_event=first,
         end_banned_by=0,
@@ -56,7 +56,7 @@ def toy_lexicon(codes, bins):
 
 
 @torch.no_grad()
-def toy_generator(shape: Shape, codes, bins=10, noise=0.01):
+def toy_generator(shape: ModelConfig, codes, bins=10, noise=0.01):
     torch.manual_seed(0)
     model = Generator(toy_lexicon(codes, bins), shape).eval()
     for parameter in model.parameters():

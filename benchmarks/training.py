@@ -17,15 +17,15 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import TRAIN, TUNING, open_cohort
-from synthehr.generate.pretrain import pretrain, shape_of
+from synthehr.generate.train.next_event import config_of_size, pretrain
 from synthehr.model.corpus import corpus_of
 from synthehr.model.device import mixed_precision
-from synthehr.model.fit import Score
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import timeline_losses
+from synthehr.model.optimise import Score
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
-from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.grammar import vocab_arrays_of
 
 CPU, CONTEXT, BATCH, PATIENTS = torch.device("cpu"), 256, 16, 200
 
@@ -73,12 +73,12 @@ def main():
     args = parser.parse_args()
     cohort = open_cohort(args.data)
     tokenizer = fit_tokenizer(cohort.split(TRAIN), load_profile(), scheme="published")
-    lexicon = lexicon_of(tokenizer)
+    lexicon = vocab_arrays_of(tokenizer)
     train, tuning = (
         encode(part.frame(), tokenizer) for part in (cohort.split(TRAIN), cohort.split(TUNING).sample(PATIENTS))
     )
     torch.manual_seed(0)
-    model = Generator(lexicon, shape_of(3))
+    model = Generator(lexicon, config_of_size(3))
     size = sum(parameter.numel() for parameter in model.parameters())
     pretrain(model, corpus_of(train, lexicon), lambda: Score(0.0), args.seconds / 3 / 60)
     losses, steps = timeline_losses(model, corpus_of(tuning, lexicon), np.arange(len(tuning)), most=10**6)

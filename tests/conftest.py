@@ -30,9 +30,9 @@ def hospital(tmp_path_factory):
 def trained_run(tmp_path_factory, hospital):
     """A run with a small model of the simulated hospital, conditioned on diabetes. Copy it before writing."""
     from synthehr.cohort.hospital import DIABETES
-    from synthehr.generate.job import train
     from synthehr.generate.settings import Training
+    from synthehr.pipeline.generate import train_generator
 
     run = tmp_path_factory.mktemp("trained") / "run"
-    train(run, Training(data=hospital, condition_on=[DIABETES], size=2), device="cpu")
+    train_generator(run, Training(data=hospital, condition_on=[DIABETES], size=2), device="cpu")
     return run

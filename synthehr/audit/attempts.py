@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from synthehr.audit import release
-from synthehr.audit.attack import RETRAIN
+from synthehr.audit.checks.attack import RETRAIN
+from synthehr.audit.checks.identifiers import IDENTIFIERS, OLD_AGES
+from synthehr.audit.checks.rare import RARE_VALUES
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.examine import STEPS, examine
-from synthehr.audit.identifiers import IDENTIFIERS, OLD_AGES
 from synthehr.audit.policy import Policy
-from synthehr.audit.rare import RARE_VALUES
 from synthehr.audit.remedies import suited_to
 from synthehr.audit.verdict import Check, Group, Verdict, fail_if, overall
-from synthehr.manifest import Attempt, AuditKind, Manifest
-from synthehr.run import Run
+from synthehr.run.folder import Run
+from synthehr.run.manifest import Attempt, AuditKind, Manifest
 
 log = logging.getLogger(__name__)
 

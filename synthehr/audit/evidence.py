@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from synthehr.audit import plant
+from synthehr.audit import canaries
 from synthehr.audit.codebook import BATCH_EVENTS, read_codebook
+from synthehr.audit.overlap.measure import Sharing, measure_sharing
 from synthehr.audit.policy import Policy, load_policy
-from synthehr.audit.sharing import Sharing, measure_sharing
 from synthehr.audit.table import Tabulator, ranked
 from synthehr.audit.verdict import smallest_count
 from synthehr.cohort.profile import Profile, load_profile
@@ -117,7 +117,7 @@ class Evidence:
             return self.mask("member") | self.mask("non_member")
         if release == CANDIDATE:
             return self.mask("comparable")
-        copied = self.plants.owners.filter(kind=plant.WHOLE)["victim"].to_numpy()
+        copied = self.plants.owners.filter(kind=canaries.WHOLE)["victim"].to_numpy()
         return np.isin(self.mask("owner"), copied) | self.mask("comparable") & self.mask("non_member")
 
     def too_few(self, targets: np.ndarray) -> bool:
@@ -133,15 +133,15 @@ class Evidence:
     @cached_property
     def hosts(self) -> pl.DataFrame:
         """The events of a few synthetic patients, for controls to spoil."""
-        return plant.a_few(self.synthetic, _HOSTS).frame()
+        return canaries.a_few(self.synthetic, _HOSTS).frame()
 
     @cached_property
-    def plants(self) -> plant.Plants:
+    def plants(self) -> canaries.Plants:
         members = self.people.filter("member")
         chosen = members.filter("comparable") if (members["comparable"]).any() else members
-        victims = plant.a_few(self.real.only(chosen["subject_id"]), plant.VICTIMS).frame()
+        victims = canaries.a_few(self.real.only(chosen["subject_id"]), canaries.VICTIMS).frame()
         releasable = victims.filter(CODE.is_in(self.released_codes.implode()))
-        return plant.leaks(releasable, self.hosts, members.select(ID, victim="owner"), self.profile)
+        return canaries.leaks(releasable, self.hosts, members.select(ID, victim="owner"), self.profile)
 
     @cached_property
     def owners(self) -> pl.DataFrame:
@@ -168,7 +168,7 @@ class Evidence:
 
     @cached_property
     def sharing(self) -> Sharing:
-        source, whole = self.owners["source"].to_numpy(), self.owners["kind"].eq_missing(plant.WHOLE).to_numpy()
+        source, whole = self.owners["source"].to_numpy(), self.owners["kind"].eq_missing(canaries.WHOLE).to_numpy()
         held = {CANDIDATE: source == CANDIDATE, TOGETHER: np.isin(source, [CANDIDATE, TOGETHER])}
         releases = {name: held[name] for name in self.releases} | {PLANTED: held[CANDIDATE] | whole}
         events = sum(cohort.events for cohort in (self.real, self.synthetic, *self.earlier))

@@ -7,7 +7,7 @@ from functools import partial
 
 import polars as pl
 
-from synthehr.audit import anonymity, copies, glitches, membership, rare
+from synthehr.audit.checks import anonymeter, copies, glitches, membership, rare
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.verdict import Check, Group, Verdict
 from synthehr.errors import InputError
@@ -20,12 +20,12 @@ STEPS: dict[str, tuple[Group, Step]] = {
     "copies": (Group.COPIES, copies.check_copies),
     "membership attacks": (Group.MEMBERSHIP, membership.check_membership),
     "rare content": (Group.RARE, rare.check_rare),
-    "anonymeter": (Group.ANONYMETER, anonymity.check_anonymity),
+    "anonymeter": (Group.ANONYMETER, anonymeter.check_anonymity),
     "glitches": (Group.GLITCHES, glitches.check_glitches),
     "planted copies": (Group.CONTROLS, copies.control_copies),
     "planted members": (Group.CONTROLS, membership.control_membership),
     "planted rare content": (Group.CONTROLS, rare.control_rare),
-    "anonymeter's controls": (Group.CONTROLS, anonymity.control_anonymity),
+    "anonymeter's controls": (Group.CONTROLS, anonymeter.control_anonymity),
     "non-members": (Group.CONTROLS, copies.control_non_members),
 }
 

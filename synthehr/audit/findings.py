@@ -5,13 +5,13 @@ from pathlib import Path
 
 import polars as pl
 
-from synthehr.audit.contents import rare_codes_in_metadata
-from synthehr.audit.copies import who_matched_whom
+from synthehr.audit.checks.contents import rare_codes_in_metadata
+from synthehr.audit.checks.copies import who_matched_whom
+from synthehr.audit.checks.identifiers import identifiers_in
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.identifiers import identifiers_in
 from synthehr.audit.verdict import Check, Verdict
 from synthehr.cohort.read import Cohort
-from synthehr.run import Run
+from synthehr.run.folder import Run
 from synthehr.storage import whole_file
 
 _MATCHES = "matches.csv"

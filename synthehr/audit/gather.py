@@ -7,9 +7,9 @@ from synthehr.audit import release
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import Policy
 from synthehr.cohort.identifiers.screening import screened
+from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.read import Cohort, open_cohort
-from synthehr.cohort.repeats import group_repeats
-from synthehr.run import Run
+from synthehr.run.folder import Run
 
 
 def evidence_in(run: Run, synthetic: Cohort, policy: Policy, files: Mapping[str, str] | None = None) -> Evidence:

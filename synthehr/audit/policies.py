@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from synthehr.audit.policy import Policy, load_policy
-from synthehr.manifest import Manifest
+from synthehr.run.manifest import Manifest
 
 GivenPolicy = str | Path | Policy | None
 

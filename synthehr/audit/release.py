@@ -12,7 +12,7 @@ from typing import Any
 from synthehr.audit.result import FORMAT_VERSION
 from synthehr.cohort.layout import meds_files
 from synthehr.errors import InputError
-from synthehr.run import CARD, Run
+from synthehr.run.folder import CARD, Run
 from synthehr.storage import read_versioned, sha256, whole_file, whole_folder
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def _is_whole(release: Path, files: Mapping[str, str], report: Path | None = Non
     if not (release / REPORT).exists() or hashes(release) != files:
         return False
     try:
-        return verify(release, report).intact
+        return verify_release(release, report).intact
     except InputError:  # its report is damaged
         return False
 
@@ -153,7 +153,7 @@ class Verification:
         return {"intact": self.intact} | vars(self)
 
 
-def verify(release: str | Path, report: str | Path | None = None) -> Verification:
+def verify_release(release: str | Path, report: str | Path | None = None) -> Verification:
     """Check every file of a release against its report's hashes.
 
     Whoever can change the files can change the report inside too. Give as `report` an audit.json that came by another

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from synthehr.audit.attack import RETRAIN
+from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.verdict import Check
-from synthehr.manifest import Manifest
+from synthehr.run.manifest import Manifest
 
 _AFTER_PRIVATE = (
     "A private run cannot be trained again: train in a new --run folder, and count the budgets of both, which add up."

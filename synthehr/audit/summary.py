@@ -9,15 +9,15 @@ from typing import Any
 
 import polars as pl
 
-from synthehr.audit import copies, membership
-from synthehr.audit.attack import detectable_auc
+from synthehr.audit.checks import copies, membership
+from synthehr.audit.checks.attack import detectable_auc
 from synthehr.audit.evidence import CANDIDATE, Evidence, sampling_of
 from synthehr.audit.result import AuditReport
 from synthehr.audit.verdict import Check, Group, Verdict, count_in_words, smallest_count
 from synthehr.cohort.profile import has_prefix, has_role
 from synthehr.cohort.read import HELD_OUT, TRAIN
 from synthehr.fidelity.published import headline
-from synthehr.manifest import Manifest
+from synthehr.run.manifest import Manifest
 
 
 def _population(evidence: Evidence) -> dict[str, Any]:

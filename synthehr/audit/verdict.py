@@ -7,8 +7,8 @@ from enum import StrEnum
 from typing import Any
 
 from synthehr.audit.policy import Policy
-from synthehr.audit.statistics import Interval
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
+from synthehr.stats.roc import Interval
 
 ENOUGH = "enough non-members"  # the name of a control
 TOO_FEW = "There are too few members or non-members to compare."

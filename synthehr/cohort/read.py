@@ -18,7 +18,6 @@ from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, PEOPLE_FILE, parque
 from synthehr.errors import InputError
 
 TRAIN, TUNING, HELD_OUT = SPLITS = ("train", "tuning", "held_out")
-MIN_PEOPLE = 11  # nothing that leaves private/ rests on fewer training people
 MAX_EVENTS_PER_SUBJECT = 1_000_000
 BATCH_EVENTS = 2_000_000
 SCHEMA = pl.Schema(

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval, deal, on_both_sides
 from synthehr.fidelity.result import Reliance
+from synthehr.stats.auc import auc
+from synthehr.stats.bootstrap import Estimate, bootstrap_interval, deal, on_both_sides
 
 FOLDS = 3
 FEWEST_A_SIDE, MOST_A_SIDE = 30, 2000

@@ -8,15 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from synthehr.cohort.profile import Profile, load_profile
-from synthehr.cohort.read import MIN_PEOPLE, Cohort
-from synthehr.conventions import HOUR
+from synthehr.cohort.read import Cohort
+from synthehr.conventions import HOUR, MIN_PEOPLE
 from synthehr.durations import duration
 from synthehr.errors import InputError
 from synthehr.fidelity import curves, frequencies
 from synthehr.fidelity.classifier import FEWEST_A_SIDE, Contest, contest, reliance
+from synthehr.fidelity.cohort_stats import Portrait, Yardstick, fit_yardstick
 from synthehr.fidelity.distances import each_ks
-from synthehr.fidelity.portrait import Portrait, Yardstick, fit_yardstick
-from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval
 from synthehr.fidelity.result import (
     FEW,
     FIGURES,
@@ -30,6 +29,8 @@ from synthehr.fidelity.result import (
 )
 from synthehr.fidelity.usefulness import auc_loss, trained_scores
 from synthehr.progress import track
+from synthehr.stats.auc import auc
+from synthehr.stats.bootstrap import Estimate, bootstrap_interval
 
 DEFAULT_AFTER = "24h"
 STRATUM_MEASURES = ("unigram_r2", "dimwise_r2", "value_ks", "change_ks", "events_ks")

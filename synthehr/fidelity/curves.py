@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.distances import QUANTITIES, exit_counts, exits, kaplan_meier, people_behind, survival_times
 from synthehr.fidelity.published import shares
 from synthehr.fidelity.records import Draws, Records

@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from scipy import sparse
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.published import r2, share_r2, shares
 from synthehr.fidelity.records import Draws, Records
-from synthehr.fidelity.resample import Statistic
+from synthehr.stats.bootstrap import Statistic
 
 EDGES = 100  # distributions are compared at this many quantiles of the training data
 BIGRAM_CODES, PAIRED_CODES = 200, 50

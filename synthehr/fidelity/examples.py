@@ -9,7 +9,7 @@ from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, ID, TIME, Cohort
 from synthehr.cohort.strata import record_starts
 from synthehr.conventions import HOUR, POOLED_AGE
-from synthehr.run import Run
+from synthehr.run.folder import Run
 from synthehr.storage import sha256
 
 LENGTH_QUANTILES = (0.25, 0.5, 0.9)

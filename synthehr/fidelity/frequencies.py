@@ -3,12 +3,12 @@
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity import tokens
 from synthehr.fidelity.published import COUNT, r2, share_r2
-from synthehr.fidelity.resample import Statistic, Totals, at_size, estimate
 from synthehr.fidelity.result import CodeShare, Figure, TokenGroup, blurred
 from synthehr.fidelity.tokens import GROUP, KEY, Census, Tally
+from synthehr.stats.bootstrap import Statistic, Totals, at_size, estimate
 
 MOST_FAMILIES = 60
 OTHER, RARE = "other common codes", "rare or unknown in training"

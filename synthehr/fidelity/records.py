@@ -8,9 +8,9 @@ import polars as pl
 from scipy import sparse
 
 from synthehr.cohort.profile import Profile, has_role
-from synthehr.cohort.read import CODE, ID, MIN_PEOPLE, TIME, VALUE, Cohort
+from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
-from synthehr.conventions import HOUR
+from synthehr.conventions import HOUR, MIN_PEOPLE
 
 SAMPLE_PATIENTS, SAMPLE_EVENTS = 20_000, 5_000_000
 MOST_MEASURED = 100

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from synthehr.cohort.read import MIN_PEOPLE
-from synthehr.fidelity.resample import Estimate
+from synthehr.conventions import MIN_PEOPLE
+from synthehr.stats.bootstrap import Estimate
 
 FORMAT_VERSION = 1
 COUNT_STEP = 20

@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile, has_prefix, has_role
-from synthehr.cohort.read import CODE, MIN_PEOPLE
+from synthehr.cohort.read import CODE
 from synthehr.cohort.strata import age_range
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.distances import people_behind
 from synthehr.fidelity.records import Records
 

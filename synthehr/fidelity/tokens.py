@@ -15,8 +15,8 @@ from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
 from synthehr.conventions import DAY, HOUR, MINUTE
 from synthehr.fidelity.published import COUNT, code_counts, with_share
-from synthehr.fidelity.resample import Totals, deal
 from synthehr.progress import Update
+from synthehr.stats.bootstrap import Totals, deal
 from synthehr.timeline.published import INTERVAL_SECONDS, QUANTILES
 
 AGE_BAND = 5  # years to a static token

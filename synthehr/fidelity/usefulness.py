@@ -12,7 +12,7 @@ from synthehr.conventions import HOUR
 from synthehr.fidelity.classifier import fit_boosting
 from synthehr.fidelity.features import history_features
 from synthehr.fidelity.records import Records
-from synthehr.fidelity.resample import Estimate, auc_gap, on_both_sides
+from synthehr.stats.bootstrap import Estimate, auc_gap, on_both_sides
 
 
 @dataclass(frozen=True)

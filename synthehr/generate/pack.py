@@ -9,7 +9,7 @@ import torch
 
 from synthehr.audit.verdict import Verdict
 from synthehr.errors import InputError
-from synthehr.generate.trained import CONFIG, TOKENIZER, WEIGHTS, Trained, load_trained
+from synthehr.generate.checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint, load_checkpoint
 from synthehr.messages import read_message, write_message
 from synthehr.storage import sha256, whole_folder
 
@@ -47,7 +47,7 @@ def _rounded_shares(shares: dict[int, float], parts: int) -> dict[int, float]:
     return {cell: float(count / parts) for cell, count in zip(shares, whole, strict=True) if count}
 
 
-def write_pack(out: Path, trained: Trained, label: Label) -> None:
+def write_pack(out: Path, trained: Checkpoint, label: Label) -> None:
     """Write a pack in which, as in a summary, every count of patients is a multiple of the tokenizer's `min_people`.
 
     That goes for the count that a cell's share stands for too, so no difference of two counts is small.
@@ -65,7 +65,7 @@ def write_pack(out: Path, trained: Trained, label: Label) -> None:
     cells = _rounded_shares(trained.cells, patients // step)
     contributions = [cleared(own) for own in label.contributions]
     with whole_folder(out) as folder:
-        Trained(trained.model, replace(trained.tokenizer, descriptions={}), patients, cells).save(folder)
+        Checkpoint(trained.model, replace(trained.tokenizer, descriptions={}), patients, cells).save(folder)
         files = {name: sha256(folder / name) for name in FILES}
         write_message(folder / LABEL, replace(label, contributions=contributions, files=files))
 
@@ -81,9 +81,9 @@ def read_label(folder: Path) -> Label:
     return label
 
 
-def read_pack(folder: Path, device: torch.device) -> Trained:
+def read_pack(folder: Path, device: torch.device) -> Checkpoint:
     site = read_label(folder).site
     try:
-        return load_trained(folder, device)
+        return load_checkpoint(folder, device)
     except InputError as error:
         raise InputError(f"The pack of site {site} ({folder}) does not fit this version of synthehr.") from error

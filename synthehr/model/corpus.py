@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from synthehr.model.clock import beats
-from synthehr.model.lexicon import END, START, Lexicon
 from synthehr.model.memory import SLOTS, remember
-from synthehr.model.tokens import STEP, Timelines, join, series
+from synthehr.timeline.clock import beats
+from synthehr.timeline.tokens import STEP, Timelines, join, series
+from synthehr.timeline.vocab_arrays import END, START, VocabArrays
 
 # `back` is the distance to the code's previous step, or 0. The other notes hold just after the step.
 NOTED = np.dtype([*STEP.descr, ("back", "i4"), ("beat", "i2"), ("state", "i8"), ("memory", "f4", SLOTS)])
@@ -41,7 +41,7 @@ def _rounds(opens: np.ndarray) -> Iterator[np.ndarray]:
         positions = positions + 1
 
 
-def _states(code: np.ndarray, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
+def _states(code: np.ndarray, lexicon: VocabArrays[np.ndarray]) -> np.ndarray:
     changes = ((lexicon.sets | lexicon.clears | lexicon.raises | lexicon.lowers) != 0)[code] | (code == START)
     changing = code[changes]
     state = lexicon.sets[changing]
@@ -50,7 +50,7 @@ def _states(code: np.ndarray, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
     return state[np.cumsum(changes) - 1]
 
 
-def _noted(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
+def _noted(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> np.ndarray:
     steps = np.zeros(len(timelines.steps), NOTED)
     steps[list(STEP.names or ())] = timelines.steps
     code = timelines.steps["code"].astype(np.int64)
@@ -58,7 +58,7 @@ def _noted(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
 
     order, opens = series(timelines.owners, code)
     steps["back"][order] = np.where(opens, 0, np.diff(order, prepend=0))
-    tables, bins = lexicon.on(torch.device("cpu")), torch.from_numpy(timelines.steps["bin"][order]).long()
+    tables, bins = lexicon.converted(torch.as_tensor), torch.from_numpy(timelines.steps["bin"][order]).long()
     memory = torch.zeros(len(steps), SLOTS)
     memory[opens] = remember(memory[opens], bins[opens], tables)
     for at in map(torch.from_numpy, _rounds(opens)):
@@ -67,11 +67,11 @@ def _noted(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> np.ndarray:
     return steps
 
 
-def corpus_of(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> Corpus:
+def corpus_of(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> Corpus:
     return Corpus(join([_noted(timelines, lexicon), _CLOSING]), timelines.records)
 
 
-def write_corpus(folder: Path, batches: Iterable[Timelines], lexicon: Lexicon[np.ndarray]) -> None:
+def write_corpus(folder: Path, batches: Iterable[Timelines], lexicon: VocabArrays[np.ndarray]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     records = []
     with (folder / "steps.bin").open("wb") as file:

@@ -62,17 +62,17 @@ def _reduced(values: list[float], operation: "distributed.ReduceOp.RedOpType") -
     return shared.tolist()
 
 
-def agreed(value: float) -> float:
+def all_reduce_max(value: float) -> float:
     """Wait for every rank, and return the largest of their values."""
     return _reduced([value], distributed.ReduceOp.MAX)[0]
 
 
-def summed(*counts: int) -> list[int]:
+def all_reduce_sum(*counts: int) -> list[int]:
     return [int(total) for total in _reduced(list(counts), distributed.ReduceOp.SUM)]
 
 
-def once(work: Callable[[], object]) -> None:
+def on_rank_zero(work: Callable[[], object]) -> None:
     """Do `work` on the first rank while the others wait."""
     if rank() == 0:
         work()
-    agreed(0)
+    all_reduce_max(0)

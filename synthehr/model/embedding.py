@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from synthehr.conventions import DAY, HOUR, POOLED_AGE, YEAR
 from synthehr.model import memory
-from synthehr.model.lexicon import END, HIDDEN, MAX_STAYS, NO_BIN, STAY_BITS, Lexicon
 from synthehr.model.transformer import linear
-from synthehr.model.windows import Moment, Past
+from synthehr.model.windows import Past, StepState
+from synthehr.timeline.vocab_arrays import END, HIDDEN, MAX_STAYS, NO_BIN, STAY_BITS, VocabArrays
 
 _HOURS, _LATER = 96, 20  # elapsed time is known by the hour at first, then by half-octaves up to ten years
 _AGE_STEP = 3
@@ -18,7 +18,7 @@ _OVERDUE = 1.1  # a timeline that outruns its length looks like the latest ones 
 _WHEN_FEATURES, _VALUE_FEATURES = 16 + MAX_STAYS, 8
 
 
-def current_age(moment: Moment, clock: Tensor) -> Tensor:
+def current_age(moment: StepState, clock: Tensor) -> Tensor:
     """Return years of age, pooled over 89, or NaN."""
     return (moment.age + (clock - moment.start) / YEAR).clamp(max=POOLED_AGE)
 
@@ -30,7 +30,7 @@ def table(rows: int, width: int, scale: float = 0.2) -> nn.Parameter:
 class Embedding(nn.Module):
     """A step is the sum of when it came, what it was, its value, and a summary of the timeline so far."""
 
-    def __init__(self, lexicon: Lexicon, width: int) -> None:
+    def __init__(self, lexicon: VocabArrays, width: int) -> None:
         super().__init__()
         self.code, self.part = table(lexicon.codes, width, 0.4), table(int(lexicon.parts.max()) + 1, width)
         self.gap, self.elapsed = table(lexicon.gaps, width), table(_HOURS + _LATER + 1, width, 0.05)
@@ -41,11 +41,11 @@ class Embedding(nn.Module):
         # An outcome moves each value only a little. Unless it stands out from the start, training barely finds it.
         nn.init.normal_(self.summary.data[lexicon.first_hindsight : lexicon.first_event, :width], std=0.4)
 
-    def codes(self, lexicon: Lexicon[Tensor]) -> Tensor:
+    def codes(self, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Return [codes, width]. Codes share the vectors of their ancestors, which helps the rare ones."""
         return self.code + F.embedding(lexicon.parts, self.part, padding_idx=0).mul(lexicon.parts[..., None] > 0).sum(1)
 
-    def when(self, before: Moment, gap: Tensor, clock: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
+    def when(self, before: StepState, gap: Tensor, clock: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Describe the time of the step that follows `before`. Until the first event, only the gap is known."""
         running = (before.code >= lexicon.first_event) & (gap != END)
         elapsed = clock - before.start
@@ -73,21 +73,21 @@ class Embedding(nn.Module):
     def what(self, codes: Tensor, code: Tensor, recalled: Tensor) -> Tensor:
         return F.embedding(code, codes) + self.history(recalled)
 
-    def value(self, code: Tensor, bin: Tensor, recalled: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
+    def value(self, code: Tensor, bin: Tensor, recalled: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
         level, valued = lexicon.bin_middle[bin], bin != NO_BIN
         change = (level - recalled[..., 0]) * valued
         features = [level, level.abs(), (2 * level).tanh(), change, change.abs(), (4 * change).tanh()]
         features += [valued.float(), (valued & (change == 0)).float()]
         return torch.addcmul(self.change(torch.stack(features, -1)), F.embedding(code, self.level), level[..., None])
 
-    def news(self, code: Tensor, bin: Tensor, recalled: Tensor, since: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
+    def news(self, code: Tensor, bin: Tensor, recalled: Tensor, since: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Return what a step adds to the summary."""
         first = (since == torch.inf) & (code > HIDDEN)
         change = (lexicon.bin_middle[bin] - recalled[..., 0]) * (bin != NO_BIN)
         had, level = F.embedding(code, self.summary).chunk(2, -1)
         return torch.addcmul(had * first[..., None], level, change[..., None])
 
-    def summarise(self, past: Past, lexicon: Lexicon[Tensor]) -> Tensor:
+    def summarise(self, past: Past, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Return the sum of all earlier `news`: every code that the timeline has had, and its latest level."""
         seen = (past.seen_at > -torch.inf) & (torch.arange(lexicon.codes, device=past.seen_at.device) > HIDDEN)
         latest = lexicon.bin_middle[past.memory[..., memory.LAST_BIN].long()]

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from synthehr.model.embedding import Embedding
 from synthehr.model.finite import refuse_diverged
 from synthehr.model.heads import BANNED, CodeHead, GapHead, ValueHead, Values, is_banned, may_follow, stage_of
-from synthehr.model.lexicon import END, TILTS, Lexicon
 from synthehr.model.memory import LAST_BIN, recall
-from synthehr.model.transformer import Cache, Shape, Transformer
-from synthehr.model.windows import Moment, Windows
+from synthehr.model.transformer import Cache, ModelConfig, Transformer
+from synthehr.model.windows import StepState, Windows
+from synthehr.timeline.vocab_arrays import END, TILTS, VocabArrays
 
 
 class Embedded(NamedTuple):
@@ -34,8 +34,8 @@ class Forecast(NamedTuple):
     value: Values
 
 
-def between(moment: Moment, start: int, stop: int) -> Moment:
-    return Moment(*(field[:, start:stop] for field in moment))
+def between(moment: StepState, start: int, stop: int) -> StepState:
+    return StepState(*(field[:, start:stop] for field in moment))
 
 
 def _own_steps(position: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,10 +51,10 @@ class Generator(nn.Module):
     tilt: Tensor
     gap_tilt: Tensor
 
-    def __init__(self, lexicon: Lexicon[np.ndarray], shape: Shape) -> None:
+    def __init__(self, lexicon: VocabArrays[np.ndarray], shape: ModelConfig) -> None:
         super().__init__()
         self.lexicon, self.shape = lexicon, shape
-        self.tables = lexicon.on(torch.device("cpu"))
+        self.tables = lexicon.converted(torch.as_tensor)
         self.embedding = Embedding(lexicon, shape.width)
         self.transformer = Transformer(shape)
         self.gap_head = GapHead(lexicon, shape.width)
@@ -69,7 +69,7 @@ class Generator(nn.Module):
         return self.tables.bare.device
 
     def on(self, device: torch.device) -> "Generator":
-        self.tables = self.lexicon.on(device)
+        self.tables = self.lexicon.converted(lambda array: torch.as_tensor(array, device=device))
         return self.to(device)
 
     def embed(self, windows: Windows) -> Embedded:

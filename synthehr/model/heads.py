@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from synthehr.model.clock import PERIODS, SINCE_START, until_grids
-from synthehr.model.lexicon import END, NO_BIN, SAME_INSTANT, Lexicon
+from synthehr.model.clock import until_grids
 from synthehr.model.transformer import FeedForward, linear, norm, zeroed
-from synthehr.model.windows import Moment
+from synthehr.model.windows import StepState
+from synthehr.timeline.clock import PERIODS, SINCE_START
+from synthehr.timeline.vocab_arrays import END, NO_BIN, SAME_INSTANT, VocabArrays
 
 BANNED = -1e9  # finite, so that a row with every token banned still has a distribution
 BARE, REPEAT, FRESH = range(3)  # kinds of value
@@ -18,7 +19,7 @@ _COMPONENTS = 4
 STAGES = 4
 
 
-def stage_of(code: Tensor, position: Tensor, length: Tensor, lexicon: Lexicon) -> Tensor:
+def stage_of(code: Tensor, position: Tensor, length: Tensor, lexicon: VocabArrays) -> Tensor:
     """Say how near its header's length a timeline is: 0 not known, 1 too early to close, 2 near it, 3 past it.
 
     Only a private model has a `pace` for each stage. It would make the records of others too long.
@@ -40,7 +41,7 @@ def _span(seconds: Tensor) -> Tensor:
 class GapHead(nn.Module):
     reach: Tensor
 
-    def __init__(self, lexicon: Lexicon, width: int) -> None:
+    def __init__(self, lexicon: VocabArrays, width: int) -> None:
         super().__init__()
         self.out = zeroed(nn.Linear(width, lexicon.gaps + _SPANS + 1))
         self.pace = nn.Parameter(torch.zeros(STAGES, lexicon.gaps), requires_grad=False)
@@ -48,7 +49,7 @@ class GapHead(nn.Module):
         typical = (ticks[:, ticks.shape[1] // 2] - 1) * torch.tensor(PERIODS)[grid]
         self.register_buffer("reach", typical.float(), persistent=False)
 
-    def forward(self, hidden: Tensor, moment: Moment, stage: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
+    def forward(self, hidden: Tensor, moment: StepState, stage: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Score each gap by itself, by the time it would take from here, and by whether it skips a day's turn."""
         logits, by_span, skipping = self.out(hidden).float().split([lexicon.gaps, _SPANS, 1], -1)
         until = until_grids(moment.clock, moment.start, moment.beat).float()
@@ -61,7 +62,7 @@ class GapHead(nn.Module):
         return torch.where(torch.where(gap == SAME_INSTANT, goes_on, ends), logits, BANNED)
 
 
-def may_follow(code: Tensor, gap: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
+def may_follow(code: Tensor, gap: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
     """Return [..., codes]: which codes the order of a timeline allows after `code` and `gap`."""
     same = gap == SAME_INSTANT
     low = torch.where(same, lexicon.follow_from[code], lexicon.first_event)
@@ -71,7 +72,7 @@ def may_follow(code: Tensor, gap: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
 
 
 class CodeHead(nn.Module):
-    def __init__(self, lexicon: Lexicon, width: int) -> None:
+    def __init__(self, lexicon: VocabArrays, width: int) -> None:
         super().__init__()
         self.feed_forward = FeedForward(width, 2 * width)
         self.code = nn.Parameter(torch.zeros(lexicon.codes, width))
@@ -80,7 +81,7 @@ class CodeHead(nn.Module):
         self.recency = nn.Parameter(torch.zeros(lexicon.codes, _SPANS))
         self.pace = nn.Parameter(torch.zeros(lexicon.codes, STAGES), requires_grad=False)
 
-    def weights(self, lexicon: Lexicon[Tensor]) -> Tensor:
+    def weights(self, lexicon: VocabArrays[Tensor]) -> Tensor:
         shared = F.embedding(lexicon.parts, self.part).mul(lexicon.parts[..., None] > 0).sum(1)
         return torch.cat([self.code + shared, self.rhythm]) * self.code.shape[1] ** -0.5
 
@@ -110,7 +111,7 @@ class Values(NamedTuple):
         """Say where the grammar rules out this kind of value."""
         return is_banned(self.kinds, torch.where(bin == NO_BIN, BARE, torch.where(repeat, REPEAT, FRESH)))
 
-    def log_probability(self, bin: Tensor, repeat: Tensor, lexicon: Lexicon[Tensor]) -> Tensor:
+    def log_probability(self, bin: Tensor, repeat: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
         low, high = (
             (edge[bin][..., None] - self.centres) / self.scales for edge in (lexicon.bin_low, lexicon.bin_high)
         )
@@ -125,14 +126,14 @@ class Values(NamedTuple):
 class ValueHead(nn.Module):
     spread: Tensor
 
-    def __init__(self, lexicon: Lexicon, width: int) -> None:
+    def __init__(self, lexicon: VocabArrays, width: int) -> None:
         super().__init__()
         self.up, self.out = linear(width, 2 * width), zeroed(nn.Linear(2 * width, 3 + 8 * _COMPONENTS))
         self.code = nn.Parameter(torch.zeros(lexicon.codes, 2 * width))
         self.register_buffer("spread", torch.linspace(-2, 0, _COMPONENTS), persistent=False)
 
     def forward(
-        self, x: Tensor, summary: Tensor, code: Tensor, recalled: Tensor, last_bin: Tensor, lexicon: Lexicon[Tensor]
+        self, x: Tensor, summary: Tensor, code: Tensor, recalled: Tensor, last_bin: Tensor, lexicon: VocabArrays[Tensor]
     ) -> Values:
         hidden = norm(x)
         kinds, mixture = self.out(F.gelu(self.up(hidden))).float().split([3, 8 * _COMPONENTS], -1)

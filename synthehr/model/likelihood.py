@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save
 
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import mixed_precision, rank
-from synthehr.model.fit import Score
 from synthehr.model.generator import Generator
+from synthehr.model.optimise import Score
 from synthehr.model.windows import read_windows, tile
 from synthehr.storage import whole_file
 

@@ -12,7 +12,7 @@ linear = partial(nn.Linear, bias=False)
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelConfig:
     layers: int
     width: int
     heads: int
@@ -56,7 +56,7 @@ class Cache(NamedTuple):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: ModelConfig) -> None:
         super().__init__()
         self.shape = shape
         self.project = linear(shape.width, shape.width + 2 * shape.head_width)
@@ -87,7 +87,7 @@ class Transformer(nn.Module):
     slopes: Tensor
     ring_bias: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: ModelConfig) -> None:
         super().__init__()
         self.shape = shape
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))

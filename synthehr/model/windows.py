@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from synthehr.model.corpus import Corpus
-from synthehr.model.lexicon import HIDDEN, HINDSIGHT_BITS, NO_BIN, Lexicon
 from synthehr.model.memory import SLOTS
-from synthehr.model.tokens import take
+from synthehr.timeline.tokens import take
+from synthehr.timeline.vocab_arrays import HIDDEN, HINDSIGHT_BITS, NO_BIN, VocabArrays
 
 
-class Moment(NamedTuple):
+class StepState(NamedTuple):
     """Where a timeline stands just after a step."""
 
     code: Tensor
@@ -35,7 +35,7 @@ class Past(NamedTuple):
 class Windows(NamedTuple):
     """[windows, steps] arrays. Step 0 is the one before the window, so the model reads from step 1 on."""
 
-    moment: Moment
+    moment: StepState
     gap: Tensor
     bin: Tensor
     repeat: Tensor
@@ -46,7 +46,7 @@ class Windows(NamedTuple):
 
 
 def read_past(
-    corpus: Corpus, firsts: np.ndarray, before: np.ndarray, hide: np.ndarray, lexicon: Lexicon, device: torch.device
+    corpus: Corpus, firsts: np.ndarray, before: np.ndarray, hide: np.ndarray, lexicon: VocabArrays, device: torch.device
 ) -> Past:
     """Return what the timelines that begin at `firsts` know just before the steps at `before`."""
     seen_at = np.full((len(before), lexicon.codes), -np.inf, np.float32)
@@ -63,7 +63,7 @@ def read_past(
 
 
 def read_windows(
-    corpus: Corpus, starts: np.ndarray, stops: np.ndarray, hide: np.ndarray, lexicon: Lexicon, device: torch.device
+    corpus: Corpus, starts: np.ndarray, stops: np.ndarray, hide: np.ndarray, lexicon: VocabArrays, device: torch.device
 ) -> Windows:
     """Read the steps from `starts` up to `stops`, and the step after them as the last one to predict.
 
@@ -82,7 +82,7 @@ def read_windows(
     def tensor(array: np.ndarray, dtype: type = np.int64) -> Tensor:
         return torch.as_tensor(array.astype(dtype), device=device)
 
-    moment = Moment(
+    moment = StepState(
         code=tensor(np.where(hidden, HIDDEN, steps["code"])),
         clock=tensor(steps["clock"]),
         beat=tensor(steps["beat"]),

@@ -8,7 +8,7 @@ import polars as pl
 
 from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID, Cohort
-from synthehr.generate.trained import Trained
+from synthehr.generate.checkpoint import Checkpoint
 from synthehr.predict.estimates import answers
 from synthehr.predict.futures import Estimator, Simulation, keys_of, simulate, start_column
 from synthehr.predict.history import Histories, read_histories
@@ -23,7 +23,7 @@ Method = Callable[[Sequence[Question], Histories, Callable[[float], object]], li
 _MOMENT = ["subject_id", "prediction_time"]
 
 
-def by_futures(trained: Trained, simulation: Simulation, estimator: Estimator, shared: bool = False) -> Method:
+def by_futures(trained: Checkpoint, simulation: Simulation, estimator: Estimator, shared: bool = False) -> Method:
     """With `shared`, all of a patient's prediction times get the same random numbers, so that they differ less."""
 
     def method(

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from scipy.special import bdtr, stdtrit
 
-from synthehr.predict.metrics import TOP_K
+from synthehr.stats.metrics import TOP_K
 
 RISK, CLASS, NUMBER = "predicted_boolean_probability", "predicted_categorical_value", "predicted_float_value"
 

@@ -19,15 +19,15 @@ import torch
 
 from synthehr.conventions import DAY, HOUR
 from synthehr.errors import InputError
-from synthehr.generate.rows import CAPPED, ENDED, PAST_HORIZON
-from synthehr.generate.sampler import KEY_STRIDE, Finished, Prompts, sample
-from synthehr.generate.step import Rules, scramble
-from synthehr.generate.trained import Trained
-from synthehr.model.lexicon import NO_BIN
+from synthehr.generate.checkpoint import Checkpoint
+from synthehr.generate.sample.engine import KEY_STRIDE, Finished, Prompts, sample
+from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON
+from synthehr.generate.sample.step import SamplingParams, scramble
 from synthehr.predict.estimates import Drawn, near
 from synthehr.predict.history import Histories
 from synthehr.predict.question import Question
 from synthehr.timeline.tokenizer import Tokenizer
+from synthehr.timeline.vocab_arrays import NO_BIN
 
 Estimator = Literal["auto", "count", "scope", "reach"]
 MOST_FUTURES = 10_000
@@ -157,13 +157,15 @@ def _judge(
     np.add.at(drawn.classes, row[owner[counts]], masses[counts])
 
 
-def _rules(questions: Sequence[Question], estimator: Estimator, simulation: Simulation, bare: np.ndarray) -> Rules:
+def _rules(
+    questions: Sequence[Question], estimator: Estimator, simulation: Simulation, bare: np.ndarray
+) -> SamplingParams:
     """A future runs until an instant that settles every task."""
     settles = [
         q.stop | q.unless | q.outcome & ~(bare & (q.task.answer == "number" and q.task.measure == "value"))
         for q in questions
     ]
-    return Rules(
+    return SamplingParams(
         max_steps=simulation.max_events,
         settle=np.logical_and.reduce(settles),
         avoid=questions[0].outcome if estimator == "reach" else None,
@@ -174,7 +176,7 @@ def _rules(questions: Sequence[Question], estimator: Estimator, simulation: Simu
 
 
 def simulate(
-    trained: Trained,
+    trained: Checkpoint,
     questions: Sequence[Question],
     histories: Histories,
     keys: np.ndarray,

@@ -8,10 +8,10 @@ import polars as pl
 
 from synthehr.cohort.histories import WHEN, histories
 from synthehr.cohort.read import ID, SCHEMA, Cohort
-from synthehr.model.clock import MAX_CLOCK
-from synthehr.model.tokens import Timelines
+from synthehr.timeline.clock import MAX_CLOCK
 from synthehr.timeline.encode import encode
 from synthehr.timeline.tokenizer import Tokenizer
+from synthehr.timeline.tokens import Timelines
 
 PART_EVENTS, PART_ROWS = 1_000_000, 8192
 

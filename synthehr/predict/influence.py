@@ -22,7 +22,7 @@ from synthehr.predict.labels import START, is_open, with_starts
 from synthehr.predict.question import Question
 from synthehr.predict.setting import Codes, Setting, Span, choose_tasks, open_setting
 from synthehr.predict.task import Task, selector
-from synthehr.run import DEFAULT_RUN
+from synthehr.run.folder import DEFAULT_RUN
 
 _REMOVED, _LISTED = 48, 8
 _CLOSER_LOOK = 4  # times the futures

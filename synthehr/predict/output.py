@@ -12,7 +12,7 @@ from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.predict.estimates import CLASS, NUMBER, RISK
 from synthehr.predict.task import Task
-from synthehr.run import Run
+from synthehr.run.folder import Run
 from synthehr.storage import whole_file
 
 log = logging.getLogger(__name__)

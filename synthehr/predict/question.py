@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.predict.task import Task, lacking, select_codes
 from synthehr.timeline.tokenizer import Tokenizer

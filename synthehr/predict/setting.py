@@ -10,11 +10,11 @@ from pathlib import Path
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.read import Cohort, open_cohort
 from synthehr.errors import InputError
-from synthehr.generate.trained import Trained, load_trained
+from synthehr.generate.checkpoint import Checkpoint, load_checkpoint
 from synthehr.model.device import pick_device
 from synthehr.predict.question import Question, why_not
 from synthehr.predict.task import Task, code_task, load_task, shipped_tasks
-from synthehr.run import Run, open_run
+from synthehr.run.folder import Run, open_run
 from synthehr.timeline.tokenizer import Tokenizer
 
 ALL = "all"
@@ -26,7 +26,7 @@ Span = str | timedelta | None
 @dataclass(frozen=True)
 class Setting:
     run: Run
-    trained: Trained
+    trained: Checkpoint
     real: Cohort
     cohort: Cohort  # whose histories are read
 
@@ -48,7 +48,7 @@ def open_setting(run: str | Path, data: str | Path | None, device: str) -> Itera
             raise InputError(f"{opened.path} has no model; train one with `synthehr train --data MEDS`.")
         real = opened.cohort()
         cohort = screened(open_cohort(data), opened.manifest().screening) if data else real
-        yield Setting(opened, load_trained(opened.model, chosen), real, cohort)
+        yield Setting(opened, load_checkpoint(opened.model, chosen), real, cohort)
 
 
 def listed(task: TaskNames) -> list[str | Path | Task]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from synthehr.audit.copies import smallest_copies
+from synthehr.audit.checks.copies import smallest_copies
 from synthehr.audit.result import AuditReport
 from synthehr.audit.verdict import Check, Group
 from synthehr.report.page import picture, write_page

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.examples import Example
 from synthehr.fidelity.result import COUNT_STEP, FidelityReport
 from synthehr.report import fidelity_plots as plots

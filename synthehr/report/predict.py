@@ -4,8 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from synthehr.predict.baselines import BOOSTING, LINEAR
-from synthehr.predict.evaluate import OURS, Evaluation, Group, PredictionReport
+from synthehr.predict.evaluation.baselines import BOOSTING, LINEAR
+from synthehr.predict.evaluation.evaluate import OURS, Evaluation, PredictionReport, Subgroup
 from synthehr.report.page import REAL_COLOUR, picture, write_page
 from synthehr.report.plots import plain_style
 from synthehr.report.tables import BLANK, Table, count, interval
@@ -23,7 +23,7 @@ _METRICS = {
 }
 
 
-def _cell(group: Group, model: str, metric: str) -> str:
+def _cell(group: Subgroup, model: str, metric: str) -> str:
     score = group.scores.get(model, {}).get(metric)
     return score if isinstance(score, str) else interval(score)
 
@@ -41,7 +41,7 @@ def summary_table(report: PredictionReport) -> Table:
     return Table("Zero-shot answers beside models trained for the task", columns, rows)
 
 
-def _scores_table(task: Evaluation, group: Group) -> Table:
+def _scores_table(task: Evaluation, group: Subgroup) -> Table:
     linear = "Ridge regression" if task.answer == "number" else "Logistic regression"
     rows = [[_METRICS[name], *(_cell(group, m, name) for m in (OURS, LINEAR, BOOSTING))] for name in group.scores[OURS]]
     return Table("Scores", ["Figure", "Zero-shot (95%)", linear, "Gradient boosting"], rows)

@@ -6,10 +6,10 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from synthehr.federate.synthesis.study_score import Downstream, StudyReport, megabytes
-from synthehr.fidelity.resample import Estimate
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
 from synthehr.report.plots import panels, plain_style
 from synthehr.report.tables import BLANK, Table, count, interval
+from synthehr.stats.bootstrap import Estimate
 from synthehr.storage import write_json
 
 TITLES = {"futures": "Zero-shot, by each generator's futures", "boosting": "Gradient boosting, trained for each task"}

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from synthehr.audit.verdict import Check, Group, Verdict
-from synthehr.fidelity.resample import Estimate
 from synthehr.fidelity.result import FIGURES, TokenGroup
-from synthehr.fidelity.temperatures import PRIVACY, SweepReport, Trial
+from synthehr.generate.temperatures import PRIVACY, SweepReport, Trial
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
 from synthehr.report.plots import panels, plain_style
 from synthehr.report.tables import BLANK, Table, count, interval, number, percent
+from synthehr.stats.bootstrap import Estimate
 
 _DRAWN = ("unigram_r2", "dimwise_r2", "value_ks", "events_ks", "distinguish_auc", "auc_loss")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from synthehr.fidelity.resample import Estimate
+from synthehr.stats.bootstrap import Estimate
 
 BLANK = "–"
 

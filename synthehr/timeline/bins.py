@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logit, ndtr, ndtri
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 
 _STEPS = np.array([1000, 100, 10, 5, *(10.0**-power for power in range(13))])
 _OWN_BIN_SHARE = 0.005  # a common value this frequent gets a bin to itself

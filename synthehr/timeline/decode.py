@@ -5,10 +5,10 @@ import polars as pl
 
 from synthehr.cohort.read import SCHEMA
 from synthehr.conventions import DAY, POOLED_AGE, YEAR
-from synthehr.model.clock import MAX_CLOCK
-from synthehr.model.lexicon import NO_BIN
-from synthehr.model.tokens import Timelines, series
+from synthehr.timeline.clock import MAX_CLOCK
 from synthehr.timeline.tokenizer import Tokenizer
+from synthehr.timeline.tokens import Timelines, series
+from synthehr.timeline.vocab_arrays import NO_BIN
 
 # Leap days move a birthday by up to this much, so without it a calendar could count one year fewer.
 _BIRTHDAY_MARGIN = 0.75 * DAY

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from synthehr.conventions import DAY, MINUTE
-from synthehr.model.clock import BEAT, MAX_CLOCK, PERIODS, SINCE_START, beats
-from synthehr.model.lexicon import END, NO_BIN, START
-from synthehr.model.tokens import RECORD, STEP, Timelines, series
+from synthehr.timeline.clock import BEAT, MAX_CLOCK, PERIODS, SINCE_START, beats
 from synthehr.timeline.published import INTERVAL_SECONDS
 from synthehr.timeline.records import Records, last_of, matches, tidy
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
+from synthehr.timeline.tokens import RECORD, STEP, Timelines, series
+from synthehr.timeline.vocab_arrays import END, NO_BIN, START
 
 WITHHELD = -1  # the code of an event that the vocabulary has no place for
 

@@ -8,9 +8,10 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import MIN_PEOPLE, Cohort
-from synthehr.model.clock import PERIODS
+from synthehr.cohort.read import Cohort
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.timeline.bins import Bins, fit_bins
+from synthehr.timeline.clock import PERIODS
 from synthehr.timeline.encode import lay_out, ticks
 from synthehr.timeline.habits import Habits
 from synthehr.timeline.published import INTERVAL_SECONDS, QUANTILES

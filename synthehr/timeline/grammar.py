@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from synthehr.model import lexicon as bits
-from synthehr.model.lexicon import END, HIDDEN, START, Lexicon
+from synthehr.timeline import vocab_arrays as bits
 from synthehr.timeline.tokenizer import DEATH, Entry, Tokenizer
+from synthehr.timeline.vocab_arrays import END, HIDDEN, START, VocabArrays
 
 _GAP_DRAWS = 256
 _DEEPEST = 7
@@ -99,7 +99,7 @@ def _outcome(tokenizer: Tokenizer) -> np.ndarray:
     )
 
 
-def lexicon_of(tokenizer: Tokenizer) -> Lexicon[np.ndarray]:
+def vocab_arrays_of(tokenizer: Tokenizer) -> VocabArrays[np.ndarray]:
     values, intervals = tokenizer.values, tokenizer.intervals
     first_event = tokenizer.index["length", ""] + 1
     follow_from, follow_to = _order(tokenizer, first_event)
@@ -110,7 +110,7 @@ def lexicon_of(tokenizer: Tokenizer) -> Lexicon[np.ndarray]:
     def per_bin(unvalued: float, column: np.ndarray) -> np.ndarray:
         return np.concatenate([[unvalued], column]).astype(np.float32)
 
-    return Lexicon(
+    return VocabArrays(
         first_hindsight=tokenizer.index["clock", ""] + 1,
         first_event=first_event,
         repeats=tokenizer.scheme == "fitted",

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from synthehr.model.lexicon import START
 from synthehr.timeline.encode import Layout
 from synthehr.timeline.tokenizer import Tokenizer
+from synthehr.timeline.vocab_arrays import START
 from synthehr.timeline.vocabulary import SURPRISE, is_ordinary
 
 

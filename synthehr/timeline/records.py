@@ -9,7 +9,7 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile
 from synthehr.conventions import DAY, POOLED_AGE, YEAR
-from synthehr.model.clock import MAX_CLOCK
+from synthehr.timeline.clock import MAX_CLOCK
 
 GRACE = DAY  # a birth or death may be a bare date, so the same day's events can lie on its wrong side
 NO_BIRTH = -1

@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
-from synthehr.model.lexicon import END, NO_BIN
 from synthehr.storage import read_versioned, write_json
 from synthehr.timeline.bins import Bins, BinTable
 from synthehr.timeline.records import matches
+from synthehr.timeline.vocab_arrays import END, NO_BIN
 
 FORMAT_VERSION = 1
 DEATH = "MEDS_DEATH"  # the name of the condition that every tokenizer with deaths has

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import MIN_PEOPLE, Cohort
-from synthehr.conventions import YEAR
+from synthehr.cohort.read import Cohort
+from synthehr.conventions import MIN_PEOPLE, YEAR
 from synthehr.errors import InputError
-from synthehr.model.lexicon import AGE_BANDS, MAX_CONDITIONS, MAX_STAYS
 from synthehr.timeline.records import Records, last_of, matches, tidy
 from synthehr.timeline.tokenizer import DEATH, Entry, StayRules
+from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_CONDITIONS, MAX_STAYS
 
 MAX_CODES = 100_000
 ORDINARY_SHARE = 0.02  # an irregularity of this many of the people at risk is ordinary, however few they are

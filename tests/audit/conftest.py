@@ -4,13 +4,13 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from synthehr.audit.job import audit
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME, in_order, open_cohort
 from synthehr.cohort.strata import record_starts
 from synthehr.cohort.write import write_cohort
-from synthehr.run import open_run
+from synthehr.pipeline.audit import audit_cohort
+from synthehr.run.folder import open_run
 
 
 class Case:
@@ -91,7 +91,7 @@ def released(case, tmp_path_factory):
     case.put_candidate(folder, case.stand_in)
     for stray in ("notes.txt", "data/.hidden.parquet", "metadata/subject_map.parquet"):
         (folder / "private/candidate" / stray).write_text("private")
-    return folder, audit(folder)
+    return folder, audit_cohort(folder)
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from synthehr.audit.glitches import judge_glitch
+from synthehr.audit.checks.anonymeter_risk import Successes, judge_risk
+from synthehr.audit.checks.glitches import judge_glitch
+from synthehr.audit.checks.rare import judge_excess
 from synthehr.audit.policy import load_policy
-from synthehr.audit.rare import judge_excess
-from synthehr.audit.rates import Rate, compare, risk, stratified_rate
-from synthehr.audit.risk import Successes, judge_risk
-from synthehr.audit.statistics import Interval
 from synthehr.audit.verdict import Verdict, by_bounds
+from synthehr.stats.rates import Rate, compare, risk, stratified_rate
+from synthehr.stats.roc import Interval
 
 POLICY = load_policy()
 LEVEL = POLICY.level(5)

@@ -8,20 +8,21 @@ import polars as pl
 import pytest
 from anonymeter.evaluators import InferenceEvaluator, LinkabilityEvaluator
 
-from synthehr.audit import anonymity, plant
+from synthehr.audit import canaries
 from synthehr.audit import examine as examine_module
-from synthehr.audit.anonymity import check_anonymity
+from synthehr.audit.checks import anonymeter
+from synthehr.audit.checks.anonymeter import check_anonymity
+from synthehr.audit.checks.glitches import check_glitches, find_glitches
+from synthehr.audit.checks.membership import check_membership, control_membership
+from synthehr.audit.checks.rare import check_rare
+from synthehr.audit.checks.weights import check_reach, check_weights
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.examine import examine
-from synthehr.audit.glitches import check_glitches, find_glitches
-from synthehr.audit.membership import check_membership, control_membership
 from synthehr.audit.policy import load_policy
-from synthehr.audit.rare import check_rare
 from synthehr.audit.verdict import Group, Verdict, overall
-from synthehr.audit.weights import check_reach, check_weights
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order, open_cohort
-from synthehr.manifest import Manifest
+from synthehr.run.manifest import Manifest
 
 
 def named(checks, verdict="FAIL"):
@@ -49,9 +50,9 @@ def test_values_drawn_from_the_training_table_fail(case):
 
 def test_a_code_is_rare_by_people_not_by_subjects(case):
     holders = case.members.filter(ID.is_in(case.members["subject_id"].unique().sort().head(11).implode()))
-    added = plant.with_event(holders, "X").filter(CODE == "X")
+    added = canaries.with_event(holders, "X").filter(CODE == "X")
     real = case.write(pl.concat([case.real.frame(), added]), splits=case.splits)
-    synthetic = case.write(plant.with_event(case.stand_in, "X"))
+    synthetic = case.write(canaries.with_event(case.stand_in, "X"))
     assert overall(check_rare(Evidence(real, synthetic))) == "PASS"
     first, second = added["subject_id"].head(2)
     merged = type(real)(real.root, real.files, real.subjects.with_columns(pl.col("person").replace(first, second)))
@@ -76,9 +77,9 @@ def test_a_named_sensitive_code_is_attacked_reproducibly(case):
 
 def test_a_sensitive_code_that_few_non_members_have_cannot_pass(case):
     holders = case.members.filter(ID.is_in(case.members["subject_id"].unique().sort().head(20).implode()))
-    added = plant.with_event(holders, "HIV").filter(CODE == "HIV")
+    added = canaries.with_event(holders, "HIV").filter(CODE == "HIV")
     real = case.write(pl.concat([case.real.frame(), added]), splits=case.splits)
-    synthetic = case.write(pl.concat([case.stand_in, plant.with_event(case.long_record(case.stand_in), "HIV")]))
+    synthetic = case.write(pl.concat([case.stand_in, canaries.with_event(case.long_record(case.stand_in), "HIV")]))
     policy = load_policy().model_copy(update={"sensitive_codes": ["HIV", "NOT RELEASED"]})
     checks = check_anonymity(Evidence(real, synthetic, policy=policy))
     assert [(c.name, c.verdict) for c in checks if "sensitive" in c.name] == [
@@ -104,7 +105,7 @@ def test_a_misspelt_sensitive_code_and_a_value_at_its_ceiling_are_not_left_untes
 
 def test_what_the_data_leaves_nothing_to_test_is_listed_with_why(case):
     def plain(events):
-        return plant.with_event(events.filter(CODE != "MEDS_DEATH"), "EVERYONE").with_columns(VALUE * None)
+        return canaries.with_event(events.filter(CODE != "MEDS_DEATH"), "EVERYONE").with_columns(VALUE * None)
 
     real = case.write(plain(case.real.frame()), splits=case.splits)
     policy = load_policy().model_copy(update={"sensitive_codes": ["EVERYONE"]})
@@ -130,8 +131,8 @@ def test_singling_out_cannot_pass_a_handful_of_copies(case, copies):
 def test_a_common_code_that_most_have_once_is_still_a_secret(case):
     def marked(events):
         values = events.filter(VALUE.is_not_null()).with_columns(code=pl.format("LAB//{}", CODE.hash(0) % 8))
-        everyone = [plant.with_event(events, f"LAB//{n}").filter(CODE == f"LAB//{n}") for n in range(8)]
-        once = plant.with_event(events.filter(ID.hash(0) % 10 < 6), "ONCE").filter(CODE == "ONCE")
+        everyone = [canaries.with_event(events, f"LAB//{n}").filter(CODE == f"LAB//{n}") for n in range(8)]
+        once = canaries.with_event(events.filter(ID.hash(0) % 10 < 6), "ONCE").filter(CODE == "ONCE")
         return pl.concat([values, *everyone, once])
 
     real = case.write(marked(case.real.frame()), splits=case.splits)
@@ -145,7 +146,7 @@ def test_linkability_and_inference_count_what_the_librarys_own_search_does():
     released = members + rng.normal(0, 0.15, (80, 6))
     theirs = LinkabilityEvaluator(members, released, (columns[::2], columns[1::2]), 80, 3, non_members)
     counts = theirs.evaluate(n_jobs=1).results(n_neighbors=3)
-    ours = anonymity._linkability(anonymity.Tables(members, non_members, released, {"": 80}))
+    ours = anonymeter._linkability(anonymeter.Tables(members, non_members, released, {"": 80}))
     assert ours.hits == (counts.n_success, counts.n_control)
 
     members, non_members, released = (
@@ -154,7 +155,7 @@ def test_linkability_and_inference_count_what_the_librarys_own_search_does():
     )
     theirs = InferenceEvaluator(members, released, columns, "secret", False, 80, non_members)
     counts = theirs.evaluate(n_jobs=1).results()
-    ours = anonymity._inference(anonymity.Tables(members, non_members, released, {"False": 40, "True": 40}))
+    ours = anonymeter._inference(anonymeter.Tables(members, non_members, released, {"False": 40, "True": 40}))
     assert ours.hits == (counts.n_success, counts.n_control)
 
 
@@ -218,17 +219,17 @@ def test_each_glitch_on_a_worked_example(glitch, events):
 
 def test_one_impossible_patient_fails_unless_real_ones_are_like_it(case):
     host = case.long_record(case.stand_in)
-    spoiled = plant.of_two_sexes(plant.dead_too_early(host, "MEDS_DEATH"), "GENDER//F", "GENDER//M")
+    spoiled = canaries.of_two_sexes(canaries.dead_too_early(host, "MEDS_DEATH"), "GENDER//F", "GENDER//M")
     synthetic = case.write(pl.concat([case.stand_in.filter(ID != host["subject_id"][0]), spoiled]))
     assert named(check_glitches(Evidence(case.real, synthetic))) == {"events after death", "two sexes"}
-    messy = plant.dead_too_early(case.long_record(case.members), "MEDS_DEATH")
+    messy = canaries.dead_too_early(case.long_record(case.members), "MEDS_DEATH")
     real = case.write(pl.concat([case.real.frame(), messy]).unique(), splits=case.splits)
     assert named(check_glitches(Evidence(real, synthetic))) == {"two sexes"}
 
 
 @pytest.mark.parametrize(("every", "failed"), [(50, set()), (6, {"unpaired hospital stays"})])
 def test_other_glitches_fail_on_a_material_excess(case, every, failed):
-    spoiled = plant.with_event(case.stand_in.filter(ID.hash(0) % every == 0), "HOSPITAL_ADMISSION", TIME.max())
+    spoiled = canaries.with_event(case.stand_in.filter(ID.hash(0) % every == 0), "HOSPITAL_ADMISSION", TIME.max())
     synthetic = case.write(pl.concat([case.stand_in, spoiled]).unique())
     assert named(check_glitches(Evidence(case.real, synthetic))) == failed
 
@@ -245,7 +246,7 @@ def test_a_steered_cohort_fails_if_it_exposes_people_outside_its_strata(case):
 def test_a_stratum_of_nearly_everyone_does_not_give_the_few_others_away(case):
     others = case.non_members["subject_id"].unique().sort().head(3).implode()
     real = case.write(
-        plant.with_event(case.real.frame(), "X").filter((CODE != "X") | ~ID.is_in(others)), splits=case.splits
+        canaries.with_event(case.real.frame(), "X").filter((CODE != "X") | ~ID.is_in(others)), splits=case.splits
     )
     checks = control_membership(Evidence(real, case.write(case.stand_in, {"synthehr": {"where": ["X"]}})))
     assert "Non-members: all but fewer than 11." in checks[0].finding

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+from synthehr.audit import canaries
 from synthehr.audit import evidence as evidence_module
-from synthehr.audit import plant
-from synthehr.audit.copies import (
+from synthehr.audit.checks.copies import (
     _chance_reaches,
     check_copies,
     control_copies,
@@ -19,14 +19,14 @@ from synthehr.audit.copies import (
     who_matched_whom,
 )
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.grams import EVENTS
+from synthehr.audit.overlap.ngrams import EVENTS
+from synthehr.audit.overlap.sets import SetIndex
 from synthehr.audit.policy import load_policy
-from synthehr.audit.sets import SetIndex
 from synthehr.audit.verdict import overall
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order
 
-DISGUISED = (plant.EDITED, plant.SHUFFLED, plant.UNDATED)
+DISGUISED = (canaries.EDITED, canaries.SHUFFLED, canaries.UNDATED)
 
 
 def named(checks, verdict="FAIL"):
@@ -42,13 +42,13 @@ def stretched(events):
 
 
 DISGUISES = {
-    "whole": lambda victim, host, rng: plant.copies(victim),
-    "edited": lambda victim, host, rng: plant.edited_copies(victim, rng),
-    "fragment": lambda victim, host, rng: plant.fragments(victim, host, 40, rng),
+    "whole": lambda victim, host, rng: canaries.copies(victim),
+    "edited": lambda victim, host, rng: canaries.edited_copies(victim, rng),
+    "fragment": lambda victim, host, rng: canaries.fragments(victim, host, 40, rng),
     "no values": lambda victim, host, rng: victim.with_columns(numeric_value=pl.lit(None, pl.Float32)),
-    "shuffled": lambda victim, host, rng: plant.shuffled_copies(victim, load_profile(), rng),
-    "undated and edited": lambda victim, host, rng: plant.undated_copies(
-        plant.edited_copies(victim, rng), load_profile()
+    "shuffled": lambda victim, host, rng: canaries.shuffled_copies(victim, load_profile(), rng),
+    "undated and edited": lambda victim, host, rng: canaries.undated_copies(
+        canaries.edited_copies(victim, rng), load_profile()
     ),
     "other gaps": lambda victim, host, rng: stretched(victim),
     "other gaps and values": lambda victim, host, rng: noisy(stretched(victim), rng),
@@ -156,15 +156,17 @@ def test_short_records_pass_and_the_report_says_what_would_be_found(short):
     checks = check_copies(evidence) + control_copies(evidence) + control_non_members(evidence)
     assert {check.verdict for check in checks} == {"PASS"}
     found = sensitivity(evidence)
-    assert found["copies_caught"][plant.SHUFFLED] < 0.5
+    assert found["copies_caught"][canaries.SHUFFLED] < 0.5
     assert all(0.01 < share <= 0.05 for share in found["smallest_share"].values())
     assert "undated copies of 2% of the training people would have been found" in " ".join(smallest_copies(found))
 
 
 UNORDERED = {
-    "shuffled": lambda victims, rng: plant.shuffled_copies(victims, load_profile(), rng),
-    "undated": lambda victims, rng: plant.undated_copies(victims, load_profile()),
-    "undated and edited": lambda victims, rng: plant.undated_copies(plant.edited_copies(victims, rng), load_profile()),
+    "shuffled": lambda victims, rng: canaries.shuffled_copies(victims, load_profile(), rng),
+    "undated": lambda victims, rng: canaries.undated_copies(victims, load_profile()),
+    "undated and edited": lambda victims, rng: canaries.undated_copies(
+        canaries.edited_copies(victims, rng), load_profile()
+    ),
 }
 
 
@@ -175,7 +177,7 @@ def test_a_twentieth_of_short_records_copied_without_order_fails(short, disguise
 
 
 def test_close_matches_of_members_and_non_members_alike_are_no_near_copies(short):
-    copies = plant.undated_copies(short.real.frame().filter(ID % 10 == 0), load_profile())
+    copies = canaries.undated_copies(short.real.frame().filter(ID % 10 == 0), load_profile())
     assert "near copies" in named(check_copies(Evidence(short.real, short.beside_stand_in(copies))), "PASS")
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from synthehr.audit import identifiers
-from synthehr.audit.identifiers import check_identifying_codes, control_identifiers, identifiers_in
+from synthehr.audit.checks import identifiers
+from synthehr.audit.checks.identifiers import check_identifying_codes, control_identifiers, identifiers_in
 from synthehr.audit.verdict import Verdict
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import screened

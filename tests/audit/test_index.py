@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from synthehr.audit import index
 from synthehr.audit.codebook import read_codebook
-from synthehr.audit.grams import Grams, _distinct_in_windows, grams_of, mixed
-from synthehr.audit.matching import log_ratios, rare_grams, scored_pairs
-from synthehr.audit.sets import SetIndex
+from synthehr.audit.overlap import index
+from synthehr.audit.overlap.matching import log_ratios, rare_grams, scored_pairs
+from synthehr.audit.overlap.ngrams import Grams, _distinct_in_windows, grams_of, mixed
+from synthehr.audit.overlap.sets import SetIndex
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import ID, TIME, in_order
 

@@ -13,23 +13,24 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
-from synthehr.audit import contents, job, plant
-from synthehr.audit.attack import RETRAIN
+from synthehr.audit import canaries
 from synthehr.audit.attempts import Occasion, run_audit
+from synthehr.audit.checks import contents
+from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.job import audit
 from synthehr.audit.policy import load_policy
-from synthehr.audit.release import verify
+from synthehr.audit.release import verify_release
 from synthehr.audit.verdict import Check, Group, Verdict
 from synthehr.cli.main import app
 from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, METADATA_FILES
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME, open_cohort
 from synthehr.errors import InputError
-from synthehr.generate.borrowed import check_borrowed
-from synthehr.generate.job import train
+from synthehr.generate.prepare.external_inputs import check_borrowed
 from synthehr.generate.settings import Training
-from synthehr.run import Run
+from synthehr.pipeline.audit import audit_cohort
+from synthehr.pipeline.generate import train_generator
+from synthehr.run.folder import Run
 
 SHARD = "data/train/0.parquet"
 
@@ -55,7 +56,7 @@ def test_a_pass_releases_the_audited_bytes_and_nothing_else(released):
     assert names == {SHARD, *METADATA_FILES, "audit.json", "DATA_CARD.md", "SHA256SUMS"}
     assert (run / "release" / SHARD).read_bytes() == (run / "private/candidate" / SHARD).read_bytes()
     meds.DataSchema.validate(pq.read_table(run / "release" / SHARD))
-    assert verify(run / "release", run / "report/audit.json").intact
+    assert verify_release(run / "release", run / "report/audit.json").intact
 
 
 def test_the_page_and_the_card_say_how_the_cohort_was_made(released):
@@ -70,31 +71,31 @@ def test_verify_notices_any_changed_missing_or_added_file(run):
     for path in [path for path in folder.rglob("*") if path.is_file()]:
         original = path.read_bytes()
         path.write_bytes(original + b" ")
-        assert not verify(folder).intact
+        assert not verify_release(folder).intact
         path.write_bytes(original)
     (folder / SHARD).rename(folder / "data/.extra")
-    assert verify(folder).problems == [f"{SHARD} is missing.", "data/.extra was not audited."]
+    assert verify_release(folder).problems == [f"{SHARD} is missing.", "data/.extra was not audited."]
     assert CliRunner().invoke(app, ["verify", str(folder)]).exit_code == 1
     with pytest.raises(InputError, match="not a synthehr release"):
-        verify(run / "private")
+        verify_release(run / "private")
 
 
 def test_a_copy_withdraws_the_release_and_bars_the_model(case, run):
     victim = case.long_record(case.members)
     case.put_candidate(run, pl.concat([case.stand_in, case.as_synthetic(victim, 2 * 10**12)]))
-    assert failed(audit(run).checks) == {"copied records"}
+    assert failed(audit_cohort(run).checks) == {"copied records"}
     assert not (run / "release").exists()
     assert (run / "earlier/1/WITHDRAWN.txt").exists()
     assert set(pl.read_csv(run / "private/matches.csv")["real_subject_id"]) == {victim["subject_id"][0]}
 
     case.put_candidate(run, case.stand_in)
-    again = audit(run)
+    again = audit_cohort(run)
     assert failed(again.checks) == {"model's earlier attempts"}
     assert again.earlier_attempts == {"PASS": 1, "FAIL": 1}
 
     Run(run).record(model={"id": "second"})
     case.put_candidate(run, case.stand_in, model="second")
-    assert audit(run).release == run / "release"
+    assert audit_cohort(run).release == run / "release"
 
 
 @pytest.mark.parametrize(
@@ -117,13 +118,13 @@ def test_barring_a_model_withdraws_its_earlier_releases_and_no_others(run, tmp_p
     moved_away, other = (shutil.copytree(first, run / f"earlier/{number}") for number in (2, 3))
     handed_out = (moved_away / "release").rename(tmp_path / "handed out")
     (other / "release/audit.json").write_text(json.dumps({"format_version": 1, "files": {SHARD: "another model's"}}))
-    assert verify(first / "release").intact
+    assert verify_release(first / "release").intact
 
     record_failure(run, "sweep", Check("copied records", Group.COPIES, Verdict.FAIL, ""))
     assert {path.parent for path in run.glob("earlier/*/WITHDRAWN.txt")} == {first, moved_away}
-    assert "withdrawn" in verify(first / "release").problems[0]
+    assert "withdrawn" in verify_release(first / "release").problems[0]
     with pytest.raises(InputError, match="withdrawn"):
-        train(tmp_path / "new run", Training(run / "private/real", synthetic=[first / "release"]))
+        train_generator(tmp_path / "new run", Training(run / "private/real", synthetic=[first / "release"]))
     with pytest.raises(InputError, match="withdrawn"):
         check_borrowed(Training(synthetic=[handed_out]), load_profile(), Run(run).manifest().barred)
 
@@ -134,18 +135,18 @@ def test_auditing_again_changes_neither_the_release_nor_its_report(run, tmp_path
         return {file: file.read_bytes() for file in files}
 
     before = published()
-    assert audit(run).page == run / "report/audit-again.html"
+    assert audit_cohort(run).page == run / "report/audit-again.html"
     assert published() == before
     (run / "release").rename(tmp_path / "handed out")
-    assert audit(run).release == run / "release"
+    assert audit_cohort(run).release == run / "release"
     assert published() == before
-    assert verify(tmp_path / "handed out", run / "report/audit.json").intact
+    assert verify_release(tmp_path / "handed out", run / "report/audit.json").intact
     assert json.loads((run / "report/audit-again.json").read_bytes())["earlier_attempts"] == {"PASS": 2}
 
 
 def test_the_report_of_a_release_that_was_moved_away_outlives_the_next_candidate(run, tmp_path):
     (run / "release").rename(tmp_path / "handed out")
-    assert verify(tmp_path / "handed out", Run(run).retire() / "report/audit.json").intact
+    assert verify_release(tmp_path / "handed out", Run(run).retire() / "report/audit.json").intact
 
 
 def test_a_private_release_holds_no_figure_of_the_real_data(released):
@@ -168,7 +169,7 @@ def test_a_private_run_is_never_advised_to_retrain(run):
 def test_a_release_that_was_moved_away_still_counts(case, run):
     shutil.rmtree(run / "release")
     case.put_candidate(run, case.stand_in.filter(ID % 2 == 0))
-    report = audit(run)
+    report = audit_cohort(run)
     assert report.earlier_releases == 1
     assert any("with earlier releases" in check.name for check in report.checks)
 
@@ -177,10 +178,10 @@ def test_a_fail_is_recorded_before_it_can_be_read(case, run, monkeypatch):
     def die(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(job, "write_json", die)
+    monkeypatch.setattr(audit_cohort, "write_json", die)
     case.put_candidate(run, case.stand_in, grammar=False)
     with pytest.raises(KeyboardInterrupt):
-        audit(run)
+        audit_cohort(run)
     assert Run(run).manifest().attempts[-1].failed == ["glitches"]
     assert not (run / "release").exists()
     assert not (run / "report/audit.json").exists()
@@ -188,19 +189,19 @@ def test_a_fail_is_recorded_before_it_can_be_read(case, run, monkeypatch):
 
 @pytest.mark.parametrize("folder", ["candidate", ".scratch-audited"])
 def test_a_byte_changed_after_the_checks_is_never_released(run, monkeypatch, folder):
-    original, data_card = (run / "release" / SHARD).read_bytes(), job.data_card
+    original, data_card = (run / "release" / SHARD).read_bytes(), audit_cohort.data_card
     without_release(run)
 
     def tamper(report):
         (run / "private" / folder / SHARD).write_bytes(original + b"x")
         return data_card(report)
 
-    monkeypatch.setattr(job, "data_card", tamper)
+    monkeypatch.setattr(audit_cohort, "data_card", tamper)
     if folder == "candidate":
-        assert (audit(run).release / SHARD).read_bytes() == original
+        assert (audit_cohort(run).release / SHARD).read_bytes() == original
     else:
         with pytest.raises(InputError, match="changed"):
-            audit(run)
+            audit_cohort(run)
         assert not (run / "release").exists()
 
 
@@ -211,7 +212,7 @@ def test_a_looser_policy_shows_wherever_the_pass_does(run, tmp_path):
     result = CliRunner().invoke(app, ["audit", "--run", str(run), "--policy", str(tmp_path / "policy.toml"), "--json"])
     assert (result.exit_code, json.loads(result.stdout)["loosened"]) == (0, ["max_auc"])
     pages = [(run / name).read_text(encoding="utf-8") for name in ("report/audit.html", "release/DATA_CARD.md")]
-    for text in (result.stderr, verify(run / "release").headline, *pages):
+    for text in (result.stderr, verify_release(run / "release").headline, *pages):
         assert "PASS under a looser policy" in text
     assert (run / "release/audit.json").read_bytes() == (run / "report/audit.json").read_bytes()
     assert json.loads((run / "release/audit.json").read_bytes())["sensitivity"]
@@ -257,7 +258,10 @@ EDITS = [
         "ages",
         edit_table(SHARD, lambda table, case: born_long_ago(table).with_columns(CODE.replace("MEDS_BIRTH", "DOB"))),
     ),
-    ("ages", edit_table(SHARD, lambda table, case: plant.with_event(table, "LATE", TIME.min().dt.offset_by("123y")))),
+    (
+        "ages",
+        edit_table(SHARD, lambda table, case: canaries.with_event(table, "LATE", TIME.min().dt.offset_by("123y"))),
+    ),
     ("paths", edit_json(dataset_name="From /data/icu/2024")),
     ("foreign metadata", edit_json(notes="Mr X")),
     (
@@ -282,7 +286,7 @@ def test_the_raw_files_are_checked(case, run, name, edit):
 
 def test_another_generators_ids_and_dates_are_advice_and_nothing_is_released(case, tmp_path):
     events = case.stand_in.with_columns(ID.rank("dense").cast(pl.Int64) + case.splits["subject_id"].min())
-    report = audit(tmp_path / "run", real=case.real.root, synthetic=case.write(events).root)
+    report = audit_cohort(tmp_path / "run", real=case.real.root, synthetic=case.write(events).root)
     assert report.verdict == "PASS"
     assert any("ids that real subjects have" in line for line in report.advice)
     assert not (tmp_path / "run/release").exists()
@@ -290,15 +294,15 @@ def test_another_generators_ids_and_dates_are_advice_and_nothing_is_released(cas
 
 def test_wrong_usage_is_refused(case, run):
     with pytest.raises(InputError, match="holds a model"):
-        audit(run, real=case.real.root, synthetic=case.real.root)
+        audit_cohort(run, real=case.real.root, synthetic=case.real.root)
     with pytest.raises(InputError, match="together"):
-        audit(run, real=case.real.root)
+        audit_cohort(run, real=case.real.root)
     Run(run).record(model={"id": "second"})
     with pytest.raises(InputError, match="not from its present model"):
-        audit(run)
+        audit_cohort(run)
     (run / "private/candidate" / SHARD).write_bytes(b"PAR1")
     with pytest.raises(InputError, match="Cannot read"):
-        audit(run)
+        audit_cohort(run)
 
 
 @pytest.mark.parametrize("non_members", [0, 10])
@@ -327,4 +331,4 @@ def test_a_killed_audit_leaves_no_release_and_the_same_command_finishes(run):
         subprocess.run([sys.executable, "-c", kill, "audit", "--run", run.path], capture_output=True).returncode == -9
     )
     assert not run.release.exists()
-    assert audit(run.path).verdict == "PASS" and verify(run.release).intact
+    assert audit_cohort(run.path).verdict == "PASS" and verify_release(run.release).intact

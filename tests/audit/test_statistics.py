@@ -5,12 +5,14 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from synthehr.audit.attack import Attack, detectable_auc, judge_attacks
+from synthehr.audit.checks.attack import Attack, detectable_auc, judge_attacks
+from synthehr.audit.checks.power import more_needed, non_members_needed
 from synthehr.audit.policy import Policy, load_policy
-from synthehr.audit.power import more_needed, non_members_needed
-from synthehr.audit.statistics import auc_with_error, excess_p, ratio_excess_p, tpr_at
 from synthehr.audit.verdict import Verdict, count_in_words, overall, share_in_words
 from synthehr.errors import InputError
+from synthehr.stats.auc import auc_with_error
+from synthehr.stats.roc import tpr_at
+from synthehr.stats.significance import excess_p, ratio_excess_p
 
 POLICY = load_policy()
 scores = st.lists(st.integers(0, 9), min_size=2, max_size=30).map(np.array)

@@ -9,7 +9,8 @@ from sklearn.preprocessing import scale
 from synthehr.cohort import hospital as truth
 from synthehr.cohort.hospital import simulate
 from synthehr.cohort.profile import has_role, load_profile
-from synthehr.cohort.read import CODE, ID, MIN_PEOPLE, SCHEMA, TIME, VALUE, open_cohort
+from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, open_cohort
+from synthehr.conventions import MIN_PEOPLE
 
 ADMISSION, DISCHARGE, DEATH = "^HOSPITAL_ADMISSION", "^HOSPITAL_DISCHARGE", "^MEDS_DEATH"
 

@@ -12,7 +12,7 @@ from synthehr.cohort.read import CODE, ID, TIME, VALUE
 from synthehr.fidelity import curves, distances
 from synthehr.fidelity.published import r2
 from synthehr.fidelity.records import Codes, Draws, common_codes, read_records
-from synthehr.fidelity.resample import Totals, at_size, estimate
+from synthehr.stats.bootstrap import Totals, at_size, estimate
 
 PROFILE = load_profile()
 

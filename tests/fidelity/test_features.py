@@ -12,8 +12,9 @@ from synthehr.durations import duration
 from synthehr.errors import InputError
 from synthehr.fidelity.features import feature_table, history_features
 from synthehr.fidelity.records import Codes, common_codes, read_records
-from synthehr.fidelity.resample import auc, bootstrap_interval
 from synthehr.fidelity.usefulness import find_cases
+from synthehr.stats.auc import auc
+from synthehr.stats.bootstrap import bootstrap_interval
 
 PROFILE = load_profile()
 CODES = Codes(common=("HR", "DRUG", "BAD"), measured=("HR",))

@@ -13,8 +13,9 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.fidelity.examples import is_released
-from synthehr.fidelity.job import fidelity, measure_fidelity
-from synthehr.run import open_run
+from synthehr.fidelity.job import measure_fidelity
+from synthehr.pipeline.fidelity import score_fidelity
+from synthehr.run.folder import open_run
 
 AWKWARD = r"LAB//<script>$\frac$[bold]血"
 
@@ -61,12 +62,12 @@ def test_timelines_are_drawn_only_for_the_released_bytes(run, small):
 
 def test_misuse_gets_a_message(run, small):
     with pytest.raises(InputError, match="together"):
-        fidelity(run.path, real=small.root)
+        score_fidelity(run.path, real=small.root)
     with pytest.raises(InputError, match="pass a new --run"):
-        fidelity(run.path, real=small.root, synthetic=small.root)
+        score_fidelity(run.path, real=small.root, synthetic=small.root)
     shutil.rmtree(run.candidate)
     with pytest.raises(InputError, match="no candidate"):
-        fidelity(run.path)
+        score_fidelity(run.path)
 
 
 def test_fidelity_does_not_import_torch():
@@ -76,7 +77,7 @@ def test_fidelity_does_not_import_torch():
 
 def test_the_report_of_a_private_run_says_that_its_budget_does_not_cover_it(run):
     run.record(privacy={"epsilon": 1, "delta": 1e-5, "unit": "subject"})
-    assert any("privacy budget" in note for note in fidelity(run.path).notes)
+    assert any("privacy budget" in note for note in score_fidelity(run.path).notes)
 
 
 def test_another_stay_of_a_training_person_is_not_unseen(stored, small):

@@ -11,18 +11,18 @@ from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.read import ID, Cohort, in_order, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.generate.job import generate
 from synthehr.generate.settings import Request, Training
-from synthehr.run import Run, open_run
+from synthehr.pipeline.generate import generate_cohort
+from synthehr.pipeline.sweep import sweep_temperatures
+from synthehr.run.folder import Run, open_run
 from synthehr.storage import sha256
-from synthehr.sweep import sweep
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     write_hospital(folder / "meds", patients=250, seed=0)
-    generate(folder / "run", Training(data=folder / "meds", size=1, train_minutes=0.02), Request(patients=12))
+    generate_cohort(folder / "run", Training(data=folder / "meds", size=1, train_minutes=0.02), Request(patients=12))
     return folder / "run"
 
 
@@ -51,12 +51,12 @@ def test_a_copying_temperature_bars_the_model_and_held_out_is_never_read(run, pe
     copies = real.split("train").sample(25).frame().with_columns(ID + 10**7)
     cohorts = {0.5: copies, 1.0: perfect.filter(ID < 10**6 + 25)}
     monkeypatch.setattr(
-        "synthehr.sweep.write_synthetic",
+        "synthehr.pipeline.sweep.write_synthetic",
         lambda run, folder, request: write_cohort(folder, [in_order(cohorts[request.temperature])], {}),
     )
     read, frame = [], Cohort.frame
     monkeypatch.setattr(Cohort, "frame", lambda self: read.append(self.subjects["subject_id"]) or frame(self))
-    report = sweep(run.path, temperatures=[1, 0.5], patients=25)
+    report = sweep_temperatures(run.path, temperatures=[1, 0.5], patients=25)
     assert [trial.verdict(Group.COPIES) for trial in report.trials] == [Verdict.FAIL, Verdict.PASS]
     assert report.recommended is None
     assert run.manifest().barred == {report.model}
@@ -66,11 +66,11 @@ def test_a_copying_temperature_bars_the_model_and_held_out_is_never_read(run, pe
 @pytest.mark.parametrize("temperatures", ["", "warm", "0,1", "nan", "0.7;0.9"])
 def test_bad_temperatures_are_refused(tmp_path, temperatures):
     with pytest.raises(InputError, match="--temps takes"):
-        sweep(tmp_path, temperatures=temperatures)
+        sweep_temperatures(tmp_path, temperatures=temperatures)
 
 
 def test_a_run_without_a_model_is_refused(tmp_path):
     with open_run(tmp_path, create=True):
         pass
     with pytest.raises(InputError, match="no trained model"):
-        sweep(tmp_path)
+        sweep_temperatures(tmp_path)

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from synthehr.audit.verdict import Verdict
-from synthehr.generate.headers import _AN_OUTCOME, POOLED, cell_shares
+from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import Contribution, Label, read_label, read_pack, write_pack
-from synthehr.generate.pretrain import shape_of
-from synthehr.generate.trained import Trained
+from synthehr.generate.sample.headers import _AN_OUTCOME, POOLED, cell_shares
+from synthehr.generate.train.next_event import config_of_size
 from synthehr.model.generator import Generator
-from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.grammar import vocab_arrays_of
 from tests.records import frame, tokenizer_of
 
 DIED = _AN_OUTCOME
@@ -52,7 +52,7 @@ def test_the_cells_account_for_everyone_and_none_is_small(people, min_people):
 @pytest.fixture(scope="module")
 def untrained(tmp_path_factory):
     tokenizer = tokenizer_of(frame(*[[(0, "A"), (1, "B")]] * 20), tmp_path_factory.mktemp("data"))
-    return Generator(lexicon_of(tokenizer), shape_of(1)), tokenizer
+    return Generator(vocab_arrays_of(tokenizer), config_of_size(1)), tokenizer
 
 
 @given(st.lists(st.integers(20, 300), min_size=1, max_size=30), st.integers(0, 10), st.sampled_from([11, 20]))
@@ -66,7 +66,7 @@ def test_every_count_in_a_pack_is_a_multiple_of_the_threshold(untrained, tmp_pat
         "north", "id", patients, Verdict.PASS, [check | {"finding": f"{patients} members", "n": patients}]
     )
     write_pack(
-        out, Trained(model, replace(tokenizer, min_people=step), patients, shares), Label("north", "", [own], {})
+        out, Checkpoint(model, replace(tokenizer, min_people=step), patients, shares), Label("north", "", [own], {})
     )
 
     config = json.loads((out / "config.json").read_text())

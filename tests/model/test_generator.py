@@ -9,23 +9,23 @@ from scipy import sparse
 
 from benchmarks.toy import toy_generator, toy_lexicon, toy_prompts
 from synthehr.errors import InputError
-from synthehr.generate.moments import Columns, Moments
-from synthehr.generate.sampler import Prompts, sample_all
-from synthehr.generate.step import Rules
-from synthehr.generate.tilting import errors
+from synthehr.generate.sample.engine import Prompts, sample_all
+from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.train.calibration import errors
+from synthehr.generate.train.moments import Columns, TargetMoments
 from synthehr.model.corpus import corpus_of
 from synthehr.model.likelihood import MemorisationWatch, timeline_losses
-from synthehr.model.transformer import Shape
+from synthehr.model.transformer import ModelConfig
 
 
 @pytest.fixture
 def model():
-    return toy_generator(Shape(1, 32, 1, 16), codes=12, bins=6, noise=0.15)
+    return toy_generator(ModelConfig(1, 32, 1, 16), codes=12, bins=6, noise=0.15)
 
 
 @pytest.fixture
 def corpus(model):
-    return corpus_of(sample_all(model, Prompts(toy_prompts(4)), Rules(max_steps=12), seed=0), model.lexicon)
+    return corpus_of(sample_all(model, Prompts(toy_prompts(4)), SamplingParams(max_steps=12), seed=0), model.lexicon)
 
 
 def mean_loss(model, corpus):
@@ -68,6 +68,6 @@ def test_moments_that_are_not_finite_ask_for_no_tilt_that_is_not_finite(seed):
     shape = (lexicon.outcomes, len(at))
     sums = rng.choice([np.nan, np.inf, -np.inf, -5, 0, 40, 900, 1e300], shape)
     sums[:, [at.records, at.steps]] = 1000
-    wanted = Moments(sums, np.ones(shape, bool), 1000, rng.choice([0, 1, np.nan], len(at)))
+    wanted = TargetMoments(sums, np.ones(shape, bool), 1000, rng.choice([0, 1, np.nan], len(at)))
     error, precision = errors(sparse.csr_array(rng.poisson(1.0, (30, sums.size)).astype(float)), wanted, at)
     assert precision.any() and np.isfinite(error).all() and np.isfinite(precision).all()

@@ -3,21 +3,21 @@ import pytest
 import torch
 
 from benchmarks.toy import toy_generator, toy_prompts
-from synthehr.generate.sampler import Prompts, sample_all
-from synthehr.generate.step import Rules
+from synthehr.generate.sample.engine import Prompts, sample_all
+from synthehr.generate.sample.step import SamplingParams
 from synthehr.model.corpus import corpus_of, open_corpus, write_corpus
-from synthehr.model.transformer import Shape
+from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import read_windows, tile
 
 
 @pytest.fixture(scope="module")
 def model():
-    return toy_generator(Shape(2, 32, 2, 16), codes=8, noise=0.2)
+    return toy_generator(ModelConfig(2, 32, 2, 16), codes=8, noise=0.2)
 
 
 @pytest.fixture(scope="module")
 def timelines(model):
-    return sample_all(model, Prompts(toy_prompts(5), max_steps=np.array([9, 0, 40, 3, 21])), Rules(), seed=0)
+    return sample_all(model, Prompts(toy_prompts(5), max_steps=np.array([9, 0, 40, 3, 21])), SamplingParams(), seed=0)
 
 
 def windows(model, corpus, starts, stops):

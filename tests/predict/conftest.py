@@ -8,10 +8,10 @@ import torch
 
 from synthehr.cohort.read import HELD_OUT, SCHEMA, in_order, open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.generate.trained import load_trained
-from synthehr.predict.job import predict
+from synthehr.generate.checkpoint import load_checkpoint
+from synthehr.pipeline.predict import predict_outcomes
 from synthehr.predict.query import pretrain
-from synthehr.run import Run
+from synthehr.run.folder import Run
 
 T0 = datetime(2020, 1, 1)
 
@@ -53,13 +53,13 @@ def run(trained_run, tmp_path_factory):
 def query_run(run):
     """The same run with a query model, trained for a number of steps and not of seconds."""
     with mock.patch.multiple(pretrain, _TIMES_A_PATIENT=0, _FEWEST_STEPS=90, _TUNING_BATCHES=1):
-        predict(run, task="ed-admission", method="query", train_minutes=30, score=False)
+        predict_outcomes(run, task="ed-admission", method="query", train_minutes=30, score=False)
     return run
 
 
 @pytest.fixture(scope="session")
 def trained(trained_run):
-    return load_trained(Run(trained_run).model, torch.device("cpu"))
+    return load_checkpoint(Run(trained_run).model, torch.device("cpu"))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from synthehr.cli.main import app
 from synthehr.cohort.profile import is_code, load_profile
 from synthehr.cohort.read import ID, TIME
 from synthehr.errors import InputError
-from synthehr.predict.explain import explain
+from synthehr.pipeline.explain import explain
 from synthehr.predict.influence import what_if
 from synthehr.predict.labels import labels_of
 from synthehr.predict.task import load_task

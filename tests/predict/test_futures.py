@@ -6,9 +6,8 @@ import pytest
 
 from synthehr.cohort.histories import histories
 from synthehr.conventions import DAY
-from synthehr.generate.sampler import Prompts, sample
-from synthehr.generate.step import Rules
-from synthehr.model.tokens import concatenate
+from synthehr.generate.sample.engine import Prompts, sample
+from synthehr.generate.sample.step import SamplingParams
 from synthehr.predict.estimates import Drawn, mean_and_error, risk_interval
 from synthehr.predict.futures import Simulation, keys_of, simulate, start_column
 from synthehr.predict.history import encode_histories
@@ -16,6 +15,7 @@ from synthehr.predict.labels import prediction_times, true_labels
 from synthehr.predict.question import Question
 from synthehr.predict.task import Task, load_task
 from synthehr.timeline.decode import decode
+from synthehr.timeline.tokens import concatenate
 
 LONG_OR_ICU = Task(name="either", start="@hospital.start", outcome="@icu.start", longer_than="4d", stop="@hospital.end")
 WARD_DAYS = Task(
@@ -49,7 +49,9 @@ def test_counting_agrees_with_the_true_labels_of_the_same_futures_decoded(traine
     known, results = draw(tasks, "count", Simulation(10))
     keys, rows = keys_of(0, np.arange(6)), np.arange(6).repeat(10)
     prompts = Prompts(known.timelines, copies=10, hide=True, after=known.now, horizon=known.now + 900 * DAY, keys=keys)
-    rest = concatenate([s.timelines for s in sample(trained.model, [prompts], Rules(exact=True, keyed=True), 0)])
+    rest = concatenate(
+        [s.timelines for s in sample(trained.model, [prompts], SamplingParams(exact=True, keyed=True), 0)]
+    )
     whole = known.timelines[rows].followed_by(rest[np.argsort(rest.records["id"])])
     whole.records["id"] = np.arange(60)
     events = decode(whole, trained.tokenizer, np.random.default_rng(0))

@@ -13,15 +13,15 @@ from synthehr.cli.main import app
 from synthehr.cohort.hospital import simulate
 from synthehr.cohort.read import ID, PEOPLE_FILE, TIME, open_cohort
 from synthehr.errors import InputError
-from synthehr.fidelity.resample import auc
 from synthehr.fidelity.result import blurred
-from synthehr.generate.job import train
+from synthehr.pipeline.generate import train_generator
+from synthehr.pipeline.predict import predict_outcomes
 from synthehr.predict.cases import read_labels, seen_in_training
 from synthehr.predict.estimates import CLASS, NUMBER, RISK
-from synthehr.predict.job import predict
 from synthehr.predict.output import evaluation_table
 from synthehr.predict.task import load_task, shipped_tasks
-from synthehr.run import Run
+from synthehr.run.folder import Run
+from synthehr.stats.auc import auc
 
 ADMITTED = {"code": "HOSPITAL_ADMISSION", "within": "30d", "futures": 3}
 
@@ -38,26 +38,30 @@ def spoiled_after(events, cuts):
 def test_nothing_after_the_prediction_time_changes_a_prediction(query_run, few, as_meds, method):
     events = few.filter(~pl.col("code").str.starts_with("RACE"))
     asked = {**ADMITTED, "after": "50d", "method": method, "score": False}
-    before = predict(query_run, data=as_meds(events), **asked).table
+    before = predict_outcomes(query_run, data=as_meds(events), **asked).table
     assert before[RISK].n_unique() > 5
     for changed in spoiled_after(events, before.select(ID, cut="prediction_time")):
-        after = predict(query_run, data=as_meds(changed), **asked).table
+        after = predict_outcomes(query_run, data=as_meds(changed), **asked).table
         assert after.select(ID, "prediction_time", RISK).equals(before.select(ID, "prediction_time", RISK))
     assert after["boolean_value"].all()
 
 
 def test_an_early_prediction_is_unchanged_when_later_ones_vanish_but_changes_with_the_seed(run, few, as_meds):
     asked = {"task": "icu-admission", "futures": 3, "score": False}
-    before = predict(run, data=as_meds(few), **asked).table
+    before = predict_outcomes(run, data=as_meds(few), **asked).table
     firsts = before.unique("subject_id", keep="first", maintain_order=True)
     cut = as_meds(spoiled_after(few, firsts.select(ID, cut="prediction_time"))[0])
     assert firsts.height < before.height
-    assert predict(run, data=cut, **asked).table[RISK].to_numpy() == pytest.approx(firsts[RISK].to_numpy(), abs=1e-4)
-    assert (predict(run, data=cut, seed=1, **asked).table[RISK] != firsts[RISK]).all()
+    assert predict_outcomes(run, data=cut, **asked).table[RISK].to_numpy() == pytest.approx(
+        firsts[RISK].to_numpy(), abs=1e-4
+    )
+    assert (predict_outcomes(run, data=cut, seed=1, **asked).table[RISK] != firsts[RISK]).all()
 
 
 def test_every_shipped_task_runs(run, few, as_meds, tmp_path):
-    result = predict(run, task="all", data=as_meds(few), futures=2, max_events=40, out=tmp_path / "all", score=False)
+    result = predict_outcomes(
+        run, task="all", data=as_meds(few), futures=2, max_events=40, out=tmp_path / "all", score=False
+    )
     assert sorted(result.tables) == shipped_tasks()
     for name, table in result.tables.items():
         column = {"probability": RISK, "class": CLASS, "number": NUMBER}[load_task(name).answer]
@@ -69,8 +73,8 @@ def test_every_shipped_task_runs(run, few, as_meds, tmp_path):
 
 @pytest.mark.slow
 def test_every_shipped_task_beats_chance(tmp_path):
-    train(tmp_path / "run")
-    for name, table in predict(tmp_path / "run", task="all", score=False).tables.items():
+    train_generator(tmp_path / "run")
+    for name, table in predict_outcomes(tmp_path / "run", task="all", score=False).tables.items():
         task = load_task(name)
         table = table.drop_nulls(task.column)
         truth = table[task.column]
@@ -112,7 +116,7 @@ def test_a_label_file_keeps_its_rows_order_and_answers_and_only_unseen_patients_
     labels.cast({"prediction_time": pl.Datetime("ns", "UTC"), "subject_id": pl.UInt32}).write_parquet(
         tmp_path / "l.parquet"
     )
-    result = predict(run, at=tmp_path / "l.parquet", **ADMITTED)
+    result = predict_outcomes(run, at=tmp_path / "l.parquet", **ADMITTED)
     assert result.table.select(labels.columns[:3]).equals(labels.drop("float_value"))
     dead = result.table.head(300).filter(ID.is_in(events.filter(code="MEDS_DEATH")["subject_id"].implode()))
     assert dead.height and dead[RISK].max() == 0
@@ -127,7 +131,7 @@ def test_a_stay_that_is_not_over_gets_a_risk_but_no_label(query_run, few, as_med
     admitted = TIME.filter(pl.col("code").str.starts_with("HOSPITAL_ADMISSION")).max().over(ID)
     events = few.filter(TIME.is_null() | (admitted >= TIME) | (ID % 2 == 0))
     asked = {"task": "hospital-mortality", "method": method, "futures": 1, "max_events": 20, "score": False}
-    files = predict(query_run, data=as_meds(events), out=tmp_path / "risks.parquet", **asked).files
+    files = predict_outcomes(query_run, data=as_meds(events), out=tmp_path / "risks.parquet", **asked).files
     scorable, details = map(pl.read_parquet, files)
     still_in = events.filter(ID % 2 == 1).group_by(ID).agg(prediction_time=TIME.max())
     unknown = details.join(still_in, on=still_in.columns, how="semi")
@@ -157,7 +161,7 @@ def test_the_source_data_is_counted_in_the_runs_people_and_is_not_called_a_demo(
     subjects = open_cohort(copy.real).subjects
     ten = pl.when(pl.col("split") == "held_out").then(-(ID % 10)).otherwise(ID)
     subjects.select(ID, person=ten).write_parquet(copy.real / PEOPLE_FILE)
-    report = predict(copy.path, data=hospital, task="ed-admission", futures=1).report
+    report = predict_outcomes(copy.path, data=hospital, task="ed-admission", futures=1).report
     assert report.tasks[0].everyone is None and "person map" in report.unit and not report.demo
 
 
@@ -188,23 +192,23 @@ def test_a_label_files_whole_numbers_are_answers(held_out, hours, tmp_path):
 )
 def test_bad_requests_get_a_sentence(run, options, complaint):
     with pytest.raises(InputError, match=complaint):
-        predict(run, **options)
+        predict_outcomes(run, **options)
 
 
 @pytest.mark.parametrize("place", ["report/risks.parquet", "release/data/x.parquet", "private/real/data/x.parquet"])
 def test_predictions_are_never_written_where_they_would_be_passed_on_or_read_as_data(run, place):
     with pytest.raises(InputError, match=r"passed on|change the input"):
-        predict(run, task="sofa", out=run / place)
+        predict_outcomes(run, task="sofa", out=run / place)
 
 
 def test_a_number_is_scored_beside_baselines(run):
-    sofa = predict(run, task="sofa", futures=5).report.tasks[0].everyone
+    sofa = predict_outcomes(run, task="sofa", futures=5).report.tasks[0].everyone
     assert all(0.3 < sofa.scores[model]["mae"].value < 2.5 for model in ("zero_shot", "linear", "boosting"))
 
 
 @pytest.mark.slow
 def test_a_class_is_scored_beside_baselines(run):
-    drg = predict(run, task="drg", futures=2)
+    drg = predict_outcomes(run, task="drg", futures=2)
     assert (drg.table[CLASS] == drg.table["categorical_value"]).mean() > 0.3
     assert np.allclose(drg.table["class_probabilities"].list.sum(), 1, atol=0.5)
     assert drg.report.tasks[0].everyone.scores["linear"]["top_1"].value > 0.5

@@ -9,16 +9,16 @@ import pytest
 from synthehr.cohort.hospital import GLUCOSE
 from synthehr.conventions import DAY
 from synthehr.errors import InputError
-from synthehr.fidelity.resample import auc
 from synthehr.model.corpus import corpus_of
+from synthehr.pipeline.predict import predict_outcomes
+from synthehr.pipeline.query import embed_codes, embed_patients, query
 from synthehr.predict.estimates import RISK
-from synthehr.predict.job import predict
 from synthehr.predict.labels import true_labels
 from synthehr.predict.query import pretrain
 from synthehr.predict.query.examples import Queries, draw_times, label
-from synthehr.predict.query.job import embed_codes, embed_patients, query
 from synthehr.predict.task import code_task
-from synthehr.run import Run
+from synthehr.run.folder import Run
+from synthehr.stats.auc import auc
 from synthehr.timeline.encode import encode
 
 HOME, DIED = "HOSPITAL_DISCHARGE//HOME", "HOSPITAL_DISCHARGE//DIED"
@@ -54,18 +54,18 @@ def test_risk_rises_with_the_horizon_and_a_set_lies_between_its_likeliest_member
 
 
 def test_queries_beat_chance_at_a_horizon_and_until_a_stay_ends_and_skip_what_is_no_query(query_run):
-    result = predict(query_run, task="all", method="query", score=False)
+    result = predict_outcomes(query_run, task="all", method="query", score=False)
     for name in ("ed-admission", "hospital-mortality", "icu-admission"):
         table = result.tables[name]
         assert auc(table["boolean_value"].to_numpy(), table[RISK].to_numpy()) > 0.65
     assert any("`sofa` is no query" in note for note in result.report.notes)
     with pytest.raises(InputError, match="--method futures"):
-        predict(query_run, task="drg", method="query")
+        predict_outcomes(query_run, task="drg", method="query")
 
 
 def test_embeddings(query_run, tmp_path):
     asked = {"after": "60d", "method": "query", "score": False}
-    predict(query_run, code=HOME, within="1y", embeddings=tmp_path / "e.parquet", **asked)
+    predict_outcomes(query_run, code=HOME, within="1y", embeddings=tmp_path / "e.parquet", **asked)
     written, returned = pl.read_parquet(tmp_path / "e.parquet"), embed_patients(query_run, after="60d")
     assert written["embedding"].to_numpy() == pytest.approx(returned["embedding"].to_numpy(), abs=1e-4)
     assert returned["embedding"].n_unique() == returned.height > 300
@@ -76,14 +76,14 @@ def test_the_stored_model_is_tied_to_its_generator_budget_and_bytes(query_run, t
     run = Run(shutil.copytree(query_run, tmp_path / "run"))
     asked = {"task": "ed-admission", "method": "query", "score": False}
     with pytest.raises(InputError, match="--retrain"):
-        predict(run.path, train_minutes=5, **asked)
+        predict_outcomes(run.path, train_minutes=5, **asked)
     (run.private / "query/model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="damaged"):
-        predict(run.path, **asked)
+        predict_outcomes(run.path, **asked)
     run.record(model={"id": "another"})
     with mock.patch.multiple(pretrain, _TUNING_BATCHES=1, _BASE_ROWS=256):
-        predict(run.path, train_minutes=0.001, **asked)
+        predict_outcomes(run.path, train_minutes=0.001, **asked)
     assert json.loads((run.private / "query/config.json").read_text())["generator"] == "another"
     run.record(privacy={"epsilon": 3, "delta": 1e-5, "unit": "subject"})
     with pytest.raises(InputError, match="differentially private"):
-        predict(run.path, **asked)
+        predict_outcomes(run.path, **asked)

@@ -7,17 +7,17 @@ import pytest
 
 from synthehr.cohort.histories import histories
 from synthehr.conventions import DAY, HOUR
-from synthehr.generate.rows import CAPPED, PAST_HORIZON
-from synthehr.generate.sampler import Prompts, sample
-from synthehr.generate.step import Rules
-from synthehr.model.tokens import concatenate
+from synthehr.generate.sample.engine import Prompts, sample
+from synthehr.generate.sample.rows import CAPPED, PAST_HORIZON
+from synthehr.generate.sample.step import SamplingParams
 from synthehr.predict.futures import keys_of
 from synthehr.predict.history import encode_histories
 from synthehr.predict.labels import prediction_times
 from synthehr.predict.question import codes_of
 from synthehr.predict.task import load_task
+from synthehr.timeline.tokens import concatenate
 
-KEYED = Rules(exact=True, keyed=True)
+KEYED = SamplingParams(exact=True, keyed=True)
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,11 @@ from pydantic import TypeAdapter
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
 from synthehr.messages import as_json, checksum
+from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
-from synthehr.timeline.sharing import extended, restricted, tokenizer_id
+from synthehr.timeline.shared_vocabulary import extended, restricted, tokenizer_id
 from synthehr.timeline.summary.facts import Summary, summarise
-from synthehr.timeline.summary.gates import Noisy, Suppressed
 from synthehr.timeline.summary.merge import tokenizer_of
 from synthehr.timeline.tokenizer import load_tokenizer
 from tests.timeline.sites import cohort_of, patients
@@ -35,7 +35,10 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def summaries(site, tmp_path_factory):
-    return {n: summarise(site, load_profile(), Suppressed(n), tmp_path_factory.mktemp("scratch")) for n in (11, 20)}
+    return {
+        n: summarise(site, load_profile(), SmallCellSuppression(n), tmp_path_factory.mktemp("scratch"))
+        for n in (11, 20)
+    }
 
 
 def entry_of(tokenizer, name):
@@ -69,7 +72,12 @@ def test_the_threshold_is_never_under_eleven(site):
     tokenizer = fit_tokenizer(site, load_profile(), min_people=1)
     assert tokenizer.codes == {*COMMON, "NINETEEN"}
     assert entry_of(tokenizer, "PH").twice
-    assert tokenizer.min_people == Suppressed(1).min_people == Noisy(1, {"q": 1}, 1e-6, 1).min_people == 11
+    assert (
+        tokenizer.min_people
+        == SmallCellSuppression(1).min_people
+        == GaussianMechanism(1, {"q": 1}, 1e-6, 1).min_people
+        == 11
+    )
 
 
 def test_a_summary_keeps_to_its_gates_threshold(summaries):
@@ -86,7 +94,7 @@ def test_merged_summaries_claim_the_lowest_threshold(summaries):
 
 def test_a_noisy_gate_names_no_key_under_its_threshold():
     rows = pl.DataFrame({"person": range(40), "family": 0, "key": ["rare"] * 19 + ["common"] * 21, "amount": 1})
-    gate = Noisy(1e-3, {"q": 0.5, "people": 0.5}, 1e-6, min_people=20)
+    gate = GaussianMechanism(1e-3, {"q": 0.5, "people": 0.5}, 1e-6, min_people=20)
     assert gate.select("q", [rows])["key"].to_list() == ["common"]
     assert gate.people(3) == 20
 

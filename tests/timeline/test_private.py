@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
-from synthehr.generate.private.answers import Answers
-from synthehr.generate.private.train import SHARES, Allowance, private_tokenizer
+from synthehr.generate.train.dp.budget import SHARES, Allowance, private_tokenizer
 from synthehr.messages import as_json
+from synthehr.privacy.answers import AnswerStore
+from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression, bounded
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
-from synthehr.timeline.sharing import restricted, with_ties
+from synthehr.timeline.shared_vocabulary import restricted, with_ties
 from synthehr.timeline.summary.facts import summarise
-from synthehr.timeline.summary.gates import Noisy, Suppressed, bounded
 from synthehr.timeline.summary.merge import tokenizer_of
 from tests.records import frame
 from tests.timeline.sites import cohort_of, patients
@@ -55,7 +55,7 @@ def test_a_person_moves_the_counts_by_one_whoever_else_is_there(rows):
 
 
 def gate_for(epsilon, folder):
-    return Allowance(epsilon, 1e-5).gate(Answers(Path(mkdtemp(dir=folder)), dict.fromkeys(SHARES, "key")), 11)
+    return Allowance(epsilon, 1e-5).gate(AnswerStore(Path(mkdtemp(dir=folder)), dict.fromkeys(SHARES, "key")), 11)
 
 
 def holders(count):
@@ -63,20 +63,20 @@ def holders(count):
 
 
 def test_a_key_at_the_edge_of_being_rare_stays_out_and_a_common_one_gets_noise():
-    assert not any(Noisy(3, {"q": 1}, 1e-6).select("q", holders(11)).height for _ in range(50))
-    counts = [Noisy(3, {"q": 0.25}, 1e-6).select("q", holders(500))["count"].item() for _ in range(100)]
+    assert not any(GaussianMechanism(3, {"q": 1}, 1e-6).select("q", holders(11)).height for _ in range(50))
+    counts = [GaussianMechanism(3, {"q": 0.25}, 1e-6).select("q", holders(500))["count"].item() for _ in range(100)]
     assert np.mean(counts) == pytest.approx(500, abs=3) and np.std(counts) == pytest.approx(6, rel=0.3)
 
 
 def test_a_query_is_answered_once():
-    gate = Noisy(1, {"q": 1}, 1e-6)
+    gate = GaussianMechanism(1, {"q": 1}, 1e-6)
     gate.select("q", holders(50))
     with pytest.raises(KeyError):
         gate.select("q", holders(50))
 
 
 def test_a_summary_has_no_small_count_rare_code_or_rare_value(with_outsiders, tmp_path):
-    summary = summarise(with_outsiders, load_profile(), Suppressed(), tmp_path)
+    summary = summarise(with_outsiders, load_profile(), SmallCellSuppression(), tmp_path)
     assert {name for _, name in summary.codes} == {"GENDER//F", "GENDER//M", "SODIUM", "PH", "PREGNANT"}
     counts = [summary.people, *(fact[-1] for fact in summary.facts)]
     counts += [row[-1] for *_, own in summary.series for row in (*own.cells, *own.steps)]
@@ -87,7 +87,7 @@ def test_a_summary_has_no_small_count_rare_code_or_rare_value(with_outsiders, tm
 def test_merged_bins_keep_both_sites_values_and_rules(tmp_path):
     sites = [patients(600, seed=1, mean=130), patients(300, seed=2, mean=150)]
     cohorts = [cohort_of(site, tmp_path / str(number)) for number, site in enumerate(sites)]
-    shared = tokenizer_of([summarise(cohort, load_profile(), Suppressed(), tmp_path) for cohort in cohorts])
+    shared = tokenizer_of([summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path) for cohort in cohorts])
     events = frame(*sites[0], *sites[1])
     again = decode(encode(events, shared), shared, np.random.default_rng(0))
     for code, step in (("SODIUM", 1), ("PH", 0.01)):
@@ -116,7 +116,7 @@ def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
         return list(enumerate(codes))
 
     cohort = cohort_of([patient(number) for number in range(300)], tmp_path / "site")
-    shared = tokenizer_of([summarise(cohort, load_profile(), Suppressed(), tmp_path)])
+    shared = tokenizer_of([summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path)])
     assert shared.one_discharge != again
     assert {entry.name for entry in shared.entries if entry.implies} == {"HOSPITAL_DISCHARGE//DIED"}
 
@@ -124,7 +124,9 @@ def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
 def test_a_tie_to_one_sex_that_summaries_miss_holds_where_every_site_sees_it(tmp_path):
     female, mixed = patients(100), [[*person, (4, "PREGNANT")] for person in patients(100)]
     cohorts = [cohort_of(site, tmp_path / str(number)) for number, site in enumerate((female, female, mixed))]
-    shared = tokenizer_of([summarise(cohort, load_profile(), Suppressed(), tmp_path) for cohort in cohorts[:2]])
+    shared = tokenizer_of(
+        [summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path) for cohort in cohorts[:2]]
+    )
     sites = [restricted(shared, cohort) for cohort in cohorts]
     tokenizers = shared, with_ties(shared, sites[:2]), with_ties(shared, sites)
     assert [own.entries[own.index["event", "PREGNANT"]].never_in_sexes for own in tokenizers] == [(), (1,), ()]

@@ -15,7 +15,7 @@ from synthehr.timeline import vocabulary
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
-from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import StayRules, load_tokenizer
 from tests.records import START, frame, story, tokenizer_of
 
@@ -56,7 +56,7 @@ def test_common_events_come_back_exactly_and_birth_as_a_date(tokenizer):
 
 def test_dropping_a_rare_event_keeps_the_time_it_spanned(tokenizer):
     timelines = encode(frame([(1, "LAB//K", 4.5), (2, "RARE"), (3, "LAB//K", 3.5)]), tokenizer)
-    waited = lexicon_of(tokenizer).gap_ticks[timelines.steps["gap"][-1]]
+    waited = vocab_arrays_of(tokenizer).gap_ticks[timelines.steps["gap"][-1]]
     assert set(waited) == {2}
     assert story(decode(timelines, tokenizer, np.random.default_rng(0))) == [(1, "LAB//K", 4.5), (3, "LAB//K", 3.5)]
 
@@ -157,7 +157,7 @@ def test_the_grammar_learns_what_a_code_implies_and_allows_transfers(tmp_path):
     tokenizer = tokenizer_of(events, tmp_path)
     assert {entry.name for entry in tokenizer.entries if entry.implies} == {"HOSPITAL_DISCHARGE//DIED", "MEDS_DEATH"}
     assert tokenizer.one_discharge and tokenizer.stays["icu"] == StayRules(True, False, False, False)
-    lexicon = lexicon_of(tokenizer)
+    lexicon = vocab_arrays_of(tokenizer)
     steps = corpus_of(encode(events, tokenizer), lexicon).steps
     assert not (steps["state"][:-1] & lexicon.banned_by[steps["code"][1:]]).any()
     home, died = (tokenizer.index["event", f"HOSPITAL_DISCHARGE//{end}"] for end in ("HOME", "DIED"))

@@ -12,21 +12,21 @@ from synthehr.cohort.hospital import simulate
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import ID, TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.generate.corpora import people_of, write_corpora
-from synthehr.generate.private import rates
+from synthehr.generate.train.corpora import people_of, write_corpora
+from synthehr.generate.train.dp import noisy_statistics
 from synthehr.model.corpus import open_corpus
-from synthehr.model.tokens import Timelines
-from synthehr.timeline.grammar import lexicon_of
-from synthehr.timeline.summary import gates
+from synthehr.privacy import counts
+from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.summary.facts import summarise
 from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.tokens import Timelines
 from tests.timeline.sites import SUMMARY_QUERIES
 
 SHARES = dict.fromkeys((*SUMMARY_QUERIES, "rates", "moments"), 0.1)
 
 
 def exact_sums(tables):
-    rows = pl.concat(gates.bounded(table) for table in tables).drop("person")
+    rows = pl.concat(counts.bounded(table) for table in tables).drop("person")
     return {tuple(key): amount for *key, amount in rows.group_by(pl.exclude("amount")).sum().iter_rows()}
 
 
@@ -34,7 +34,7 @@ def distance(ours, theirs):
     return np.linalg.norm([ours.get(key, 0) - theirs.get(key, 0) for key in ours | theirs])
 
 
-class Replaying(gates.Noisy):
+class Replaying(counts.GaussianMechanism):
     """Notes each query's exact sums, and repeats the `answers` that another data set got, as composition assumes."""
 
     def __init__(self, answers):
@@ -62,19 +62,19 @@ def asked(events, folder, answers):
     tokenizer = tokenizer_of([summarise(real, load_profile(), gate, folder)])
     write_corpora(folder, real, tokenizer)
     train = open_corpus(folder / TRAIN)
-    given = Timelines(train.steps, train.records), people_of(train, real), lexicon_of(tokenizer)
-    rates.private_moments(*given, rates.private_rates(*given, 40, gate), 40, gate)
+    given = Timelines(train.steps, train.records), people_of(train, real), vocab_arrays_of(tokenizer)
+    noisy_statistics.private_moments(*given, noisy_statistics.private_rates(*given, 40, gate), 40, gate)
     return gate.sums
 
 
 def test_one_person_moves_each_querys_sums_by_at_most_one_whatever_the_ids_and_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(gates, "_MOST_KEYS", 12)
+    monkeypatch.setattr(counts, "_MOST_KEYS", 12)
     events = simulate(300, 0).filter(pl.int_range(pl.len()).over(ID) < 30)
     events = events.with_columns(person=ID.rank("dense") % 250)  # some people have two subjects
     answers = {}
     everyone = asked(events, tmp_path / "everyone", answers)
     monkeypatch.setattr(Cohort, "batches", partialmethod(Cohort.batches, events.height // 2))
-    monkeypatch.setattr(rates, "BATCH_EVENTS", events.height // 3)
+    monkeypatch.setattr(noisy_statistics, "BATCH_EVENTS", events.height // 3)
     without = asked(events.filter(pl.col("person") != 1), tmp_path / "without", answers)
     assert everyone.keys() == SHARES.keys()
     moved = {query: distance(sums, without[query]) for query, sums in everyone.items()}
@@ -89,9 +89,9 @@ def test_the_keys_that_a_person_keeps_follow_from_their_own_keys_alone(held, see
         return pl.DataFrame(rows, ["person", "family", "key", "amount"], orient="row")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gates, "_MOST_KEYS", 3)
-        together = gates.bounded(table(held).sample(fraction=1, shuffle=True, seed=seed))
+        patch.setattr(counts, "_MOST_KEYS", 3)
+        together = counts.bounded(table(held).sample(fraction=1, shuffle=True, seed=seed))
         for rank, keys in enumerate(held):
-            alone = gates.bounded(table([keys]))
+            alone = counts.bounded(table([keys]))
             assert sorted(together.filter(person=rank)["key"]) == sorted(alone["key"])
             assert alone.height == min(len(keys), 3)

@@ -8,8 +8,7 @@ from synthehr.cohort.identifiers import signs
 from synthehr.cohort.identifiers.holdings import OLDEST, SERIES
 from synthehr.cohort.identifiers.signs import MOMENTS, NUMBER, age_at
 from synthehr.cohort.identifiers.spelling import UNITS
-from synthehr.cohort.read import MIN_PEOPLE
-from synthehr.conventions import POOLED_AGE, YEAR
+from synthehr.conventions import MIN_PEOPLE, POOLED_AGE, YEAR
 
 # The share of people who must show a sign. The rest may have typing errors, or a number that stands for "unknown".
 _MOST = 0.75

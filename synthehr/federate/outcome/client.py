@@ -12,7 +12,10 @@ from safetensors.numpy import save
 
 from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import Examples
-from synthehr.federate.outcome.flower import (
+from synthehr.federate.outcome.learner import DIVERGED, Learner, Round, Update, epsilon_after
+from synthehr.federate.outcome.masking import Masker, Refusal
+from synthehr.federate.outcome.plan import FORMAT_VERSION, Plan
+from synthehr.federate.outcome.transport.flower import (
     Array,
     ArrayRecord,
     ClientApp,
@@ -23,9 +26,6 @@ from synthehr.federate.outcome.flower import (
     MetricRecord,
     RecordDict,
 )
-from synthehr.federate.outcome.learner import DIVERGED, Learner, Round, Update, epsilon_after
-from synthehr.federate.outcome.masking import Masker, Refusal
-from synthehr.federate.outcome.plan import FORMAT_VERSION, Plan
 from synthehr.storage import whole_file
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import f1_score, precision_recall_curve
 
-from synthehr.audit.attack import Attack, judge_attacks
+from synthehr.audit.checks.attack import Attack, judge_attacks
 from synthehr.audit.policy import load_policy
 from synthehr.audit.verdict import Check, overall
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
@@ -15,9 +15,10 @@ from synthehr.federate.outcome.examples import Examples
 from synthehr.federate.outcome.learner import Learner, Round
 from synthehr.federate.outcome.network import Classifier
 from synthehr.federate.outcome.plan import Plan
-from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval
-from synthehr.predict.metrics import brier, calibration_error
 from synthehr.progress import track
+from synthehr.stats.auc import auc
+from synthehr.stats.bootstrap import Estimate, bootstrap_interval
+from synthehr.stats.metrics import brier, calibration_error
 
 _REMEDY = "Keep this model private, or train again with --epsilon, fewer --rounds or more patients."
 

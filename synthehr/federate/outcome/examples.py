@@ -11,18 +11,18 @@ from scipy import sparse
 from torch import Tensor
 
 from synthehr.cohort.histories import histories_in_parts
-from synthehr.cohort.read import MIN_PEOPLE, Cohort
-from synthehr.conventions import HOUR
-from synthehr.fidelity.resample import on_both_sides
-from synthehr.generate.source import without_codes
-from synthehr.model.lexicon import HIDDEN, NO_BIN, Lexicon
-from synthehr.model.tokens import Timelines, series, take
+from synthehr.cohort.read import Cohort
+from synthehr.conventions import HOUR, MIN_PEOPLE
+from synthehr.generate.prepare.real_data import without_codes
 from synthehr.predict.labels import labels_of
 from synthehr.predict.task import Task
 from synthehr.progress import track
+from synthehr.stats.bootstrap import on_both_sides
 from synthehr.timeline.encode import encode
-from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
+from synthehr.timeline.tokens import Timelines, series, take
+from synthehr.timeline.vocab_arrays import HIDDEN, NO_BIN, VocabArrays
 
 SPANS = 8
 _USUAL_SIZE = 0.7  # of a level, so that an ordinary value weighs about as much as a missing one
@@ -35,7 +35,7 @@ class Columns(NamedTuple):
     valued: np.ndarray  # the codes that have values, ascending
 
     @classmethod
-    def of(cls, lexicon: Lexicon) -> "Columns":
+    def of(cls, lexicon: VocabArrays) -> "Columns":
         return cls(lexicon.codes, np.flatnonzero(lexicon.valued))
 
     @property
@@ -51,7 +51,7 @@ class Columns(NamedTuple):
         return self.summary + SPANS * self.span
 
 
-def pooled(timelines: Timelines, lexicon: Lexicon[np.ndarray]) -> sparse.csr_array:
+def pooled(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sparse.csr_array:
     """Return [timelines, Columns.total], without hindsight. Spans hold equal shares of a timeline's steps."""
     columns, code = Columns.of(lexicon), timelines.steps["code"]
     known = np.flatnonzero((code > HIDDEN) & ~lexicon.is_hindsight(code))
@@ -137,7 +137,7 @@ def examples_of(
     cohort: Cohort, tokenizer: Tokenizer, task: Task, exclude_code: Sequence[str] = (), unanswered: bool = False
 ) -> Examples:
     """Encode the history at each of the task's prediction times. `unanswered` keeps those with no true answer yet."""
-    lexicon, profile, tables = lexicon_of(tokenizer), tokenizer.profile, []
+    lexicon, profile, tables = vocab_arrays_of(tokenizer), tokenizer.profile, []
     features = [sparse.csr_array((0, Columns.of(lexicon).total), dtype=np.float32)]
     done = 0
     with track("Encoding the histories", cohort.events) as update:

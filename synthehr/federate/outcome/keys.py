@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import synthehr.federate.outcome.flower  # noqa: F401
+import synthehr.federate.outcome.transport.flower  # noqa: F401
 
 # isort: split
 from cryptography import x509

@@ -15,20 +15,13 @@ from torch import Tensor
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
-from synthehr.cohort.read import MIN_PEOPLE
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import Examples
 from synthehr.federate.outcome.network import SUMMARY_NORM, Classifier, in_chunks, rows_at_once
 from synthehr.federate.outcome.plan import Federation, Plan
-from synthehr.model.dp import (
-    Gaussian,
-    PrivateGradients,
-    calibrate,
-    clip_factors,
-    clipped_sum,
-    epsilon_spent,
-    secret_rng,
-)
+from synthehr.privacy.accounting import Gaussian, calibrate_noise, epsilon_spent, secret_rng
+from synthehr.privacy.clipping import PrivateGradients, clip_factors, clipped_sum
 
 CLIP = 0.8 * SUMMARY_NORM  # about the gradient of a patient whose outcome surprises; less would bias risks down
 _SUMMARY_CLIP = 1.5 * SUMMARY_NORM
@@ -60,7 +53,7 @@ def mechanisms(federation: Federation) -> Mechanisms:
     assert federation.epsilon is not None
     pace, opening = federation.pace, (Gaussian(60 / federation.epsilon), Gaussian(36 / federation.epsilon))
     steps = federation.rounds * pace.local_steps
-    return Mechanisms(*opening, calibrate(federation.epsilon, federation.delta, pace.batch_share, steps, opening))
+    return Mechanisms(*opening, calibrate_noise(federation.epsilon, federation.delta, pace.batch_share, steps, opening))
 
 
 def epsilon_after(federation: Federation, rounds: int) -> float | None:

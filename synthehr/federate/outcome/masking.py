@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-import synthehr.federate.outcome.flower  # noqa: F401
+import synthehr.federate.outcome.transport.flower  # noqa: F401
 
 # isort: split
 from cryptography.hazmat.primitives.asymmetric import ec

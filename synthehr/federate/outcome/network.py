@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from synthehr.federate.outcome.examples import SPANS, Columns, Examples
 from synthehr.model.generator import Generator
-from synthehr.model.transformer import Shape, Transformer, linear, norm, zeroed
+from synthehr.model.transformer import ModelConfig, Transformer, linear, norm, zeroed
 
-SHAPE = Shape(layers=1, width=24, heads=2, context=SPANS)
+SHAPE = ModelConfig(layers=1, width=24, heads=2, context=SPANS)
 SUMMARY_NORM = 9.0  # a longer summary is scaled down, so that one learning rate is stable on any vocabulary
 _NUMBERS_AT_ONCE = 4_000_000
 _BASE_PACE = 3.0  # the base rate has furthest to go from zero, so it learns faster
@@ -47,7 +47,7 @@ class Attention(Transformer):
 
 
 class Classifier(nn.Module):
-    def __init__(self, columns: Columns, network: str, shape: Shape) -> None:
+    def __init__(self, columns: Columns, network: str, shape: ModelConfig) -> None:
         super().__init__()
         self.columns = columns
         self.centre = nn.Parameter(torch.zeros(columns.summary), requires_grad=False)  # the mean summary; round 0

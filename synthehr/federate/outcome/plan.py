@@ -16,12 +16,12 @@ from safetensors.torch import load_file, save
 from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import Columns
 from synthehr.federate.outcome.network import SHAPE, Classifier
-from synthehr.model.dp import DEFAULT_DELTA, check_budget
 from synthehr.model.finite import refuse_diverged
-from synthehr.model.transformer import Shape
+from synthehr.model.transformer import ModelConfig
 from synthehr.predict.task import Task
+from synthehr.privacy.accounting import DEFAULT_DELTA, check_budget
 from synthehr.storage import read_versioned, whole_folder, write_json
-from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -106,7 +106,7 @@ class Plan:
     federation: Federation
     sites: int
     tokenizer: Tokenizer
-    pretrained: Shape | None = None  # of the generator that the transformer starts from
+    pretrained: ModelConfig | None = None  # of the generator that the transformer starts from
 
     @cached_property
     def quorum(self) -> int:
@@ -114,7 +114,7 @@ class Plan:
 
     @cached_property
     def columns(self) -> Columns:
-        return Columns.of(lexicon_of(self.tokenizer))
+        return Columns.of(vocab_arrays_of(self.tokenizer))
 
     @cached_property
     def digest(self) -> str:

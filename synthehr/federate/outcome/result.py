@@ -6,7 +6,7 @@ from typing import Any
 from synthehr.audit.verdict import Check
 from synthehr.federate.outcome.evaluate import Scores, membership_json
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation
-from synthehr.fidelity.resample import Estimate
+from synthehr.stats.bootstrap import Estimate
 
 
 @dataclass(frozen=True)

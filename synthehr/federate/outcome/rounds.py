@@ -11,10 +11,10 @@ import numpy as np
 from synthehr.errors import InputError
 from synthehr.federate.outcome import client
 from synthehr.federate.outcome.client import as_arrays, as_table, table_of, vector_of
-from synthehr.federate.outcome.flower import ConfigRecord, Grid, Message, RecordDict, strategy
 from synthehr.federate.outcome.learner import Update
 from synthehr.federate.outcome.masking import unmasked_sum
 from synthehr.federate.outcome.plan import Federation, Plan
+from synthehr.federate.outcome.transport.flower import ConfigRecord, Grid, Message, RecordDict, strategy
 
 log = logging.getLogger(__name__)
 

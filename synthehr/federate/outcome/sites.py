@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
+from synthehr.cohort.people.split import draw_lots
 from synthehr.cohort.read import CODE, Cohort
-from synthehr.cohort.split import draw_lots
 from synthehr.federate.groups import first_codes
 
 

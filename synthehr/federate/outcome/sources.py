@@ -15,11 +15,11 @@ from synthehr.cohort.read import TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.plan import Federation, Plan
+from synthehr.generate.checkpoint import Checkpoint, load_checkpoint
 from synthehr.generate.pack import LABEL, read_pack
-from synthehr.generate.source import tell_steward, without_codes
-from synthehr.generate.trained import Trained, load_trained
+from synthehr.generate.prepare.real_data import tell_steward, without_codes
 from synthehr.predict.task import Task, code_task, load_task
-from synthehr.run import Run
+from synthehr.run.folder import Run
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
@@ -46,7 +46,7 @@ def pooled_tokenizer(cohort: Cohort, profile: Profile, exclude_code: Sequence[st
         return fit_tokenizer(screened(train, tell_steward(find_identifiers(train, profile))), profile)
 
 
-def _generator(path: Path, leaves: bool) -> Trained:
+def _generator(path: Path, leaves: bool) -> Checkpoint:
     cpu = torch.device("cpu")
     if (path / LABEL).exists():
         return read_pack(path, cpu)
@@ -57,7 +57,7 @@ def _generator(path: Path, leaves: bool) -> Trained:
             f"Every site would get the weights in {path}, which were trained without DP and are not audited; "
             "pass a pack from `federate pack` or `federate distil`."
         )
-    return load_trained(Run(path).model, cpu)
+    return load_checkpoint(Run(path).model, cpu)
 
 
 def fresh_start(tokenizer: Tokenizer, task: Task, federation: Federation, sites: int) -> tuple[Plan, np.ndarray]:

@@ -11,20 +11,20 @@ import torch
 
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.summary import check_distinct
-from synthehr.generate.carry import carried_over
-from synthehr.generate.corpora import encoded
-from synthehr.generate.events import synthetic_events
-from synthehr.generate.fitting import Material, fit_generator
+from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import GLOBAL, Label, read_label, read_pack, write_pack
-from synthehr.generate.pretrain import PUBLISHED_SHAPE, shape_of
+from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.settings import DEFAULT_MINUTES, Training
-from synthehr.generate.trained import Trained
+from synthehr.generate.train.corpora import encoded
+from synthehr.generate.train.next_event import PUBLISHED_SHAPE, config_of_size
+from synthehr.generate.train.train_and_calibrate import TrainingData, fit_generator
+from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import vacant
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
-from synthehr.timeline.grammar import lexicon_of
-from synthehr.timeline.sharing import tokenizer_id, with_ties
+from synthehr.timeline.grammar import vocab_arrays_of
+from synthehr.timeline.shared_vocabulary import tokenizer_id, with_ties
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -33,25 +33,25 @@ _TUNING = (100, 500)  # more synthetic patients, to choose the checkpoint on: a 
 _MOST_SCALE = 100
 
 
-def _sampled(sites: Mapping[str, Trained], shared: Tokenizer, scale: float, seed: int, folder: Path) -> Corpus:
+def _sampled(sites: Mapping[str, Checkpoint], shared: Tokenizer, scale: float, seed: int, folder: Path) -> Corpus:
     batches = (
         events
         for number, (site, trained) in enumerate(sites.items())
         for events in synthetic_events(trained, max(1, round(scale * trained.patients)), seed + number, site)
     )
-    write_corpus(folder, encoded(batches, shared), lexicon_of(shared))
+    write_corpus(folder, encoded(batches, shared), vocab_arrays_of(shared))
     return open_corpus(folder)
 
 
 def global_generator(
-    sites: Mapping[str, Trained],
+    sites: Mapping[str, Checkpoint],
     shared: Tokenizer,
     minutes: float,
     scratch: Path,
     size: int | str | None = None,
     scale: float = 1.0,
     seed: int = 0,
-) -> Trained:
+) -> Checkpoint:
     """Train on `scale` synthetic patients for each real one. With no `size`, start from the largest site's weights."""
     patients, largest = sum(own.patients for own in sites.values()), max(sites.values(), key=lambda own: own.patients)
     shared = with_ties(shared, [own.tokenizer for own in sites.values()])
@@ -60,12 +60,12 @@ def global_generator(
     tuning = _sampled(sites, shared, np.clip(patients / 10, *_TUNING) / patients, seed + len(sites), scratch / "tuning")
     torch.manual_seed(seed)
     if size is None:
-        model = carried_over(largest, shared)
+        model = resize_embeddings(largest, shared)
     else:
-        shape = PUBLISHED_SHAPE if size == "published" else shape_of(int(size))
-        model = Generator(lexicon_of(shared), shape).on(largest.model.device)
+        shape = PUBLISHED_SHAPE if size == "published" else config_of_size(int(size))
+        model = Generator(vocab_arrays_of(shared), shape).on(largest.model.device)
     log.info(f"Training the Global Generator on {len(train):,} synthetic patients, for up to {minutes:g} minutes.")
-    material = Material(train, np.arange(len(train)), tuning)
+    material = TrainingData(train, np.arange(len(train)), tuning)
     trained, _, fitted = fit_generator(model, shared, material, minutes, seed, continued=size is None)
     log.info(f"Trained for {fitted.seconds:.0f} s.")
     return replace(trained, patients=patients)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from synthehr.fidelity.resample import Estimate
+from synthehr.stats.bootstrap import Estimate
 
 FORMAT_VERSION = 1
 _Z = 1.96

@@ -5,7 +5,8 @@ from itertools import accumulate
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.read import CODE, MIN_PEOPLE, TRAIN, TUNING, Cohort
+from synthehr.cohort.read import CODE, TRAIN, TUNING, Cohort
+from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.federate.groups import first_codes
 

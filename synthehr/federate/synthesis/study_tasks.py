@@ -9,17 +9,18 @@ import polars as pl
 from synthehr.cohort.read import Cohort
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.study_score import Downstream, Metric, overall_scores
-from synthehr.fidelity.resample import Estimate, auc, bootstrap_interval
-from synthehr.generate.trained import Trained
+from synthehr.generate.checkpoint import Checkpoint
 from synthehr.predict.answering import answer_cases, by_futures
-from synthehr.predict.baselines import BOOSTING, Baselines
 from synthehr.predict.cases import find_cases
 from synthehr.predict.estimates import NUMBER, RISK
-from synthehr.predict.evaluate import scorable
+from synthehr.predict.evaluation.baselines import BOOSTING, Baselines
+from synthehr.predict.evaluation.evaluate import scorable
 from synthehr.predict.futures import Simulation
-from synthehr.predict.metrics import number_metrics, probability_metrics
 from synthehr.predict.question import Question, why_not
 from synthehr.predict.task import Task
+from synthehr.stats.auc import auc
+from synthehr.stats.bootstrap import Estimate, bootstrap_interval
+from synthehr.stats.metrics import number_metrics, probability_metrics
 from synthehr.timeline.tokenizer import Tokenizer
 
 Answers = dict[str, pl.Series]  # by task; one that an arm cannot learn is absent
@@ -48,7 +49,7 @@ class Exam:
             raise InputError(f"{notes[0]} Name an outcome with --code and --after.")
         return cls(cohort, [task for task in tasks if task.name in cases], cases)
 
-    def by_futures(self, trained: Trained, simulation: Simulation) -> Answers:
+    def by_futures(self, trained: Checkpoint, simulation: Simulation) -> Answers:
         tokenizer = trained.tokenizer
         if not (questions := [Question.of(task, tokenizer) for task in self.tasks if not why_not(task, tokenizer)]):
             return {}

@@ -9,13 +9,13 @@ from pathlib import Path
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
+from synthehr.generate.prepare.real_data import screening_for
+from synthehr.generate.prepare.resolve_options import forgetting_refused_codes, settle
 from synthehr.generate.settings import Training
-from synthehr.generate.settle import forgetting_refused_codes, settle
-from synthehr.generate.source import screening_for
 from synthehr.messages import read_message, site_name, vacant, write_message
-from synthehr.run import DEFAULT_RUN, open_run
+from synthehr.privacy.counts import SmallCellSuppression
+from synthehr.run.folder import DEFAULT_RUN, open_run
 from synthehr.timeline.summary.facts import Summary, summarise
-from synthehr.timeline.summary.gates import Suppressed
 from synthehr.timeline.summary.merge import tokenizer_of
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def summarise_site(
             )
         if manifest.demo:
             log.warning("This run uses the built-in simulated hospital. Pass --data for your own.")
-        gate = Suppressed(min_people=manifest.options.min_people)
+        gate = SmallCellSuppression(min_people=manifest.options.min_people)
         with forgetting_refused_codes(opened, before):
             train = screened(open_cohort(opened.real), screening_for(opened)).split(TRAIN)
         summary = summarise(train, opened.profile(), gate, opened.private)

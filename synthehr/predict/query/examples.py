@@ -11,8 +11,8 @@ import numpy as np
 
 from synthehr.conventions import DAY, HOUR, MINUTE
 from synthehr.model.corpus import Corpus
-from synthehr.model.lexicon import END, SAME_INSTANT
-from synthehr.model.tokens import spans
+from synthehr.timeline.tokens import spans
+from synthehr.timeline.vocab_arrays import END, SAME_INSTANT
 
 CODES, HORIZONS, SETS, SET_SIZE = 96, 10, 12, 12  # in one batch
 _KNOTS = 16

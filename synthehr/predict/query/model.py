@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from synthehr.generate.trained import Trained
+from synthehr.generate.checkpoint import Checkpoint
 from synthehr.model import memory
 from synthehr.model.corpus import Corpus
-from synthehr.model.lexicon import SAME_INSTANT
 from synthehr.model.transformer import FeedForward, norm, zeroed
-from synthehr.model.windows import Moment, Past, Windows, read_past, read_windows
+from synthehr.model.windows import Past, StepState, Windows, read_past, read_windows
+from synthehr.timeline.vocab_arrays import SAME_INSTANT
 
 _RANK = 32
 _LEVELS = 3  # the features of memory.recall that are levels, whose size matters as well as their sign
@@ -68,7 +68,7 @@ def chance(hazard: Tensor) -> Tensor:
 
 
 class QueryModel(nn.Module):
-    def __init__(self, trained: Trained, design: Design) -> None:
+    def __init__(self, trained: Checkpoint, design: Design) -> None:
         """Start from the generator's embedding and transformer."""
         super().__init__()
         self.design, self.reader = design, copy.deepcopy(trained.model)
@@ -108,7 +108,7 @@ class QueryModel(nn.Module):
         reader, windows, last = self.reader, glimpse.windows, glimpse.last
         rows = torch.arange(len(last), device=self.device)
         hidden = reader.read(windows, reader.embed(windows))[0][rows, last]
-        moment = Moment(*(field[rows, last + 1] for field in windows.moment))
+        moment = StepState(*(field[rows, last + 1] for field in windows.moment))
         when = reader.embedding.when(moment, torch.full_like(last, SAME_INSTANT), glimpse.now, reader.tables)
         recalled = self._recall(glimpse, self.design.detailed)
         details = torch.cat([recalled, recalled[..., :_LEVELS].abs()], -1)

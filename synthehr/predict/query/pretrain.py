@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from synthehr.generate.trained import Trained
+from synthehr.generate.checkpoint import Checkpoint
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import mixed_precision
-from synthehr.model.fit import Budget, Fitted, Score, fit
+from synthehr.model.optimise import Score, TrainConfig, TrainResult, fit
 from synthehr.predict.query.examples import Catalogue, Queries, code_counts, draw_times, knots_of, label
 from synthehr.predict.query.model import Design, Glimpse, QueryModel, chance
 from synthehr.predict.question import codes_of
@@ -51,7 +51,7 @@ def _surprise(hazard: Tensor, happened: Tensor) -> Tensor:
 
 
 class _Lessons:
-    def __init__(self, trained: Trained, train: Corpus, withheld: np.ndarray | None) -> None:
+    def __init__(self, trained: Checkpoint, train: Corpus, withheld: np.ndarray | None) -> None:
         tokenizer = trained.tokenizer
         events, counts = tokenizer.of_kind("event"), code_counts(train, len(tokenizer.entries))
         self.rows = int(np.clip(_CELLS // len(events), 16, _ROWS))
@@ -105,14 +105,14 @@ def _loss(model: QueryModel, batch: _Batch) -> Tensor:
 
 
 def pretrain(
-    trained: Trained,
+    trained: Checkpoint,
     train: Corpus,
     tuning: Corpus,
     minutes: float,
     seed: int = 0,
     checkpoint: Path | None = None,
     withheld: np.ndarray | None = None,
-) -> tuple[QueryModel, Fitted]:
+) -> tuple[QueryModel, TrainResult]:
     """Train for at most `minutes`. The `withheld` codes are read in histories but never asked about."""
     torch.manual_seed(seed)
     lessons, rng = _Lessons(trained, train, withheld), np.random.default_rng(seed)
@@ -130,5 +130,5 @@ def pretrain(
 
     steps = max(_FEWEST_STEPS, _TIMES_A_PATIENT * len(train) // lessons.rows)
     checks = int(np.clip(12 * minutes, 2, 12))
-    budget = Budget(steps, 60 * minutes, checks, rate=_RATE, weight_decay=_DECAY, table_decay=0.0, seed=seed)
+    budget = TrainConfig(steps, 60 * minutes, checks, rate=_RATE, weight_decay=_DECAY, table_decay=0.0, seed=seed)
     return model, fit(model, backward, validate, budget, checkpoint)

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save
 
 from synthehr.cohort.read import TRAIN, TUNING
 from synthehr.errors import InputError
+from synthehr.generate.checkpoint import CONFIG, WEIGHTS, Checkpoint
 from synthehr.generate.settings import DEFAULT_MINUTES, DEMO_MINUTES
-from synthehr.generate.trained import CONFIG, WEIGHTS, Trained
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.predict.query.model import Design, QueryModel
 from synthehr.predict.query.pretrain import pretrain
-from synthehr.run import Run
+from synthehr.run.folder import Run
 from synthehr.storage import read_versioned, sha256, whole_folder, write_json
 from synthehr.timeline.encode import encode
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-def corpora(run: Run, trained: Trained, folder: Path) -> tuple[Corpus, Corpus]:
+def corpora(run: Run, trained: Checkpoint, folder: Path) -> tuple[Corpus, Corpus]:
     """Encode the run's train and tuning patients into `folder`, unless they are there."""
     if not folder.exists():
         with whole_folder(folder) as partial:
@@ -36,7 +36,7 @@ def corpora(run: Run, trained: Trained, folder: Path) -> tuple[Corpus, Corpus]:
     return open_corpus(folder / TRAIN), open_corpus(folder / TUNING)
 
 
-def _train(run: Run, trained: Trained, folder: Path, minutes: float, seed: int) -> None:
+def _train(run: Run, trained: Checkpoint, folder: Path, minutes: float, seed: int) -> None:
     generator, unfinished = run.manifest().model_id, run.private / "query-training"
     work = unfinished / f"{generator[:16]}-{minutes:g}-{seed}"
     if not work.exists():  # only the same training is resumed
@@ -53,7 +53,7 @@ def _train(run: Run, trained: Trained, folder: Path, minutes: float, seed: int) 
 
 
 def ensure_query_model(
-    run: Run, trained: Trained, minutes: float | None = None, seed: int = 0, retrain: bool = False
+    run: Run, trained: Checkpoint, minutes: float | None = None, seed: int = 0, retrain: bool = False
 ) -> QueryModel:
     """Load the run's query model, training it first if there is none for the present generator."""
     manifest, folder = run.manifest(), run.private / "query"

@@ -13,17 +13,17 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import MIN_PEOPLE, Cohort
-from synthehr.conventions import YEAR
+from synthehr.cohort.read import Cohort
+from synthehr.conventions import MIN_PEOPLE, YEAR
 from synthehr.errors import InputError
-from synthehr.model.clock import PERIODS
-from synthehr.model.lexicon import AGE_BANDS
+from synthehr.privacy.counts import CountMechanism
 from synthehr.progress import track
+from synthehr.timeline.clock import PERIODS
 from synthehr.timeline.encode import lay_out, ticks
 from synthehr.timeline.records import Records, last_of, matches
-from synthehr.timeline.summary.gates import Gate
 from synthehr.timeline.summary.values import Distribution, distributions
 from synthehr.timeline.tokenizer import Entry, MinPeople, Tokenizer
+from synthehr.timeline.vocab_arrays import AGE_BANDS
 from synthehr.timeline.vocabulary import Survey, choose_entries, irregular_stays, static_group, tidy_batches
 
 GAP = "gap"  # the kind of a series of gaps, whose name is its grid's number
@@ -74,7 +74,7 @@ def _names(records: Records) -> pl.Series:
     return pl.Series(records.names, dtype=pl.String)
 
 
-def select_codes(train: Cohort, profile: Profile, gate: Gate) -> list[tuple[str, str]]:
+def select_codes(train: Cohort, profile: Profile, gate: CountMechanism) -> list[tuple[str, str]]:
     """Return the kind and name of each code that may be named: static, event, and the commonest one for birth."""
 
     def rows() -> Iterator[pl.DataFrame]:
@@ -160,7 +160,7 @@ def _values(records: Records, person: np.ndarray, draft: Tokenizer) -> pl.DataFr
     return pl.DataFrame(table).group_by(list(table)).agg(amount=pl.len().cast(pl.Int64))
 
 
-def summarise(train: Cohort, profile: Profile, gate: Gate, scratch: Path) -> Summary:
+def summarise(train: Cohort, profile: Profile, gate: CountMechanism, scratch: Path) -> Summary:
     """Read `train` twice. `scratch` is a private folder."""
     with TemporaryDirectory(prefix=".scratch-", dir=scratch) as folder, track("Summarising", 3) as update:
         chosen = select_codes(train, profile, gate)

@@ -8,18 +8,18 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import MIN_PEOPLE, SCHEMA
+from synthehr.cohort.read import SCHEMA
 from synthehr.cohort.strata import pool_ages
-from synthehr.conventions import DAY, MINUTE, POOLED_AGE
+from synthehr.conventions import DAY, MIN_PEOPLE, MINUTE, POOLED_AGE
 from synthehr.errors import InputError
-from synthehr.model.clock import MAX_CLOCK, PERIODS
-from synthehr.model.lexicon import AGE_BANDS, MAX_STAYS
 from synthehr.timeline.bins import Bins, fit_bins
+from synthehr.timeline.clock import MAX_CLOCK, PERIODS
 from synthehr.timeline.fit import GAP_BINS, VALUE_BINS
 from synthehr.timeline.records import matches
 from synthehr.timeline.summary.facts import DISCHARGED_AGAIN, EVERYONE, GAP, Summary, arrange
 from synthehr.timeline.summary.values import CELLS_AN_OCTAVE, Distribution
 from synthehr.timeline.tokenizer import DEATH, Entry, StayRules, Tokenizer
+from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_STAYS
 
 _DRAWS = (2_000, 40_000)  # made-up values that a series' bins are fitted to: the fewest and the most
 _STEP_SHARE = 0.9

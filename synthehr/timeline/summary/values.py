@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from synthehr.timeline.summary.gates import Gate
+from synthehr.privacy.counts import CountMechanism
 
 CELLS_AN_OCTAVE = {1: 32, 2: 4, 3: 0.5}  # by level
 EXACT, BARE, STEP = 0, -1, -2  # the other levels: a value itself, no value, and a value's precision
@@ -69,7 +69,7 @@ def _measured(table: pl.DataFrame, chosen: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat([_placed(table, chosen), others])
 
 
-def distributions(values: Values, gate: Gate) -> dict[int, Distribution]:
+def distributions(values: Values, gate: CountMechanism) -> dict[int, Distribution]:
     """Return each series that has a cell. Series are numbered from 1."""
     chosen: list[pl.DataFrame] = []
     for level, query in enumerate(SELECTIONS):

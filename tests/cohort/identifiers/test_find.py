@@ -8,7 +8,7 @@ from synthehr.cohort.identifiers.screening import Reason, Screening, screened
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
-from synthehr.timeline.summary import gates
+from synthehr.privacy import counts
 from synthehr.timeline.summary.facts import select_codes
 from tests.extracts import DAYS_A_YEAR, Extract, as_number, inside
 
@@ -207,8 +207,8 @@ def test_open_data_has_no_identifier(open_data, name):
 @pytest.fixture
 def gate(monkeypatch):
     """A gate for about ε = 8, with seeded noise."""
-    monkeypatch.setattr(gates, "secret_rng", lambda: np.random.default_rng(0))
-    return gates.Noisy(0.6, {QUERY: SHARE, "codes": 0.08}, 2.5e-6)
+    monkeypatch.setattr(counts, "secret_rng", lambda: np.random.default_rng(0))
+    return counts.GaussianMechanism(0.6, {QUERY: SHARE, "codes": 0.08}, 2.5e-6)
 
 
 def test_no_identifier_is_left_for_a_private_vocabulary_and_measurements_are(tmp_path, gate):

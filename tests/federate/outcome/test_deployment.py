@@ -18,13 +18,13 @@ from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.client import Site, client_app, load_state
-from synthehr.federate.outcome.coordinate import coordinate_outcomes
 from synthehr.federate.outcome.invitation import load_invitation
-from synthehr.federate.outcome.join import join_outcomes
 from synthehr.federate.outcome.keys import make_certificate, make_site_key, public_key, site_key
 from synthehr.federate.outcome.plan import Federation, load_classifier
-from synthehr.federate.outcome.superlink import superlink
-from synthehr.federate.outcome.supernode import SuperNode
+from synthehr.federate.outcome.transport.superlink import superlink
+from synthehr.federate.outcome.transport.supernode import SuperNode
+from synthehr.pipeline.federate.coordinate import coordinate_outcomes
+from synthehr.pipeline.federate.join import join_outcomes
 from synthehr.predict.task import load_task
 
 SITES = ("a", "b", "c")

@@ -9,7 +9,7 @@ from synthehr.cohort.write import write_cohort
 from synthehr.federate.outcome.examples import SPANS, Columns, examples_of, pooled
 from synthehr.predict.task import code_task
 from synthehr.timeline.encode import encode
-from synthehr.timeline.grammar import lexicon_of
+from synthehr.timeline.grammar import vocab_arrays_of
 
 
 def slowly_pooled(steps, lexicon):
@@ -40,7 +40,7 @@ def slowly_pooled(steps, lexicon):
 
 
 def test_pooling_equals_a_step_by_step_version(hospital, shared_tokenizer):
-    events, lexicon = open_cohort(hospital).sample(12).frame(), lexicon_of(shared_tokenizer)
+    events, lexicon = open_cohort(hospital).sample(12).frame(), vocab_arrays_of(shared_tokenizer)
     brief = events.head(2).with_columns(subject_id=pl.lit(10**9, pl.Int64))  # fewer steps than spans
     timelines = encode(pl.concat([events, brief]), shared_tokenizer)
     expected = [slowly_pooled(steps, lexicon) for steps in np.split(timelines.steps, timelines.offsets[1:-1])]

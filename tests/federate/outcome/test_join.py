@@ -5,8 +5,8 @@ import polars as pl
 
 from synthehr.cohort.read import ID, open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.federate.outcome import join
 from synthehr.federate.outcome.keys import make_site_key
+from synthehr.pipeline.federate import join
 
 
 def test_under_dp_one_patient_changes_nothing_that_a_site_learns_from_the_others(

@@ -10,7 +10,8 @@ from synthehr.federate.outcome import network
 from synthehr.federate.outcome.client import Site
 from synthehr.federate.outcome.learner import CLIP, Learner, People, Round, mechanisms
 from synthehr.federate.outcome.network import Lstm
-from synthehr.model.dp import clipped_sum, epsilon_spent
+from synthehr.privacy.accounting import epsilon_spent
+from synthehr.privacy.clipping import clipped_sum
 
 PRIVATE = {"epsilon": 3, "rounds": 2, "local_steps": 1}
 

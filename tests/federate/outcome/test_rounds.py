@@ -12,13 +12,13 @@ from synthehr.errors import InputError
 from synthehr.federate.outcome import client
 from synthehr.federate.outcome.client import Site, as_arrays, client_app
 from synthehr.federate.outcome.evaluate import auc_of, train_alone
-from synthehr.federate.outcome.flower import ConfigRecord, Message, RecordDict
-from synthehr.federate.outcome.grid import LocalGrid
 from synthehr.federate.outcome.learner import Learner, Update
 from synthehr.federate.outcome.masking import Refusal
 from synthehr.federate.outcome.plan import Federation, save_classifier
 from synthehr.federate.outcome.rounds import Coordinator, Progress, TooFewAnswers, strategy_for
-from synthehr.federate.outcome.simulate import PoisonedSite, federate
+from synthehr.federate.outcome.transport.flower import ConfigRecord, Message, RecordDict
+from synthehr.federate.outcome.transport.grid import LocalGrid
+from synthehr.pipeline.federate.simulate import PoisonedSite, federate
 
 QUICK = {"rounds": 2, "local_steps": 2}
 

@@ -18,11 +18,11 @@ from synthehr.errors import InputError
 from synthehr.federate.outcome.evaluate import membership_checks, train_alone
 from synthehr.federate.outcome.examples import Examples
 from synthehr.federate.outcome.plan import Federation, load_classifier, save_classifier
-from synthehr.federate.outcome.score import score_outcomes
-from synthehr.federate.outcome.simulate import simulate_outcomes
 from synthehr.federate.outcome.sites import deal_sites
 from synthehr.federate.outcome.sources import given_start, outcome_task
-from synthehr.generate.trained import load_trained
+from synthehr.generate.checkpoint import load_checkpoint
+from synthehr.pipeline.federate.score import score_outcomes
+from synthehr.pipeline.federate.simulate import simulate_outcomes
 from synthehr.predict.task import load_task
 
 
@@ -107,7 +107,10 @@ def test_the_attack_catches_a_model_that_memorises(plan_for, visits):
 
 
 def test_a_transformer_starts_from_a_generator(trained_run):
-    task, generator = load_task("ed-admission"), load_trained(trained_run / "private/model", torch.device("cpu")).model
+    task, generator = (
+        load_task("ed-admission"),
+        load_checkpoint(trained_run / "private/model", torch.device("cpu")).model,
+    )
     plan, start = given_start(None, trained_run, task, Federation(network="transformer"), 3)
     model = plan.classifier(start)
     assert all(map(torch.equal, model.sequence.parameters(), generator.transformer.parameters()))

@@ -7,30 +7,30 @@ import polars as pl
 import pytest
 import torch
 
-from synthehr.audit.job import audit
-from synthehr.audit.sites import check_sites
+from synthehr.audit.checks.sites import check_sites
 from synthehr.audit.verdict import Verdict
 from synthehr.cohort.read import CODE, ID, TRAIN, in_order, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.clearance import accept_clearances
-from synthehr.federate.synthesis.clearing import clear_cohort
 from synthehr.federate.synthesis.distil import distil
-from synthehr.federate.synthesis.packing import pack_generator
+from synthehr.federate.synthesis.site_verdict import accept_clearances
 from synthehr.federate.synthesis.summary import merge_summaries, summarise_site
-from synthehr.generate import fitting
-from synthehr.generate.carry import carried_over
-from synthehr.generate.job import train
 from synthehr.generate.pack import read_label, read_pack
 from synthehr.generate.settings import Training
-from synthehr.manifest import Manifest
+from synthehr.generate.train import train_and_calibrate
+from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import write_message
 from synthehr.model.corpus import corpus_of
-from synthehr.model.fit import Score
+from synthehr.model.optimise import Score
 from synthehr.model.windows import read_windows
-from synthehr.run import Run
+from synthehr.pipeline.audit import audit_cohort
+from synthehr.pipeline.federate.clear import clear_cohort
+from synthehr.pipeline.federate.pack import pack_generator
+from synthehr.pipeline.generate import train_generator
+from synthehr.run.folder import Run
+from synthehr.run.manifest import Manifest
 from synthehr.timeline.encode import encode
-from synthehr.timeline.sharing import extended
+from synthehr.timeline.shared_vocabulary import extended
 from synthehr.timeline.tokenizer import load_tokenizer
 
 CPU = torch.device("cpu")
@@ -57,12 +57,12 @@ def test_a_global_cohort_is_inconclusive_until_every_site_has_passed_it(exchange
     north.send("north-verdict.json", south)
 
     south.run("federate accept south-verdict.json --run joint")
-    report = audit(run, policy=south.folder / "policy.toml")
+    report = audit_cohort(run, policy=south.folder / "policy.toml")
     assert report.verdict is Verdict.INCONCLUSIVE and not (run / "release").exists()
     assert sites_check(run)["finding"].endswith(": north.")
 
     south.run("federate accept north-verdict.json --run joint")
-    report = audit(run, policy=south.folder / "policy.toml")
+    report = audit_cohort(run, policy=south.folder / "policy.toml")
     assert sites_check(run)["verdict"] == "PASS"
     assert [
         check.name for check in report.checks if check.verdict is not Verdict.PASS and check.group != "controls"
@@ -134,18 +134,20 @@ def test_merging_survives_other_line_endings_and_overwrites_nothing(exchange, tm
 
 
 def test_an_overfitted_generator_cannot_be_packed(exchange, tmp_path, monkeypatch):
-    class Blind(fitting.MemorisationWatch):
+    class Blind(train_and_calibrate.MemorisationWatch):
         def __call__(self):
             return Score(0.0) if self.before else super().__call__()
 
     real = open_cohort(exchange.north.folder / "data")
     few = pl.concat([real.split(TRAIN).subjects.head(100), real.split("tuning", "held_out").subjects.head(250)])
     write_cohort(tmp_path / "data", [real.only(few["subject_id"]).frame()], {}, splits=few.select(ID, "split"))
-    pretrain = fitting.pretrain
-    monkeypatch.setattr(fitting, "MemorisationWatch", Blind)
-    monkeypatch.setattr(fitting, "pretrain", lambda *given: pretrain(*given[:4], epochs=40))
+    pretrain = train_and_calibrate.pretrain
+    monkeypatch.setattr(train_and_calibrate, "MemorisationWatch", Blind)
+    monkeypatch.setattr(train_and_calibrate, "pretrain", lambda *given: pretrain(*given[:4], epochs=40))
     shared = exchange.north.folder / "shared.json"
-    train(tmp_path / "run", Training(tmp_path / "data", tokenizer=shared, size=1, train_minutes=1), device="cpu")
+    train_generator(
+        tmp_path / "run", Training(tmp_path / "data", tokenizer=shared, size=1, train_minutes=1), device="cpu"
+    )
     packed = pack_generator(tmp_path / "pack", tmp_path / "run", site="careless")
     assert packed.verdict is Verdict.FAIL and packed.path is None and not (tmp_path / "pack").exists()
 
@@ -185,7 +187,7 @@ def test_adding_local_codes_changes_no_forecast_and_rare_codes_stay_out(exchange
     events, forecasts = kept.filter(CODE.is_in([*start.tokenizer.names, "MEDS_BIRTH"])).filter(ID == ID.max()), []
     for model, tokenizer in (
         (start.model, start.tokenizer),
-        (carried_over(start, extension.tokenizer), extension.tokenizer),
+        (resize_embeddings(start, extension.tokenizer), extension.tokenizer),
     ):
         corpus = corpus_of(encode(events, tokenizer), model.lexicon)
         windows = read_windows(corpus, np.array([0]), corpus.offsets[1:] - 1, np.array([False]), model.lexicon, CPU)
@@ -201,7 +203,9 @@ def test_training_mixes_cohorts_and_remembers_who_is_behind_them(exchange, newco
     )
     write_cohort(tmp_path / "unaudited", [strangers], {})
     synthetic = [tmp_path / "unaudited", south / "south-pack"]
-    train(run, Training(newcomer, start_from=south / "global", synthetic=synthetic, train_minutes=0.005), device="cpu")
+    train_generator(
+        run, Training(newcomer, start_from=south / "global", synthetic=synthetic, train_minutes=0.005), device="cpu"
+    )
     names, manifest = load_tokenizer(run / "private/model/tokenizer.json").names, Run(run).manifest()
     assert "A//LOCAL//CODE" in names and "SYNTHETIC_ONLY" not in names
     assert read(run / "private/model/config.json")["patients"] == 700
@@ -214,4 +218,4 @@ def test_training_mixes_cohorts_and_remembers_who_is_behind_them(exchange, newco
 def test_a_site_that_sent_a_summary_cannot_claim_a_privacy_budget(exchange, tmp_path):
     summarise_site("south", tmp_path / "summary.json", tmp_path / "run", Training(exchange.south.folder / "data"))
     with pytest.raises(InputError, match="no privacy budget"):
-        train(tmp_path / "run", Training(epsilon=8))
+        train_generator(tmp_path / "run", Training(epsilon=8))

@@ -6,11 +6,11 @@ import pytest
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.study import ARMS, study
 from synthehr.federate.synthesis.study_score import Metric, overall_scores
 from synthehr.federate.synthesis.study_sites import deal_sites
-from synthehr.fidelity.resample import Estimate
 from synthehr.generate.settings import Training
+from synthehr.pipeline.federate.study import ARMS, study
+from synthehr.stats.bootstrap import Estimate
 
 
 def around(value, error):

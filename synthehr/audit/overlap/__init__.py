@@ -1,0 +1,1 @@
+"""Measure what real and synthetic records have in common."""

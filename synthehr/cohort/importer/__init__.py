@@ -1,1 +1,0 @@
-"""Turn event tables, mapped tables, OMOP and Synthea into MEDS."""

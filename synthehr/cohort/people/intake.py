@@ -1,0 +1,50 @@
+"""Decide who is in a cohort, who is one person and who is in which split, in the one way that every command does."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from synthehr.cohort.people.exclude import without_patients
+from synthehr.cohort.people.person_map import read_person_map
+from synthehr.cohort.people.repeats import group_repeats
+from synthehr.cohort.people.split import PRIVATE_SHARES, Shares, default_shares, split_people
+from synthehr.cohort.profile import Profile
+from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
+from synthehr.errors import InputError
+
+
+@dataclass(frozen=True)
+class Intake:
+    cohort: Cohort  # grouped into people, without those who opted out, and split
+    shares: Shares  # pass them to a later intake of the same data, and no one changes split
+    dealt: bool  # whether the source lacked a split, so that the shares mattered
+
+
+def take_people(
+    data: str | Path,
+    *,
+    profile: Profile,
+    person_map: str | Path | None = None,
+    exclude_patients: str | Path | None = None,
+    resplit: bool = False,
+    encoding: str | None = None,
+    shares: Shares | None = None,
+    private: bool = False,
+) -> Intake:
+    """Open a MEDS folder, group its subjects into people, drop those who opted out, and split the rest.
+
+    `encoding` is that of the person map and the opt-out list. With `private`, nothing about one person follows from
+    the others: the shares are constants, and subjects are merged only on the evidence of their own records.
+    """
+    cohort = open_cohort(data, use_splits=not resplit)
+    mapped = read_person_map(person_map, cohort, encoding) if person_map else None
+    cohort = group_repeats(mapped.group(cohort) if mapped else cohort, profile, private=private)
+    if exclude_patients:
+        cohort = without_patients(cohort, exclude_patients, encoding, mapped)
+    dealt = not {TUNING, HELD_OUT} <= set(cohort.subjects["split"])
+    keys = mapped.keys if mapped else None
+    shares = shares or (PRIVATE_SHARES if private else default_shares(cohort, keys))
+    cohort = split_people(cohort, shares, keys)
+    for name in (TRAIN, TUNING):
+        if not len(cohort.split(name)):
+            raise InputError(f"Too few patients: the {name} split is empty, and a release needs about a thousand.")
+    return Intake(cohort, shares, dealt)

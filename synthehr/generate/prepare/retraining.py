@@ -1,0 +1,60 @@
+"""Prepare to train a new model beside a run's old one, which stays whole until the new one is finished."""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from synthehr.audit.policies import policy_for
+from synthehr.cohort.layout import PEOPLE_FILE
+from synthehr.cohort.people.repeats import group_repeats
+from synthehr.cohort.read import ID, open_cohort
+from synthehr.generate.prepare.resolve_options import checked_options, settle
+from synthehr.generate.settings import Training
+from synthehr.run.folder import Run
+from synthehr.run.manifest import Options, Sources
+
+log = logging.getLogger(__name__)
+
+
+def _meeting_last_audit(run: Run, training: Training) -> Training:
+    """Raise `min_people` to that of the run's last audit, unless the training has a policy of its own."""
+    manifest = run.manifest()
+    if training.policy is not None or not manifest.attempts:
+        return training
+    min_people = manifest.attempts[-1].min_people
+    if min_people <= manifest.options.min_people:
+        return training
+    log.info(f"The last audit had min_people = {min_people}, so the new model will too.")
+    return replace(training, policy=policy_for(manifest).model_copy(update={"min_people": min_people}))
+
+
+def _can_resume(run: Run, options: Options) -> bool:
+    """Say whether an unfinished retraining has these options, and no audit has come since it began."""
+    if not run.retraining.training.exists():
+        return False
+    unfinished = run.retraining.manifest()
+    return unfinished.options == options and unfinished.history == run.manifest().history
+
+
+def _regroup(run: Run) -> None:
+    """Count one person's several ids as one, as the audit will under the present profile. No split changes."""
+    private = run.manifest().options.epsilon is not None
+    people = group_repeats(open_cohort(run.real), run.profile(), private=private, move=False)
+    people.subjects.select(ID, "person").write_parquet(run.real / PEOPLE_FILE)
+
+
+def begin_retraining(run: Run, training: Training, seed: int) -> None:
+    """Fill `run.retraining` with a copy of the run that has the new options and no model."""
+    training = _meeting_last_audit(run, training)
+    options = checked_options(run, training)
+    new = run.retraining
+    if _can_resume(run, options):
+        settle(new, training, seed)
+        return
+    shutil.rmtree(new.path, ignore_errors=True)
+    for folder in filter(Path.exists, (run.real, run.borrowed)):
+        shutil.copytree(folder, new.private / folder.name)
+    new.write_manifest(run.manifest().model_copy(update={"model": None, "sources": Sources()}))
+    settle(new, training, seed, afresh=True)
+    _regroup(new)

@@ -1,0 +1,1 @@
+"""Sample timelines from a generator."""

@@ -1,0 +1,95 @@
+"""Fit a generator to token arrays: its size, its batches and its budget."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
+
+from synthehr.model.corpus import Corpus
+from synthehr.model.device import mixed_precision, ranks
+from synthehr.model.generator import Generator
+from synthehr.model.graphs import captured
+from synthehr.model.likelihood import windows_per_batch
+from synthehr.model.optimise import Score, TrainConfig, TrainResult, fit
+from synthehr.model.transformer import ModelConfig
+from synthehr.model.windows import Windows, read_windows
+
+PUBLISHED_SHAPE = ModelConfig(
+    layers=3, width=768, heads=12, context=1024, dropout=0.3
+)  # 2,048 tokens are ~1,024 events
+HIDDEN_SHARE = 0.15  # of the windows are read without hindsight, as prediction reads them
+_STEPS_A_MINUTE = 2_000_000  # roughly, on two cores
+MAX_EPOCHS = 12
+
+
+def config_of_size(size: int, dropout: float = 0.0) -> ModelConfig:
+    """Turn the one dial into a shape: `size` layers, 32 wide for each and 32 more."""
+    head_width = 32 if size < 7 else 64
+    width = 32 * (size + 1) // head_width * head_width
+    return ModelConfig(
+        layers=size, width=width, heads=width // head_width, context=64 if size < 4 else 128, dropout=dropout
+    )
+
+
+def default_size(steps: int, minutes: float, device: torch.device) -> int:
+    """Return the largest size that the data can fill and the device can train in time."""
+    by_data = 3 + np.log2(max(steps, 1) / 1e6)
+    by_time = 3 + np.log2(minutes * ranks() / 10) / 2 + (4 if device.type == "cuda" else 0)
+    return int(np.clip(round(min(by_data, by_time)), 2, 12))
+
+
+def default_dropout(steps: int, minutes: float, device: torch.device) -> float:
+    """Use dropout where the data will run out before the time does. Elsewhere it only slows learning."""
+    return 0.1 * (device.type == "cuda" or steps < _STEPS_A_MINUTE * minutes * ranks() / MAX_EPOCHS)
+
+
+def _gradients(model: Generator) -> Callable[[Windows], object]:
+    """Return a function that sets the gradients from one batch. All batches must have one shape."""
+    network = DistributedDataParallel(model, broadcast_buffers=False) if ranks() > 1 else model
+    graph: list[tuple[Windows, Callable[[], list[torch.Tensor | None]]]] = []
+
+    def eager(windows: Windows) -> list[torch.Tensor | None]:
+        model.zero_grad()
+        with mixed_precision(model.device):
+            loss = network(windows).sum(-1).mean()
+        loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    def replayed(windows: Windows) -> None:
+        if not graph:
+            graph.append((windows, captured(lambda: eager(windows), lambda: eager(windows))))
+        inputs, replay = graph[0]
+        tree_map(torch.Tensor.copy_, inputs, windows)
+        for parameter, gradient in zip(model.parameters(), replay(), strict=True):
+            parameter.grad = gradient
+
+    return replayed if model.device.type == "cuda" and ranks() == 1 else eager
+
+
+def pretrain(
+    model: Generator,
+    train: Corpus,
+    validate: Callable[[], Score],
+    minutes: float,
+    epochs: float = MAX_EPOCHS,
+    seed: int = 0,
+    checkpoint: Path | None = None,
+    rate: float = TrainConfig.rate,
+) -> TrainResult:
+    """Train on packed windows from anywhere in the corpus, for at most `minutes` and `epochs`."""
+    device, total = model.device, int(train.offsets[-1])
+    size = min(model.shape.context, total)
+    count = windows_per_batch(model, int(np.clip(total // 256, 2048, 4096 if device.type == "cpu" else 16384)))
+    gradients = _gradients(model)
+
+    def backward(rng: np.random.Generator) -> None:
+        starts, hide = rng.integers(total - size + 1, size=count), rng.random(count) < HIDDEN_SHARE
+        gradients(read_windows(train, starts, starts + size, hide, model.lexicon, device))
+
+    steps = max(1, int(epochs * total / (count * size * ranks())))
+    # A rare code's vectors would learn its few patients by heart, so the smaller the data, the faster tables forget.
+    budget = TrainConfig(steps, 60 * minutes, rate=rate, table_decay=min(60_000 / total, 0.15), seed=seed)
+    return fit(model, backward, validate, budget, checkpoint)

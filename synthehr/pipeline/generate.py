@@ -1,0 +1,60 @@
+"""`train` and `generate`: from real data to a candidate cohort."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from synthehr.generate.sample.cohort import Sampled, write_synthetic
+from synthehr.generate.settings import Request, Training
+from synthehr.generate.train.stages import ensure_model
+from synthehr.model.device import join_ranks, on_rank_zero, pick_device
+from synthehr.run.folder import DEFAULT_RUN, Run, open_run
+from synthehr.storage import partial_of, whole_folder
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _shared_run(path: str | Path, device: torch.device) -> Iterator[Run]:
+    """Open a run for this process or, under torchrun, for all ranks; the first holds the lock."""
+    join_ranks(device)
+    with ExitStack() as stack:
+        on_rank_zero(lambda: stack.enter_context(open_run(path, create=True)))
+        yield Run(Path(path))
+
+
+def train_generator(
+    run: str | Path = DEFAULT_RUN,
+    training: Training | None = None,
+    *,
+    seed: int = 0,
+    device: str = "auto",
+    retrain: bool = False,
+) -> Path:
+    """Train the run's generator, or finish an interrupted training. Return the model's folder."""
+    chosen = pick_device(device)
+    with _shared_run(run, chosen) as opened:
+        ensure_model(opened, training or Training(), seed, chosen, retrain)
+        return opened.model
+
+
+def generate_cohort(
+    run: str | Path = DEFAULT_RUN, training: Training | None = None, request: Request | None = None
+) -> Sampled:
+    """Train if the run has no model, then sample a candidate. It stays in `private/` until `audit` passes it."""
+    request = request or Request()
+    device = pick_device(request.device)
+    with _shared_run(run, device) as opened, ExitStack() as stack:
+        ensure_model(opened, training or Training(), request.seed, device)
+        on_rank_zero(lambda: stack.enter_context(whole_folder(opened.candidate)))
+        sampled = write_synthetic(opened, partial_of(opened.candidate), request)
+        on_rank_zero(opened.retire)
+        on_rank_zero(stack.close)
+    if sampled.capped:
+        log.warning(f"{sampled.capped:,} timelines reached the length cap and were cut there.")
+    if sampled.censored:
+        log.info(f"{sampled.censored:,} timelines were ended before the age of 91, since ages over 89 are pooled.")
+    return sampled

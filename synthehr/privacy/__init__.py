@@ -1,0 +1,1 @@
+"""Privacy mechanisms: accounting, noisy and suppressed counts, and gradient clipping."""

@@ -1,0 +1,1 @@
+"""Import tables as MEDS."""

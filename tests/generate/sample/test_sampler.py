@@ -1,0 +1,144 @@
+"""The sampler, on a CPU and on a GPU if there is one, against the model read in one piece."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chi2_contingency, chisquare
+
+from benchmarks.toy import toy_generator, toy_prompts
+from synthehr.generate.sample.engine import Prompts, sample, sample_all
+from synthehr.generate.sample.rows import CAPPED, ENDED, prefill
+from synthehr.generate.sample.step import SamplingParams, Stepper
+from synthehr.model.corpus import corpus_of
+from synthehr.model.heads import BANNED
+from synthehr.model.transformer import ModelConfig
+from synthehr.model.windows import read_windows
+from synthehr.timeline.tokens import Timelines, concatenate
+from synthehr.timeline.vocab_arrays import END, SAME_INSTANT
+
+CONTEXT = 16
+EXACT = SamplingParams(exact=True)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def model(device):
+    return toy_generator(ModelConfig(2, 64, 2, CONTEXT), codes=12, bins=6, noise=0.15).on(device)
+
+
+def written(model, count, steps, seed=0, rules=EXACT):
+    return sample_all(model, Prompts(toy_prompts(count), max_steps=np.full(count, steps)), rules, seed)
+
+
+@torch.no_grad()
+def uncached(model, timelines):
+    """Read each timeline in one piece, with no cache and no running state."""
+    corpus = corpus_of(timelines, model.lexicon)
+    starts, stops = corpus.offsets[:-1], corpus.offsets[1:]
+    return model.forecast(read_windows(corpus, starts, stops, starts < 0, model.lexicon, model.device))
+
+
+def head(timelines, steps):
+    records = timelines.records[:1].copy()
+    records["steps"] = steps
+    return Timelines(timelines.steps[:steps], records)
+
+
+@pytest.mark.parametrize("length", [1, CONTEXT - 1, CONTEXT, CONTEXT + 1, 4 * CONTEXT])
+@torch.no_grad()
+def test_cached_and_uncached_logits_agree(model, length):
+    prompt, stepper = head(written(model, 1, 5 * CONTEXT), length), Stepper(model, EXACT)
+    rows = prefill(stepper.model, corpus_of(prompt, model.lexicon), np.array([0]), hide=False)
+    rows.last_position.fill_(10**6), rows.horizon.fill_(10**12)
+    stepper.draw_gap(rows)
+    gaps, codes, rest = [], [], head(written(model, 1, 3 * CONTEXT), 2 * CONTEXT + 3)
+    for index in range(len(rest.steps)):
+        gaps.append(stepper.gap_logits(rows))
+        codes.append(
+            stepper.code_logits(rows, model.embedding.when(rows.moment, rows.gap, rows.arrival, model.tables))[1]
+        )
+        rest.steps[index] = tuple(column.item() for column in stepper.step(rows)[1:6])
+    plain = uncached(model, prompt.followed_by(rest))
+    for cached, whole in ((gaps, plain.gap), (codes, plain.code)):
+        expected = whole[0, length - 1 : -1].log_softmax(-1).clamp(min=-50)
+        torch.testing.assert_close(torch.cat(cached).log_softmax(-1).clamp(min=-50), expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_sampled_frequencies_match_a_known_distribution_over_200_tokens(device, temperature):
+    model = toy_generator(ModelConfig(1, 32, 1, CONTEXT), codes=200, bins=4, noise=0).on(device)
+    odds = torch.ones(200) if temperature == 1 else torch.linspace(1, 4, 200)
+    with torch.no_grad():
+        model.gap_head.out.bias[SAME_INSTANT] = BANNED / 100  # every code gets its own instant, so any can come
+        model.code_head.recency[-200:] = odds.log()[:, None]
+    code = written(model, 400, 100, rules=SamplingParams(temperature)).steps["code"] - model.lexicon.first_event
+    counts, expected = np.bincount(code[code >= 0], minlength=200), odds.double().numpy() ** (1 / temperature)
+    assert counts.min() > 0
+    assert chisquare(counts, counts.sum() * expected / expected.sum()).pvalue > 1e-3
+
+
+def test_fast_sampling_follows_the_distribution_that_the_plain_model_gives(model):
+    """Refills, reduced precision and graphs all on: each token must come as often as the plain reading expects."""
+    lengths = np.random.default_rng(0).integers(5, 3 * CONTEXT, 600)
+    timelines = sample_all(model, Prompts(toy_prompts(600), max_steps=lengths), SamplingParams(), seed=1, batch=128)
+    plain, steps = uncached(model, timelines), timelines.steps[timelines.steps["gap"] != END]
+    real = torch.arange(plain.gap.shape[1]) < torch.as_tensor(lengths)[:, None]
+    bins = torch.arange(1, len(model.lexicon.bin_code), device=model.device)
+    value = type(plain.value)(*(part[real][:, None] for part in plain.value))
+    own = model.tables.bin_code[bins] == torch.as_tensor(steps["code"].copy(), device=model.device)[:, None]
+    fresh = (value.log_probability(bins, bins < 0, model.tables).exp() * own).sum(0)
+    for drawn, expected in (
+        (steps["gap"], plain.gap[real].softmax(-1).sum(0)),
+        (steps["code"], plain.code[real].softmax(-1).sum(0)),
+        (steps["bin"][(steps["bin"] > 0) & ~steps["repeat"]] - 1, fresh),
+    ):
+        expected = expected.double().cpu().numpy()
+        counts, usable = np.bincount(drawn, minlength=len(expected)), expected > 5
+        assert abs(counts.sum() - expected.sum()) < 4 * np.sqrt(expected.sum())
+        assert chisquare(counts[usable], expected[usable] * counts[usable].sum() / expected[usable].sum()).pvalue > 1e-3
+
+
+@pytest.mark.slow
+def test_a_compiled_step_samples_like_the_plain_one(model):
+    prompts = Prompts(toy_prompts(2000), max_steps=np.full(2000, 40))
+    sides = (
+        concatenate([s.timelines for s in sample(model, [prompts], SamplingParams(), 0, compiled=c)])
+        for c in (False, True)
+    )
+    lasts = [side.steps[side.offsets[1:] - 1] for side in sides]
+    for token in ("gap", "code", "bin"):
+        counts = np.array([np.bincount(last[token], minlength=200) for last in lasts])
+        assert chi2_contingency(counts[:, counts.sum(0) > 10]).pvalue > 1e-3
+
+
+def test_one_patient_can_end_at_once_while_another_runs_three_contexts(model):
+    prompts = toy_prompts(2).followed_by(head(written(model, 1, 3), 3)[np.array([0, 0])])
+    prompts.steps["code"][[1, 2, 3, 5, 6, 7]], prompts.steps["gap"][[1, 5]] = model.lexicon.first_event, SAME_INSTANT
+    prompts.steps["code"][3] = last = model.lexicon.codes - 1
+    model.tables.may_wait[last], model.tables.follow_from[last], model.tables.may_end[last] = False, last + 1, True
+    rules = SamplingParams(max_steps=3 * CONTEXT, avoid=np.arange(last + 1) == last)
+    (shard,) = sample(model, [Prompts(prompts)], rules, seed=0)
+    assert shard.timelines.records["steps"].tolist() == [0, 3 * CONTEXT]
+    assert shard.status.tolist() == [ENDED, CAPPED]
+
+
+def test_every_ticket_comes_back_once_with_its_own_steps(model, monkeypatch):
+    monkeypatch.setattr("synthehr.generate.sample.engine.SHARD_STEPS", 500)
+    lengths = np.random.default_rng(0).integers(0, 70, 90)
+    groups = (Prompts(toy_prompts(30), max_steps=part) for part in np.split(lengths, 3))
+    shards = [shard.timelines for shard in sample(model, groups, SamplingParams(), seed=0, batch=8)]
+    whole = concatenate(shards)
+    assert len(shards) > 3 and sorted(whole.records["id"]) == list(range(90))
+    assert np.array_equal(whole.records["steps"], lengths[whole.records["id"]])
+    assert (np.diff(whole.steps["clock"])[np.diff(whole.owners) == 0] >= 0).all()
+
+
+def test_one_seed_gives_one_sample(model):
+    first, again, other = (written(model, 20, 30, seed, SamplingParams()).steps for seed in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
