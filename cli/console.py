@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from synthehr.progress import WATCHER, Update
+from synthehr.progress import WATCHER, ProgressUpdate
 
 from .result import Result, Styled
 
@@ -41,7 +41,7 @@ def show(result: Result, as_json: bool) -> None:
 
 
 @contextmanager
-def _bar(bars: Progress, description: str, total: float) -> Iterator[Update]:
+def _bar(bars: Progress, description: str, total: float) -> Iterator[ProgressUpdate]:
     task = bars.add_task(description, total=total, note="")
     try:
         yield lambda done, note="": bars.update(task, completed=done, note=note)
@@ -50,7 +50,7 @@ def _bar(bars: Progress, description: str, total: float) -> Iterator[Update]:
 
 
 @contextmanager
-def _lines(description: str, total: float) -> Iterator[Update]:
+def _lines(description: str, total: float) -> Iterator[ProgressUpdate]:
     """Report to a log file or a pipe, where a bar cannot be redrawn."""
     started = last = time.monotonic()
 

@@ -18,7 +18,7 @@ def read_toml(path: str | Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid UTF-8 TOML: {error}.") from error
 
 
-def explain(error: ValidationError, source: object) -> InputError:
+def as_input_error(error: ValidationError, source: object) -> InputError:
     """Turn pydantic's complaint about a user's file into one sentence."""
     first = error.errors()[0]
     key = f"`{'.'.join(map(str, first['loc']))}`: " if first["loc"] else ""

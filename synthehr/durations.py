@@ -9,7 +9,7 @@ from synthehr.errors import InputError
 _UNITS = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY, "y": YEAR}
 
 
-def duration(text: str | timedelta) -> timedelta:
+def parse_duration(text: str | timedelta) -> timedelta:
     """Read a length of time such as 90m, 24h, 30d, 2w or 1y."""
     if isinstance(text, timedelta):
         return text

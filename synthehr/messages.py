@@ -26,13 +26,13 @@ def as_json(message: object) -> Any:
     return TypeAdapter(type(message)).dump_python(message, mode="json")
 
 
-def site_name(name: str) -> str:
+def validate_site_name(name: str) -> str:
     if not _SITE.fullmatch(name):
         raise InputError("A site's name is 1 to 64 letters, digits, spaces, dots and hyphens, such as st-marys.")
     return name
 
 
-def vacant(path: str | Path, folder: bool = False) -> Path:
+def require_vacant(path: str | Path, folder: bool = False) -> Path:
     """Refuse, before any work is done, to write where something stands."""
     path = Path(path)
     if path.exists() and not (folder and path.is_dir() and not any(path.iterdir())):
@@ -42,7 +42,11 @@ def vacant(path: str | Path, folder: bool = False) -> Path:
 
 def write_message(path: Path, message: object) -> None:
     """Write a dataclass that has a `site`."""
-    content = {"format_version": FORMAT_VERSION, "kind": type(message).__name__, **as_json(message)}
+    content = {
+        "format_version": FORMAT_VERSION,
+        "kind": getattr(message, "KIND", type(message).__name__),
+        **as_json(message),
+    }
     write_json(path, content | {"checksum": checksum(content)})
 
 
@@ -54,7 +58,7 @@ def read_message(path: Path, kind: type[T], what: str) -> T:
         if error.__cause__ is None:  # a newer format
             raise
         raise InputError(f"{path} is missing, damaged or no {what}; ask its site to send it again.") from error
-    if content.get("kind") != kind.__name__:
+    if content.get("kind") != getattr(kind, "KIND", kind.__name__):
         raise InputError(f"{path} is no {what}.")
     sender = f" of site {site}" if _SITE.fullmatch(site := str(content.get("site", ""))) else ""
     damaged = InputError(f"The {what}{sender} ({path}) is damaged; ask for it again.")

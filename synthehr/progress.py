@@ -6,22 +6,22 @@ from contextvars import ContextVar
 from typing import Protocol
 
 
-class Update(Protocol):
+class ProgressUpdate(Protocol):
     def __call__(self, done: float, note: str = "") -> None:
         """Say how much of the total is done so far."""
 
 
-Watcher = Callable[[str, float], AbstractContextManager[Update]]
+Watcher = Callable[[str, float], AbstractContextManager[ProgressUpdate]]
 
 
 @contextmanager
-def _unwatched(description: str, total: float) -> Iterator[Update]:
+def _unwatched(description: str, total: float) -> Iterator[ProgressUpdate]:
     yield lambda done, note="": None
 
 
 WATCHER: ContextVar[Watcher] = ContextVar("watcher", default=_unwatched)
 
 
-def track(description: str, total: float) -> AbstractContextManager[Update]:
+def track(description: str, total: float) -> AbstractContextManager[ProgressUpdate]:
     """Open a progress bar, if anyone watches."""
     return WATCHER.get()(description, total)

@@ -19,16 +19,16 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def partial_of(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     """Return where `path` is written until it is whole."""
     return path.with_name(f".{path.name}.synthehr-partial")
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` once the block ends without error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_of(path)
+    partial = temporary_path(path)
     try:
         yield partial
         _flush(partial)
@@ -38,13 +38,13 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def whole_folder(path: Path, staging: Path | None = None) -> Iterator[Path]:
+def atomic_folder(path: Path, staging: Path | None = None) -> Iterator[Path]:
     """Yield an empty folder in `staging` (default: beside `path`) that replaces `path` once the block ends.
 
     The caller must own `path`: whatever stood there is deleted.
     """
     staging = staging or path.parent
-    partial, replaced = partial_of(staging / path.name), staging / f".{path.name}.synthehr-replaced"
+    partial, replaced = temporary_path(staging / path.name), staging / f".{path.name}.synthehr-replaced"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -73,7 +73,7 @@ def locked(path: Path, busy: str) -> Iterator[None]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with whole_file(path) as partial:
+    with atomic_file(path) as partial:
         partial.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 

@@ -25,13 +25,13 @@ def audit(
     Exit status: 0 PASS, 1 FAIL, 3 INCONCLUSIVE.
     """
     from synthehr.audit.verdict import Group, overall
-    from synthehr.report.audit import facts, smallest_leaks
+    from synthehr.report.audit import provenance, smallest_leaks
     from synthehr.report.tables import Table
 
     report = synthehr.audit_cohort(run, policy=policy, allow_code=allow_code, **given(outside))
     groups = {group: [check for check in report.checks if check.group is group] for group in Group}
     rows = [[group, str(len(checks)), overall(checks)] for group, checks in groups.items()]
-    lines: list[str | Styled] = [*smallest_leaks(report), *facts(report)]
+    lines: list[str | Styled] = [*smallest_leaks(report), *provenance(report)]
     if report.not_tested:
         lines += [f"Not tested, for the reasons in the report: {'; '.join(c.name for c in report.not_tested)}."]
     if report.weights_verdict:

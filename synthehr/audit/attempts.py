@@ -55,7 +55,7 @@ def _withdraw_releases(run: Run, attempt: Attempt) -> None:
     elif attempt.kind == "audit" and attempt.verdict != Verdict.PASS:
         release.withdraw_standing(run, f"A later audit of this run, on {attempt.time}, ended in {attempt.verdict}.")
     discredited = [own.files.items() for own in manifest.attempts if own.files and own.model in manifest.barred]
-    for folder in run.numbered() if discredited else ():
+    for folder in run.numbered_folders() if discredited else ():
         released = release.reported_files(folder).items()
         if any(files <= released for files in discredited):
             release.withdraw(folder, leaked)

@@ -12,7 +12,7 @@ from synthehr.audit.evidence import Evidence
 from synthehr.audit.verdict import Check, Verdict
 from synthehr.cohort.read import Cohort
 from synthehr.run.folder import Run
-from synthehr.storage import whole_file
+from synthehr.storage import atomic_file
 
 _MATCHES = "matches.csv"
 _RARE_CODES = "rare_codes.txt"
@@ -20,7 +20,7 @@ _IDENTIFYING_CODES = "identifying_codes.txt"
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:
-    with whole_file(path) as partial:
+    with atomic_file(path) as partial:
         partial.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
@@ -32,7 +32,7 @@ def write_private_findings(
         (run.private / stale).unlink(missing_ok=True)
     remedies = " ".join(check.remedy for check in checks if check.verdict is not Verdict.PASS)
     if _MATCHES in remedies:
-        with whole_file(run.private / _MATCHES) as partial:
+        with atomic_file(run.private / _MATCHES) as partial:
             who_matched_whom(evidence).write_csv(partial)
     if _RARE_CODES in remedies:
         codes = pl.concat([evidence.synthetic_codes, rare_codes_in_metadata(evidence)]).unique().sort()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from synthehr.configuration import explain, read_toml
+from synthehr.configuration import as_input_error, read_toml
 
 _DEFAULTS = read_toml(Path(__file__).with_name("policy.toml"))
 _STRICTER_WHEN_HIGHER = {"min_people", "min_non_members", "false_alarm"}
@@ -59,4 +59,4 @@ def load_policy(path: str | Path | None = None) -> Policy:
     try:
         return Policy(**_DEFAULTS | (read_toml(path) if path else {}))
     except ValidationError as error:
-        raise explain(error, path) from error
+        raise as_input_error(error, path) from error

@@ -12,8 +12,8 @@ from typing import Any
 from synthehr.audit.result import FORMAT_VERSION
 from synthehr.cohort.layout import meds_files
 from synthehr.errors import InputError
-from synthehr.run.folder import CARD, Run
-from synthehr.storage import read_versioned, sha256, whole_file, whole_folder
+from synthehr.run.folder import DATA_CARD, Run
+from synthehr.storage import atomic_file, atomic_folder, read_versioned, sha256
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +82,11 @@ def keep_standing(run: Run, files: Mapping[str, str]) -> bool:
     report = run.report / REPORT
     kept = run.private / _KEPT / _events_id(files)
     if not run.release.exists() and report.exists() and _is_whole(kept, files, report):
-        with whole_folder(run.release, staging=run.private) as staged:
+        with atomic_folder(run.release, staging=run.private) as staged:
             shutil.copytree(kept, staged, dirs_exist_ok=True)
     if not _is_whole(run.release, files):
         return False
-    with whole_file(report) as partial:
+    with atomic_file(report) as partial:
         shutil.copyfile(run.release / REPORT, partial)
     return True
 
@@ -109,7 +109,7 @@ def withdraw(earlier: Path, why: str) -> None:
 
 
 def withdraw_standing(run: Run, why: str) -> None:
-    if run.has_released() and (earlier := run.retire()):
+    if run.has_released() and (earlier := run.archive_release()):
         withdraw(earlier, why)
 
 
@@ -117,7 +117,7 @@ def remember(run: Run, cohort: Path, files: Mapping[str, str]) -> None:
     """Keep a private copy of a cohort that may be handed out, for `earlier_releases`."""
     folder = run.private / _KEPT / _events_id(files)
     if not folder.exists():
-        with whole_folder(folder) as kept:
+        with atomic_folder(folder) as kept:
             _copy(cohort, kept)
 
 
@@ -126,14 +126,14 @@ def publish(run: Run, audited: Path, files: Mapping[str, str], card: str) -> Non
 
     The run keeps a private copy too, so that later audits count this release even if the folder is moved away.
     """
-    with whole_folder(run.release, staging=run.private) as staged:
+    with atomic_folder(run.release, staging=run.private) as staged:
         _copy(audited, staged)
-        (staged / CARD).write_bytes(card.encode())
-        if hashes(staged) | {CARD: sha256(staged / CARD)} != files:
+        (staged / DATA_CARD).write_bytes(card.encode())
+        if hashes(staged) | {DATA_CARD: sha256(staged / DATA_CARD)} != files:
             raise InputError("The candidate changed while it was being audited, so nothing was released; audit again.")
         shutil.copyfile(run.report / REPORT, staged / REPORT)
         (staged / SUMS).write_bytes(_sums({**files, REPORT: sha256(staged / REPORT)}).encode())
-        with whole_folder(run.private / _KEPT / _events_id(files)) as kept:
+        with atomic_folder(run.private / _KEPT / _events_id(files)) as kept:
             shutil.copytree(staged, kept, dirs_exist_ok=True)
 
 
@@ -160,7 +160,7 @@ def verify_release(release: str | Path, report: str | Path | None = None) -> Ver
     way to rule that out.
     """
     root = Path(release)
-    if not any((root / name).exists() for name in (REPORT, SUMS, CARD)):
+    if not any((root / name).exists() for name in (REPORT, SUMS, DATA_CARD)):
         raise InputError(f"{root} is not a synthehr release: it has no {REPORT}.")
     found = {path.relative_to(root).as_posix(): sha256(path) for path in root.rglob("*") if path.is_file()}
     source = Path(report or root / REPORT)

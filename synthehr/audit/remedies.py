@@ -29,7 +29,7 @@ def suited_remedy(manifest: Manifest, remedy: str) -> str:
         return _without_retraining(remedy, _AFTER_PACK)
     options = manifest.options
     borrows = options.tokenizer or options.start_from or options.synthetic
-    if manifest.training and (borrows or manifest.has_let_out or not manifest.source.private_splits):
+    if manifest.training and (borrows or manifest.has_shared_anything or not manifest.source.private_splits):
         return remedy.replace(RETRAIN, _WITHOUT_EPSILON)
     return remedy
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import polars as pl
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from synthehr.configuration import explain, read_toml
+from synthehr.configuration import as_input_error, read_toml
 
 
 def _compiles(pattern: str) -> str:
@@ -65,7 +65,7 @@ def load_profile(path: str | Path | None = None) -> Profile:
     try:
         return Profile(**settings)
     except ValidationError as error:
-        raise explain(error, path) from error
+        raise as_input_error(error, path) from error
 
 
 def has_role(pattern: str) -> pl.Expr:

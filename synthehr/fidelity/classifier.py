@@ -8,7 +8,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 
 from synthehr.fidelity.result import Reliance
 from synthehr.stats.auc import auc
-from synthehr.stats.bootstrap import Estimate, bootstrap_interval, deal, on_both_sides
+from synthehr.stats.bootstrap import Estimate, bootstrap_interval, has_enough_of_each_label, random_groups
 
 FOLDS = 3
 FEWEST_A_SIDE, MOST_A_SIDE = 30, 2000
@@ -42,7 +42,7 @@ class Contest:
         """Return the AUC among the patients that two masks choose, one mask a cohort."""
         chosen = np.concatenate([first[self.rows[~self.second]], second[self.rows[self.second]]])
         labels, people = self.second[chosen], self.people[chosen]
-        if not on_both_sides(labels, people, FEWEST_A_SIDE):
+        if not has_enough_of_each_label(labels, people, FEWEST_A_SIDE):
             return None
         plain = bootstrap_interval(auc, labels, self.scores[chosen], people=people)
         # Each patient both trains and is tested, which doubles the variance that resampling the scores shows.
@@ -59,7 +59,7 @@ def contest(features: Sequence[np.ndarray], people: Sequence[np.ndarray]) -> Con
         return None
     table = np.concatenate([side[taken] for side, taken in zip(features, rows, strict=True)])
     second = np.repeat([False, True], [len(taken) for taken in rows])
-    folds = np.concatenate([deal(side, FOLDS) for side in persons])
+    folds = np.concatenate([random_groups(side, FOLDS) for side in persons])
     scorers = [fit_boosting(table[folds != fold], second[folds != fold]) for fold in range(FOLDS)]
     scores = np.zeros(len(table))
     for fold, score in enumerate(scorers):

@@ -21,7 +21,7 @@ from synthehr.fidelity.subgroups import Members, choose_strata
 from synthehr.fidelity.tokens import Census, Scheme, fit_deciles, take_census
 from synthehr.fidelity.usefulness import Cases, find_cases
 from synthehr.progress import track
-from synthehr.stats.bootstrap import Totals
+from synthehr.stats.bootstrap import GroupTotals
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Portrait:
     features: pl.DataFrame
     cases: Cases
 
-    def totals(self, measure: str, stratum: str | None, real: bool = True) -> Totals | None:
+    def totals(self, measure: str, stratum: str | None, real: bool = True) -> GroupTotals | None:
         """Return None if the stratum has too few people, or too few real ones who bear on the measure."""
         amounts, chosen = self.amounts[measure], self.strata[stratum]
         bearing = chosen & (amounts.sum(axis=1) > 0) if real else chosen
         if people_behind(np.flatnonzero(bearing), self.people) < MIN_PEOPLE:
             return None
-        return Totals.of(amounts, self.people, chosen)
+        return GroupTotals.of(amounts, self.people, chosen)
 
     def people_by_code(self, quantity: str) -> np.ndarray:
         return np.array([people_behind(draws.row, self.people) for draws in QUANTITIES[quantity](self.records)])

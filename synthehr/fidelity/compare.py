@@ -10,7 +10,7 @@ import numpy as np
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import Cohort
 from synthehr.conventions import HOUR, MIN_PEOPLE
-from synthehr.durations import duration
+from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 from synthehr.fidelity import curves, frequencies
 from synthehr.fidelity.classifier import FEWEST_A_SIDE, Contest, contest, reliance
@@ -74,7 +74,7 @@ def prepare(
     conditions: Sequence[str] = (),
 ) -> Reference:
     """Read the real patients. `outcome` (default: death) is predicted from the first `after` of each record."""
-    yardstick, portrait = fit_yardstick(training, profile or load_profile(), outcome, duration(after), conditions)
+    yardstick, portrait = fit_yardstick(training, profile or load_profile(), outcome, parse_duration(after), conditions)
     others = yardstick.portray(unseen, "unseen") if unseen and unseen.people >= MIN_PEOPLE else None
     return Reference(yardstick, portrait, others, outcome or "death")
 

@@ -8,7 +8,7 @@ from synthehr.fidelity import tokens
 from synthehr.fidelity.published import COUNT, r2, share_r2
 from synthehr.fidelity.result import CodeShare, Figure, TokenGroup, blurred
 from synthehr.fidelity.tokens import GROUP, KEY, Census, Tally
-from synthehr.stats.bootstrap import Statistic, Totals, at_size, estimate
+from synthehr.stats.bootstrap import GroupTotals, Statistic, bootstrap_comparison, statistic_at_size
 
 MOST_FAMILIES = 60
 OTHER, RARE = "other common codes", "rare or unknown in training"
@@ -18,16 +18,19 @@ _COMMON = pl.col("people") >= MIN_PEOPLE
 
 
 def figure(
-    statistic: Statistic, synthetic: tuple[Totals, Totals] | None, unseen: tuple[Totals, Totals] | None, floor: float
+    statistic: Statistic,
+    synthetic: tuple[GroupTotals, GroupTotals] | None,
+    unseen: tuple[GroupTotals, GroupTotals] | None,
+    floor: float,
 ) -> Figure:
     """Score the synthetic and the unseen patients. Each comes paired with the training patients, who come first."""
-    ours, theirs = (pair and estimate(statistic, *pair, floor) for pair in (synthetic, unseen))
+    ours, theirs = (pair and bootstrap_comparison(statistic, *pair, floor) for pair in (synthetic, unseen))
     if synthetic and unseen and (share := unseen[1].patients.sum() / synthetic[1].patients.sum()) < 1:
-        return Figure(ours, theirs, at_size(statistic, *synthetic, share))
+        return Figure(ours, theirs, statistic_at_size(statistic, *synthetic, share))
     return Figure(ours, theirs)
 
 
-def _paired(real: Tally, other: Tally, column: str, keys: pl.Series | None = None) -> tuple[Totals, Totals]:
+def _paired(real: Tally, other: Tally, column: str, keys: pl.Series | None = None) -> tuple[GroupTotals, GroupTotals]:
     """Align two cohorts, by default on every key of either."""
     if keys is None:
         keys = pl.concat([real.table["key"].unique(), other.table["key"].unique()]).unique().sort()

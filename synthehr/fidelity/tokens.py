@@ -15,8 +15,8 @@ from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
 from synthehr.conventions import DAY, HOUR, MINUTE
 from synthehr.fidelity.published import COUNT, code_counts, with_share
-from synthehr.progress import Update
-from synthehr.stats.bootstrap import Totals, deal
+from synthehr.progress import ProgressUpdate
+from synthehr.stats.bootstrap import GroupTotals, random_groups
 from synthehr.timeline.published import INTERVAL_SECONDS, QUANTILES
 
 AGE_BAND = 5  # years to a static token
@@ -113,12 +113,12 @@ class Tally:
     def overall(self) -> pl.DataFrame:
         return self.table.drop("dealt").group_by(KEY).sum().sort(KEY)
 
-    def totals(self, keys: pl.Series, column: str) -> Totals:
+    def totals(self, keys: pl.Series, column: str) -> GroupTotals:
         """Lay one column out with these keys, in this order."""
         placed = self.table.join(keys.to_frame("key").with_row_index(), on="key")
         sums = np.zeros((len(self.patients), len(keys)))
         sums[placed["dealt"].to_numpy(), placed["index"].to_numpy()] = placed[column].to_numpy()
-        return Totals(sums, self.patients)
+        return GroupTotals(sums, self.patients)
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,11 @@ class Census:
     tokens: Tally
 
 
-def take_census(cohort: Cohort, scheme: Scheme, update: Update) -> Census:
+def take_census(cohort: Cohort, scheme: Scheme, update: ProgressUpdate) -> Census:
     """Count every patient's codes and tokens. `update` is told how many events are done."""
-    subjects = cohort.subjects.select(ID, "person", dealt=pl.Series(deal(cohort.subjects["person"].to_numpy())))
+    subjects = cohort.subjects.select(
+        ID, "person", dealt=pl.Series(random_groups(cohort.subjects["person"].to_numpy()))
+    )
     tables: dict[str, list[pl.DataFrame]] = {"codes": [], "tokens": []}
     done = 0
     for events in cohort.batches():

@@ -12,7 +12,7 @@ from synthehr.conventions import HOUR
 from synthehr.fidelity.classifier import fit_boosting
 from synthehr.fidelity.features import history_features
 from synthehr.fidelity.records import Records
-from synthehr.stats.bootstrap import Estimate, auc_gap, on_both_sides
+from synthehr.stats.bootstrap import Estimate, auc_gap, has_enough_of_each_label
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Cases:
 
     @property
     def enough(self) -> bool:
-        return on_both_sides(self.labels, self.people)
+        return has_enough_of_each_label(self.labels, self.people)
 
 
 def find_cases(
@@ -51,4 +51,6 @@ def auc_loss(test: Cases, real: np.ndarray, synthetic: np.ndarray, chosen: np.nd
     """Return the AUC lost among the test patients that a mask over their cohort chooses. The interval is paired."""
     chosen = chosen[test.rows]
     labels, people = test.labels[chosen], test.people[chosen]
-    return auc_gap(labels, real[chosen], synthetic[chosen], people) if on_both_sides(labels, people) else None
+    return (
+        auc_gap(labels, real[chosen], synthetic[chosen], people) if has_enough_of_each_label(labels, people) else None
+    )

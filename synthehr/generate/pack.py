@@ -11,7 +11,7 @@ from synthehr.audit.verdict import Verdict
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint, load_checkpoint
 from synthehr.messages import read_message, write_message
-from synthehr.storage import sha256, whole_folder
+from synthehr.storage import atomic_folder, sha256
 
 LABEL = "pack.json"
 FILES = (WEIGHTS, TOKENIZER, CONFIG)
@@ -64,7 +64,7 @@ def write_pack(out: Path, trained: Checkpoint, label: Label) -> None:
     patients = rounded(trained.patients)
     cells = _rounded_shares(trained.cells, patients // step)
     contributions = [cleared(own) for own in label.contributions]
-    with whole_folder(out) as folder:
+    with atomic_folder(out) as folder:
         Checkpoint(trained.model, replace(trained.tokenizer, descriptions={}), patients, cells).save(folder)
         files = {name: sha256(folder / name) for name in FILES}
         write_message(folder / LABEL, replace(label, contributions=contributions, files=files))

@@ -12,7 +12,7 @@ from synthehr.model.device import mixed_precision, rank
 from synthehr.model.generator import Generator
 from synthehr.model.optimise import Score
 from synthehr.model.windows import read_windows, tile
-from synthehr.storage import whole_file
+from synthehr.storage import atomic_file
 
 # How well gains may tell members from others. Weights show far more than samples do, so weights that are to be
 # shared need the stricter limit.
@@ -77,7 +77,7 @@ class MemorisationWatch:
             self.before = [inside, outside]
             self.reference.load_state_dict(self.model.state_dict())
             if self.path and rank() == 0:
-                with whole_file(self.path) as partial:
+                with atomic_file(self.path) as partial:
                     partial.write_bytes(save(self.reference.state_dict()))
         members, others = self.before[0] - inside, self.before[1] - outside
         self.gain_auc = float(np.sign(members[:, None] - others).mean() + 1) / 2

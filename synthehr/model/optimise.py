@@ -19,7 +19,7 @@ from synthehr.errors import InputError
 from synthehr.model.device import all_reduce_max, rank
 from synthehr.model.finite import all_finite
 from synthehr.progress import track
-from synthehr.storage import whole_file
+from synthehr.storage import atomic_file
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ class _Training:
         for number, optimiser in enumerate(self.optimisers):
             for index, state in optimiser.state_dict()["state"].items():
                 tensors |= {f"optimiser{number}.{index}.{name}": tensor for name, tensor in state.items()}
-        with whole_file(path) as partial:
+        with atomic_file(path) as partial:
             partial.write_bytes(save(tensors, {"fitted": json.dumps(asdict(self.fitted))}))
 
     def load(self, path: Path) -> None:

@@ -32,8 +32,8 @@ from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort
 from synthehr.errors import InputError
-from synthehr.report.audit import data_card, write_report
-from synthehr.run.folder import CARD, DEFAULT_RUN, Run, open_run
+from synthehr.report.audit import data_card, write_audit_page
+from synthehr.run.folder import DATA_CARD, DEFAULT_RUN, Run, open_run
 from synthehr.run.manifest import Manifest
 from synthehr.storage import write_json
 
@@ -143,9 +143,11 @@ def _release(run: Run, report: AuditReport, audited: Path) -> AuditReport:
     if release.keep_standing(run, report.files):
         return _write(run, replace(report, release=run.release), name="audit-again")
     if run.has_released():
-        run.retire()  # a release of other files, or one that has been altered since
+        run.archive_release()  # a release of other files, or one that has been altered since
     card = data_card(report)
-    report = _write(run, replace(report, files=report.files | {CARD: release.text_hash(card)}, release=run.release))
+    report = _write(
+        run, replace(report, files=report.files | {DATA_CARD: release.text_hash(card)}, release=run.release)
+    )
     release.publish(run, audited, report.files, card)
     return report
 
@@ -159,6 +161,6 @@ def _write(run: Run, report: AuditReport, name: str = "audit") -> AuditReport:
         write_json(run.report / FIGURES, content)
         content = report.without_figures()
     page = run.report / f"{name}.html"
-    write_report(page, report)
+    write_audit_page(page, report)
     write_json(run.report / f"{name}.json", content)
     return replace(report, page=page)

@@ -7,7 +7,7 @@ from pathlib import Path
 from synthehr.cohort.people.person_map import with_people
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
-from synthehr.durations import duration
+from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER
 from synthehr.fidelity.examples import examples, is_released
@@ -36,7 +36,7 @@ def score_fidelity(
         raise InputError("Pass --real and --synthetic together, or neither to score the run's own candidate.")
     if not real and (profile or person_map):
         raise InputError("A run keeps the profile and person map that it was trained with; they go with --real only.")
-    after, roles = duration(after), load_profile(profile)
+    after, roles = parse_duration(after), load_profile(profile)
     given = [open_cohort(real), open_cohort(synthetic, use_splits=False)] if real and synthetic else []
     with open_run(run, create=bool(given)) as folder:
         if given:

@@ -12,7 +12,7 @@ from synthehr.generate.settings import Request, Training
 from synthehr.generate.train.stages import ensure_model
 from synthehr.model.device import join_ranks, on_rank_zero, pick_device
 from synthehr.run.folder import DEFAULT_RUN, Run, open_run
-from synthehr.storage import partial_of, whole_folder
+from synthehr.storage import atomic_folder, temporary_path
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,9 @@ def generate_cohort(
     device = pick_device(request.device)
     with _shared_run(run, device) as opened, ExitStack() as stack:
         ensure_model(opened, training or Training(), request.seed, device)
-        on_rank_zero(lambda: stack.enter_context(whole_folder(opened.candidate)))
-        sampled = write_synthetic(opened, partial_of(opened.candidate), request)
-        on_rank_zero(opened.retire)
+        on_rank_zero(lambda: stack.enter_context(atomic_folder(opened.candidate)))
+        sampled = write_synthetic(opened, temporary_path(opened.candidate), request)
+        on_rank_zero(opened.archive_release)
         on_rank_zero(stack.close)
     if sampled.capped:
         log.warning(f"{sampled.capped:,} timelines reached the length cap and were cut there.")

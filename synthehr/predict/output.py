@@ -13,7 +13,7 @@ from synthehr.errors import InputError
 from synthehr.predict.estimates import CLASS, NUMBER, RISK
 from synthehr.predict.task import Task
 from synthehr.run.folder import Run
-from synthehr.storage import whole_file
+from synthehr.storage import atomic_file
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def check_destination(
 
 
 def write_private(table: pl.DataFrame, path: Path) -> Path:
-    with whole_file(path) as partial:
+    with atomic_file(path) as partial:
         partial.touch(0o600)
         with partial.open("wb") as file:
             table.write_parquet(file)

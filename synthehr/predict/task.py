@@ -11,8 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, 
 
 from synthehr.cohort.histories import dies
 from synthehr.cohort.profile import Profile, has_role, is_code
-from synthehr.configuration import explain, read_toml
-from synthehr.durations import duration
+from synthehr.configuration import as_input_error, read_toml
+from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 
 SHIPPED = Path(__file__).parent / "tasks"
@@ -23,7 +23,7 @@ def _signed_duration(text: object) -> timedelta:
         return text
     text = str(text)
     try:
-        return -duration(text[1:]) if text.startswith("-") else duration(text)
+        return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text)
     except InputError as error:
         raise ValueError(str(error).removesuffix(".")) from error  # so that pydantic adds the key
 
@@ -118,7 +118,7 @@ def load_task(task: str | Path | Task) -> Task:
     try:
         return Task.model_validate({"name": path.stem} | read_toml(path))
     except ValidationError as error:
-        raise explain(error, path) from error
+        raise as_input_error(error, path) from error
 
 
 def code_task(
@@ -126,8 +126,8 @@ def code_task(
 ) -> Task:
     """Ask whether any of these codes is recorded within a horizon. Without one, the rest of the record counts."""
     codes = [codes] if isinstance(codes, str) else list(codes)
-    settings = {"outcome": codes, "after": duration(after), "within": "200y" if within is None else within}
+    settings = {"outcome": codes, "after": parse_duration(after), "within": "200y" if within is None else within}
     try:
         return Task.model_validate({"name": " or ".join(codes), "recurring": True, **settings})
     except ValidationError as error:
-        raise explain(error, "--code and --within") from error
+        raise as_input_error(error, "--code and --within") from error

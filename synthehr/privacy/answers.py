@@ -8,7 +8,7 @@ import numpy as np
 
 from synthehr.errors import InputError
 from synthehr.privacy.counts import GaussianMechanism
-from synthehr.storage import whole_file
+from synthehr.storage import atomic_file
 
 
 class Cost(NamedTuple):
@@ -30,7 +30,7 @@ class AnswerStore:
         return np.load(file)["answer"] if file.exists() else None
 
     def put(self, query: str, answer: np.ndarray, cost: Cost) -> None:
-        with whole_file(self._files[query]) as partial, partial.open("wb") as file:
+        with atomic_file(self._files[query]) as partial, partial.open("wb") as file:
             np.savez(file, answer=answer, cost=np.array(cost))
 
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter
 from synthehr.audit.checks.copies import smallest_copies
 from synthehr.audit.result import AuditReport
 from synthehr.audit.verdict import Check, Group
-from synthehr.report.page import picture, write_page
+from synthehr.report.page import data_url, write_page
 
 FIDELITY = {"unigram_r2": "Unigram R²", "dimwise_r2": "DimWise R²"}
 LIMITS = "A PASS is evidence that these attacks failed. It is not a legal opinion or a formal guarantee."
@@ -68,7 +68,7 @@ def _choices(report: AuditReport) -> list[str]:
     return lines
 
 
-def facts(report: AuditReport) -> list[str]:
+def provenance(report: AuditReport) -> list[str]:
     """Say how the cohort came to be."""
     return [*_history(report), *_choices(report)]
 
@@ -82,7 +82,7 @@ def smallest_leaks(report: AuditReport) -> list[str]:
     return [*lines, "There are too few non-members to measure any membership attack."]
 
 
-def write_report(path: Path, report: AuditReport) -> None:
+def write_audit_page(path: Path, report: AuditReport) -> None:
     groups = {group.value: [check for check in report.checks if check.group is group] for group in Group}
     attacked = {"Attacks on the cohort": groups[Group.MEMBERSHIP], "Attacks on the model": report.weights or []}
     curves = {title: [check for check in checks if check.figures.get("roc")] for title, checks in attacked.items()}
@@ -93,11 +93,11 @@ def write_report(path: Path, report: AuditReport) -> None:
         report=report,
         demo=report.demo,
         groups=groups,
-        facts=facts(report),
+        facts=provenance(report),
         smallest_leaks=smallest_leaks(report),
         limits=LIMITS,
         fidelity=FIDELITY,
-        roc=picture(_roc(panels)) if panels else None,
+        roc=data_url(_roc(panels)) if panels else None,
         roc_panels=len(panels),
     )
 

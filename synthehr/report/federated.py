@@ -7,9 +7,9 @@ import numpy as np
 from synthehr.audit.verdict import overall
 from synthehr.federate.outcome.evaluate import Scores
 from synthehr.federate.outcome.result import Arm, OutcomeStudy
-from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
+from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
-from synthehr.report.tables import BLANK, Table, count, interval, number
+from synthehr.report.tables import BLANK, Table, format_count, format_interval, format_number
 
 RULE_NAMES = {
     "fedavg": "FedAvg",
@@ -24,7 +24,7 @@ _GREY = "#a5adb8"
 
 def results_table(study: OutcomeStudy) -> Table:
     def row(arm: Arm) -> list[str]:
-        scores = [interval(arm.scores.auc), number(arm.scores.accuracy), number(arm.scores.f1)]
+        scores = [format_interval(arm.scores.auc), format_number(arm.scores.accuracy), format_number(arm.scores.f1)]
         sent = f"{arm.megabytes:.1f}" if arm.megabytes else BLANK
         attack = overall(arm.attacks).value if arm.attacks else BLANK
         return [arm.name, *scores, sent, f"{max(arm.epsilons):.2f}" if arm.epsilons else BLANK, attack]
@@ -35,12 +35,12 @@ def results_table(study: OutcomeStudy) -> Table:
 
 def details_table(study: OutcomeStudy) -> Table:
     def row(arm: Arm) -> list[str]:
-        gap = BLANK if arm is study.central else interval(arm.auc_gap)
+        gap = BLANK if arm is study.central else format_interval(arm.auc_gap)
         return [
             arm.name,
             gap,
-            *map(number, (arm.scores.brier, arm.scores.calibration_error)),
-            count(arm.rounds_to_converge),
+            *map(format_number, (arm.scores.brier, arm.scores.calibration_error)),
+            format_count(arm.rounds_to_converge),
         ]
 
     columns = ["Model", "AUC below central (95%)", "Brier score", "Calibration error", "Rounds to converge"]
@@ -54,7 +54,7 @@ def sites_table(study: OutcomeStudy) -> Table:
     shared, rows = study.arms[:3], []
     for site, (people, alone) in enumerate(zip(study.site_people, study.local, strict=True)):
         cells = [cell(arm.by_site[site]) for arm in (alone, *shared)]
-        rows.append([f"Site {site + 1}", count(people), *cells, f"{study.private.epsilons[site]:.2f}"])
+        rows.append([f"Site {site + 1}", format_count(people), *cells, f"{study.private.epsilons[site]:.2f}"])
     return Table("By site", ["Site", "Training people", "Alone", *(arm.name for arm in shared), "ε"], rows)
 
 
@@ -72,10 +72,10 @@ def _curves(study: OutcomeStudy) -> str:
     panel.set(xlabel="round", ylabel="AUC on the tuning split")
     panel.locator_params(axis="x", integer=True)
     panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
-    return picture(figure)
+    return data_url(figure)
 
 
-def write_study_page(path: Path, study: OutcomeStudy) -> None:
+def write_federated_page(path: Path, study: OutcomeStudy) -> None:
     with plain_style():
         plot = _curves(study)
     tables = {"results": results_table, "details": details_table, "sites": sites_table, "attacks": attacks_table}

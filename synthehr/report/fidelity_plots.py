@@ -9,7 +9,7 @@ from matplotlib.ticker import NullLocator
 
 from synthehr.fidelity.examples import Example
 from synthehr.fidelity.result import CodeShare, Histogram, Survival
-from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture
+from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url
 from synthehr.report.plots import panels
 
 
@@ -41,7 +41,7 @@ def scatter(codes: Sequence[CodeShare]) -> str:
     figure, (left, right) = panels(2, 2, 4.4)
     _scatter(left, "Share of events", *np.array([(row.real_share, row.synthetic_share) for row in codes]).T)
     _scatter(right, "Share of patients", *np.array([(c.real_prevalence, c.synthetic_prevalence) for c in codes]).T)
-    return picture(figure)
+    return data_url(figure)
 
 
 def _histogram(axes: Axes, histogram: Histogram) -> None:
@@ -74,7 +74,7 @@ def distributions(histograms: Sequence[Histogram], survival: Survival | None, co
         _histogram(panel, histogram)
     if survival:
         _survival(axes[-1], survival)
-    return picture(figure)
+    return data_url(figure)
 
 
 def _elapsed(hours: float) -> str:
@@ -100,4 +100,4 @@ def timelines(examples: Sequence[Example]) -> str:
     figure, axes = panels(len(examples), 1, 3.4)
     for panel, example in zip(axes, examples, strict=True):
         _timeline(panel, example)
-    return picture(figure)
+    return data_url(figure)

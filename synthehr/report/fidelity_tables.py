@@ -1,7 +1,7 @@
 """The fidelity report as tables of text."""
 
 from synthehr.fidelity.result import FIGURES, FidelityReport, Figure, Reliance
-from synthehr.report.tables import BLANK, Table, count, interval, number, percent
+from synthehr.report.tables import BLANK, Table, format_count, format_interval, format_number, format_percent
 
 _WORST_CODES = 15
 
@@ -10,8 +10,8 @@ def _figure_row(name: str, figure: Figure) -> list[str]:
     label, ideal = FIGURES[name]
     comparable = figure.unseen or name in ("distinguish_auc", "auc_loss")
     reading = ("yes" if figure.falls_short(ideal) else "no sign") if comparable and figure.synthetic else BLANK
-    unseen = "0 by definition" if name == "auc_loss" else interval(figure.unseen, name)
-    return [label, interval(figure.synthetic, name), number(figure.at_unseen_size, name), unseen, reading]
+    unseen = "0 by definition" if name == "auc_loss" else format_interval(figure.unseen, name)
+    return [label, format_interval(figure.synthetic, name), format_number(figure.at_unseen_size, name), unseen, reading]
 
 
 _FIGURE_COLUMNS = ["Figure", "Synthetic (95%)", "At unseen size", "Unseen real (95%)", "Worse than real?"]
@@ -38,9 +38,9 @@ def brief_token_table(report: FidelityReport) -> Table:
     rows = [
         [
             row.group,
-            *map(count, (row.real, row.synthetic)),
+            *map(format_count, (row.real, row.synthetic)),
             f"{row.synthetic_share / row.real_share:.2f}" if row.real_share else BLANK,
-            f"{count(row.real_distinct)} / {count(row.synthetic_distinct)}",
+            f"{format_count(row.real_distinct)} / {format_count(row.synthetic_distinct)}",
         ]
         for row in report.token_groups
     ]
@@ -51,9 +51,9 @@ def token_table(report: FidelityReport) -> Table:
     rows = [
         [
             row.group,
-            *map(count, (row.real, row.synthetic)),
-            *map(percent, (row.real_share, row.synthetic_share)),
-            *map(count, (row.real_distinct, row.synthetic_distinct)),
+            *map(format_count, (row.real, row.synthetic)),
+            *map(format_percent, (row.real_share, row.synthetic_share)),
+            *map(format_count, (row.real_distinct, row.synthetic_distinct)),
         ]
         for row in report.token_groups
     ]
@@ -63,7 +63,7 @@ def token_table(report: FidelityReport) -> Table:
 
 def values_table(report: FidelityReport) -> Table:
     rows = [
-        [row.code, *map(number, (row.value_ks, row.unseen_value_ks, row.change_ks, row.unseen_change_ks))]
+        [row.code, *map(format_number, (row.value_ks, row.unseen_value_ks, row.change_ks, row.unseen_change_ks))]
         for row in report.values[:_WORST_CODES]
     ]
     columns = ["Code", "Values", "Values, unseen real", "Change", "Change, unseen real"]
@@ -82,7 +82,7 @@ def strata_table(report: FidelityReport) -> Table:
     def pair(name: str, figure: Figure | None) -> str:
         if not figure or not figure.synthetic:
             return BLANK
-        return " / ".join(number(part.value, name) for part in (figure.synthetic, figure.unseen) if part)
+        return " / ".join(format_number(part.value, name) for part in (figure.synthetic, figure.unseen) if part)
 
     rows = [
         [row.name, f"{row.synthetic_share:.0%} / {row.real_share:.0%}", *(pair(n, row.figures.get(n)) for n in names)]
@@ -103,5 +103,5 @@ def outcome_sentence(report: FidelityReport) -> str:
         return ""
     return (
         f"Predicting {test.outcome} from the first {test.after_hours:g} hours, tested on unseen real patients: AUC "
-        f"{interval(test.trained_on_real)} trained on real, {interval(test.trained_on_synthetic)} trained on synthetic."
+        f"{format_interval(test.trained_on_real)} trained on real, {format_interval(test.trained_on_synthetic)} trained on synthetic."
     )

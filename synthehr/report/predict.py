@@ -6,9 +6,9 @@ from matplotlib.figure import Figure
 
 from synthehr.predict.evaluation.baselines import BOOSTING, LINEAR
 from synthehr.predict.evaluation.evaluate import OURS, Evaluation, PredictionReport, Subgroup
-from synthehr.report.page import REAL_COLOUR, picture, write_page
+from synthehr.report.page import REAL_COLOUR, data_url, write_page
 from synthehr.report.plots import plain_style
-from synthehr.report.tables import BLANK, Table, count, interval
+from synthehr.report.tables import BLANK, Table, format_count, format_interval
 
 _METRICS = {
     "auroc": "AUROC",
@@ -25,7 +25,7 @@ _METRICS = {
 
 def _cell(group: Subgroup, model: str, metric: str) -> str:
     score = group.scores.get(model, {}).get(metric)
-    return score if isinstance(score, str) else interval(score)
+    return score if isinstance(score, str) else format_interval(score)
 
 
 def summary_table(report: PredictionReport) -> Table:
@@ -34,7 +34,7 @@ def summary_table(report: PredictionReport) -> Table:
         if group := task.everyone:
             lead = next(iter(group.scores[OURS]))
             cells = (_cell(group, model, lead) for model in (OURS, LINEAR, BOOSTING))
-            rows.append([task.task, _METRICS[lead], count(group.cases), *cells])
+            rows.append([task.task, _METRICS[lead], format_count(group.cases), *cells])
         else:
             rows.append([task.task, "not scored", *[BLANK] * 4])
     columns = ["Task", "Figure", "Cases, about", f"By {report.method} (95%)", "Linear model", "Gradient boosting"]
@@ -51,7 +51,7 @@ def _groups_table(task: Evaluation) -> Table:
     metrics = list(task.groups[0].scores[OURS])
     rows = [
         [
-            *(group.name, count(group.cases), BLANK if group.observed is None else f"{group.observed:g}"),
+            *(group.name, format_count(group.cases), BLANK if group.observed is None else f"{group.observed:g}"),
             *(_cell(group, OURS, metric) for metric in metrics),
             *(_cell(group, model, metrics[0]) for model in (LINEAR, BOOSTING)),
         ]
@@ -74,7 +74,7 @@ def _calibration_plot(task: Evaluation) -> str:
         axes.plot([0, top], [0, top], color="grey", linestyle=":")
         axes.vlines(predicted, [rate.low for rate in observed], [rate.high for rate in observed], REAL_COLOUR)
         axes.plot(predicted, [rate.value for rate in observed], "o-", color=REAL_COLOUR)
-        return picture(figure)
+        return data_url(figure)
 
 
 def write_prediction_page(path: Path, report: PredictionReport) -> None:

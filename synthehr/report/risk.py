@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 
 from synthehr.predict.estimates import RISK
 from synthehr.predict.stay import Course, Explanation
-from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
+from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
 from synthehr.report.tables import BLANK, Table
-from synthehr.storage import partial_of
+from synthehr.storage import temporary_path
 
 
 def _draw(axes: Axes, course: Course, explanation: Explanation) -> None:
@@ -60,8 +60,8 @@ def write_risk_page(path: Path, explanation: Explanation) -> None:
         figure, grid = panels(len(courses), min(2, len(courses)), 2.8)
         for axes, course in zip(grid, courses, strict=True):
             _draw(axes, course, explanation)
-        plot = picture(figure)
+        plot = data_url(figure)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial_of(path).touch(0o600)  # the page is written into this file, so it is owner-only from the first byte
+    temporary_path(path).touch(0o600)  # the page is written into this file, so it is owner-only from the first byte
     sections = [(course, influence_table(course)) for course in courses]
     write_page(path, "risk.html", patient=explanation, plot=plot, sections=sections, demo=explanation.demo)

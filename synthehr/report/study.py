@@ -6,9 +6,9 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from synthehr.federate.synthesis.study_score import Downstream, StudyReport, megabytes
-from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
+from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
-from synthehr.report.tables import BLANK, Table, count, interval
+from synthehr.report.tables import BLANK, Table, format_count, format_interval
 from synthehr.stats.bootstrap import Estimate
 from synthehr.storage import write_json
 
@@ -27,7 +27,10 @@ def score_tables(report: StudyReport) -> list[Table]:
     tables = []
     for name, downstream in report.downstream.items():
         figures = _figures(downstream)
-        rows = [[arm, kind, *(interval(own.get(arm)) for own in figures.values())] for arm, kind in report.arms.items()]
+        rows = [
+            [arm, kind, *(format_interval(own.get(arm)) for own in figures.values())]
+            for arm, kind in report.arms.items()
+        ]
         tables.append(Table(TITLES[name], ["Arm", "Data", *figures], rows))
     return tables
 
@@ -45,7 +48,7 @@ def recovery_table(report: StudyReport) -> Table:
 def bytes_table(report: StudyReport) -> Table:
     kinds = list(dict.fromkeys(kind for files in report.bytes_sent.values() for kind in files))
     rows = [
-        [sender, *(count(files[kind]) if kind in files else BLANK for kind in kinds)]
+        [sender, *(format_count(files[kind]) if kind in files else BLANK for kind in kinds)]
         for sender, files in report.bytes_sent.items()
     ]
     return Table(f"Bytes sent: {megabytes(report.bytes_sent):.2f} MB in all", ["Sender", *kinds], rows)
@@ -78,5 +81,5 @@ def write_study(folder: Path, report: StudyReport) -> None:
         chart.savefig(folder / "study.png", dpi=130)
         tables = [*score_tables(report), recovery_table(report), bytes_table(report)]
         write_page(
-            folder / "study.html", "study.html", report=report, demo=report.demo, tables=tables, chart=picture(chart)
+            folder / "study.html", "study.html", report=report, demo=report.demo, tables=tables, chart=data_url(chart)
         )

@@ -6,9 +6,9 @@ from pathlib import Path
 from synthehr.audit.verdict import Check, Group, Verdict
 from synthehr.fidelity.result import FIGURES, TokenGroup
 from synthehr.generate.temperatures import PRIVACY, SweepReport, Trial
-from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, picture, write_page
+from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
-from synthehr.report.tables import BLANK, Table, count, interval, number, percent
+from synthehr.report.tables import BLANK, Table, format_count, format_interval, format_number, format_percent
 from synthehr.stats.bootstrap import Estimate
 
 _DRAWN = ("unigram_r2", "dimwise_r2", "value_ks", "events_ks", "distinguish_auc", "auc_loss")
@@ -30,7 +30,8 @@ def figures_table(report: SweepReport, intervals: bool = False) -> Table:
         unseen, sampled = _estimates(report, name)
         if any(sampled):
             cells = (
-                interval(e, name) if intervals else number(e.value if e else None, name) for e in (unseen, *sampled)
+                format_interval(e, name) if intervals else format_number(e.value if e else None, name)
+                for e in (unseen, *sampled)
             )
             rows.append([label, *cells])
     return Table("Fidelity", ["Figure", "Unseen", *_headings(report)], rows)
@@ -40,7 +41,7 @@ def token_table(report: SweepReport, shares: bool = True) -> Table:
     """Give each group's share of all tokens, or else its tokens and, in brackets, distinct tokens."""
 
     def cell(tokens: int | None, distinct: int | None, share: float | None) -> str:
-        return percent(share) if shares else count(tokens) + (f" ({distinct:,})" if distinct else "")
+        return format_percent(share) if shares else format_count(tokens) + (f" ({distinct:,})" if distinct else "")
 
     by_name: list[dict[str, TokenGroup]] = [{row.group: row for row in t.token_groups} for t in report.trials]
     rows = []
@@ -98,7 +99,7 @@ def _plot(report: SweepReport) -> str:
             panel.axhspan(unseen.low, unseen.high, color=REAL_COLOUR, alpha=0.2)
         panel.set(title=FIGURES[name][0], xticks=temperatures, xlabel="temperature")
         panel.ticklabel_format(useOffset=False)
-    return picture(figure)
+    return data_url(figure)
 
 
 def write_sweep_page(path: Path, report: SweepReport) -> None:

@@ -17,7 +17,7 @@ from synthehr.errors import InputError
 from synthehr.run.manifest import FORMAT_VERSION, Manifest
 from synthehr.storage import locked, read_versioned, write_json
 
-CARD = "DATA_CARD.md"
+DATA_CARD = "DATA_CARD.md"
 DEFAULT_RUN = Path("synthehr-run")
 _LOCK = "synthehr.lock"
 
@@ -45,7 +45,7 @@ class Run:
         return self.private / "training"
 
     @property
-    def borrowed(self) -> Path:
+    def external_inputs(self) -> Path:
         """Copies of the shared tokenizer, packs and synthetic cohorts that training was given."""
         return self.private / "borrowed"
 
@@ -64,9 +64,9 @@ class Run:
     @property
     def earlier(self) -> list[Path]:
         """The folders `earlier/N`, oldest first, each with a `release` and its `report`."""
-        return [folder for folder in self.numbered() if (folder / "release").exists()]
+        return [folder for folder in self.numbered_folders() if (folder / "release").exists()]
 
-    def numbered(self) -> list[Path]:
+    def numbered_folders(self) -> list[Path]:
         """Return every folder `earlier/N`, even one whose release has been moved away."""
         return sorted((f for f in self.path.glob("earlier/*") if f.name.isdecimal()), key=lambda f: int(f.name))
 
@@ -106,9 +106,9 @@ class Run:
         if self.release.exists():
             return True
         report = self.report / "audit.json"
-        return report.exists() and CARD in json.loads(report.read_bytes())["files"]
+        return report.exists() and DATA_CARD in json.loads(report.read_bytes())["files"]
 
-    def retire(self) -> Path | None:
+    def archive_release(self) -> Path | None:
         """Make way for a new candidate: drop stale reports, and move a release with its own to `earlier/N`.
 
         Return that folder, if there was a release.
@@ -118,7 +118,7 @@ class Run:
                 stale.unlink()
             return None
         # A number is never used twice: a folder whose release was handed out still holds that release's report.
-        kept = self.path / "earlier" / str(max((int(f.name) for f in self.numbered()), default=0) + 1)
+        kept = self.path / "earlier" / str(max((int(f.name) for f in self.numbered_folders()), default=0) + 1)
         kept.mkdir(parents=True)
         for folder in filter(Path.exists, (self.release, self.report)):
             folder.rename(kept / folder.name)
@@ -129,10 +129,10 @@ class Run:
         new = self.retraining
         if not new.manifest_file.exists() or not new.manifest().model:
             return
-        self.retire()
+        self.archive_release()
         for stale in (self.candidate, self.training):
             shutil.rmtree(stale, ignore_errors=True)
-        for folder in filter(Path.exists, (new.real, new.borrowed, new.model)):
+        for folder in filter(Path.exists, (new.real, new.external_inputs, new.model)):
             shutil.rmtree(self.private / folder.name, ignore_errors=True)
             folder.rename(self.private / folder.name)
         self.write_manifest(new.manifest().model_copy(update=self.manifest().history))

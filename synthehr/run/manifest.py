@@ -52,7 +52,7 @@ class TrainingEntry(ManifestPart):
     size: int | str | None = None  # as chosen, where the options leave it open
 
 
-class Source(ManifestPart):
+class DataSource(ManifestPart):
     """Where the run's copy of the data came from."""
 
     hashes: Hashes = {}
@@ -70,7 +70,7 @@ class ModelEntry(ManifestPart):
     id: str
 
 
-class Sources(ManifestPart):
+class ExternalSources(ManifestPart):
     """Whose patients, besides the run's own, stand behind the model."""
 
     packs: dict[str, str] = {}  # the site of each pack
@@ -117,13 +117,13 @@ class Manifest(ManifestPart):
     format_version: int = FORMAT_VERSION
     # The data, and the model made of it. A retraining replaces these together.
     demo: bool = False
-    source: Source = Source()
+    source: DataSource = DataSource()
     profile: Profile | None = None
     policy: dict[str, Any] = {}  # the keys that differ from the default policy
     screening: Screening = Screening()
     training: TrainingEntry | None = None
     model: ModelEntry | None = None
-    sources: Sources = Sources()
+    sources: ExternalSources = ExternalSources()
     privacy: Privacy | None = None
     # The run's history, which outlives every model.
     attempts: list[Attempt] = []
@@ -145,7 +145,7 @@ class Manifest(ManifestPart):
         return {attempt.model for attempt in self.attempts if attempt.barred and attempt.model}
 
     @property
-    def has_let_out(self) -> bool:
+    def has_shared_anything(self) -> bool:
         """Whether a summary, a release, a pack or a clearance may have left the run."""
         passed = (attempt.verdict == "PASS" for attempt in self.attempts if attempt.kind != "sweep")
         return self.site is not None or any(passed)

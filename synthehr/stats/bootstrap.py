@@ -50,19 +50,19 @@ def auc_gap(labels: np.ndarray, first: np.ndarray, second: np.ndarray, people: n
     return bootstrap_interval(lambda y, a, b: auc(y, a) - auc(y, b), labels, first, second, people=people)
 
 
-def on_both_sides(labels: np.ndarray, people: np.ndarray, least: int = MIN_PEOPLE) -> bool:
+def has_enough_of_each_label(labels: np.ndarray, people: np.ndarray, least: int = MIN_PEOPLE) -> bool:
     """Say whether enough people have a true label, and enough a false one, to publish a figure."""
     return all(len(np.unique(people[side])) >= least for side in (labels, ~labels))
 
 
-def deal(people: np.ndarray, groups: int = GROUPS) -> np.ndarray:
+def random_groups(people: np.ndarray, groups: int = GROUPS) -> np.ndarray:
     """Give each row a group number at random, the same for all the rows of one person."""
     distinct, person = np.unique(people, return_inverse=True)
     return np.random.default_rng(0).permutation(len(distinct))[person] % groups
 
 
 @dataclass(frozen=True)
-class Totals:
+class GroupTotals:
     """Per-patient amounts, summed within random groups of people.
 
     Resampling the groups stands in for resampling the people, at a cost that does not grow with the cohort.
@@ -72,10 +72,10 @@ class Totals:
     patients: np.ndarray  # (groups,)
 
     @classmethod
-    def of(cls, amounts: sparse.csr_array | np.ndarray, people: np.ndarray, chosen: np.ndarray) -> "Totals":
+    def of(cls, amounts: sparse.csr_array | np.ndarray, people: np.ndarray, chosen: np.ndarray) -> "GroupTotals":
         """Sum the `chosen` rows (a mask) of `amounts`, which has one row a patient."""
         rows = np.flatnonzero(chosen)
-        groups = deal(people[rows])
+        groups = random_groups(people[rows])
         member = sparse.csr_array((np.ones(len(rows), np.float32), (groups, rows)), (groups.max() + 1, len(people)))
         sums = member @ amounts
         return cls((sums.toarray() if sparse.issparse(sums) else sums).astype(float), np.bincount(groups))
@@ -94,7 +94,9 @@ def _resamples(groups: int, side: int) -> list[np.ndarray]:
     return np.split(times.astype(float), REPLICATES // _AT_ONCE)
 
 
-def estimate(statistic: Statistic, real: Totals, other: Totals, floor: float = -np.inf) -> Estimate:
+def bootstrap_comparison(
+    statistic: Statistic, real: GroupTotals, other: GroupTotals, floor: float = -np.inf
+) -> Estimate:
     """Return a statistic that is at most 1, with an interval from resampling both cohorts.
 
     Resampling adds noise, and noise only ever widens a distance, so the replicates are centred on the figure itself.
@@ -108,7 +110,7 @@ def estimate(statistic: Statistic, real: Totals, other: Totals, floor: float = -
     return _rounded(value, max(value + low - middle, floor), min(value + high - middle, 1))
 
 
-def at_size(statistic: Statistic, real: Totals, other: Totals, share: float) -> float:
+def statistic_at_size(statistic: Statistic, real: GroupTotals, other: GroupTotals, share: float) -> float:
     """Return what the statistic would be, on average, if `other` had only this share of its patients."""
     groups = len(other.patients)
     kept = np.arange(groups) < max(1, round(groups * share))

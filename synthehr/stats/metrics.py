@@ -22,14 +22,14 @@ def brier(labels: np.ndarray, risks: np.ndarray) -> float:
     return float(np.square(risks - labels).mean())
 
 
-def risk_bins(risks: np.ndarray, bins: int = CALIBRATION_BINS) -> np.ndarray:
+def risk_quantiles(risks: np.ndarray, bins: int = CALIBRATION_BINS) -> np.ndarray:
     """Number each risk's quantile. Equal risks share one."""
     return np.searchsorted(np.sort(risks), risks) * bins // len(risks)
 
 
 def calibration_error(labels: np.ndarray, risks: np.ndarray) -> float:
     """Return the mean distance between predicted and observed rates, over deciles of risk."""
-    return float(np.abs(np.bincount(risk_bins(risks), risks - labels)).sum() / len(risks))
+    return float(np.abs(np.bincount(risk_quantiles(risks), risks - labels)).sum() / len(risks))
 
 
 _OF_RISKS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {

@@ -31,7 +31,7 @@ def odds_ratio(rate: np.ndarray, baseline: np.ndarray) -> np.ndarray:
     return np.asarray(rate * (1 - baseline) / (baseline * (1 - rate)))
 
 
-def risk(rate: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+def attack_risk(rate: np.ndarray, baseline: np.ndarray) -> np.ndarray:
     """Return anonymeter's risk: the excess over the baseline, as a share of the room that the baseline leaves."""
     return np.asarray((rate - baseline) / (1 - baseline))
 
@@ -42,7 +42,9 @@ def _draws(rate: Rate, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).beta(rate.share * rate.size + 0.5, (1 - rate.share) * rate.size + 0.5, _DRAWS)
 
 
-def compare(statistic: Statistic, rate: Rate, baseline: Rate, level: float, high: float = UNCORRECTED) -> Interval:
+def compare_rates(
+    statistic: Statistic, rate: Rate, baseline: Rate, level: float, high: float = UNCORRECTED
+) -> Interval:
     """Return a statistic of two rates, with a lower bound at the one-sided `level` and an upper one at `high`.
 
     The bounds are Jeffreys's, by seeded draws. Unlike a normal approximation, they stay wide when a rate is 0 or 1.
@@ -60,7 +62,7 @@ def growth_needed(statistic: Statistic, rate: Rate, baseline: Rate, bound: float
     for growth in _GROWTHS:
         grown = Rate(share, growth * rate.size)
         grown_baseline = Rate(share, growth * baseline.size)
-        if compare(statistic, grown, grown_baseline, UNCORRECTED, high=_UNLUCKY).high < bound:
+        if compare_rates(statistic, grown, grown_baseline, UNCORRECTED, high=_UNLUCKY).high < bound:
             break
     return growth
 

@@ -9,7 +9,7 @@ import polars as pl
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from synthehr.cohort.table_files import check_encoding, column_name
-from synthehr.configuration import explain, read_toml
+from synthehr.configuration import as_input_error, read_toml
 from synthehr.errors import InputError
 
 FORMATS = ("events", "omop", "synthea")
@@ -164,6 +164,6 @@ def load_mapping(source: str | Path, **overrides: str | None) -> Mapping:
     try:
         mapping = Mapping.model_validate(settings | {key: value for key, value in overrides.items() if value})
     except ValidationError as error:
-        raise explain(error, source if isinstance(source, Path) else "The options") from error
+        raise as_input_error(error, source if isinstance(source, Path) else "The options") from error
     check_encoding(mapping.encoding)
     return mapping

@@ -18,7 +18,7 @@ from synthehr.cohort.roles import roles_of
 from synthehr.cohort.write import write_by_split, write_metadata
 from synthehr.errors import InputError
 from synthehr.progress import track
-from synthehr.storage import locked, whole_folder
+from synthehr.storage import atomic_folder, locked
 from synthehr.tables.extract import Extraction
 from synthehr.tables.flaws import without_flaws
 from synthehr.tables.ledger import Ledger
@@ -47,7 +47,7 @@ def claimed(out: Path) -> Iterator[Path]:
     out.parent.mkdir(parents=True, exist_ok=True)
     with locked(out.parent / f".{out.name}.synthehr-lock", f"Another import is writing {out}; wait for it to end."):
         _check_ours(out)
-        with whole_folder(out) as root:
+        with atomic_folder(out) as root:
             root.chmod(0o700)
             yield root
             _check_ours(out)  # someone may have put files there meanwhile

@@ -13,7 +13,7 @@ from synthehr.audit.checks.glitches import judge_glitch
 from synthehr.audit.checks.rare import judge_excess
 from synthehr.audit.policy import load_policy
 from synthehr.audit.verdict import Verdict, by_bounds
-from synthehr.stats.rates import Rate, compare, risk, stratified_rate
+from synthehr.stats.rates import Rate, attack_risk, compare_rates, stratified_rate
 from synthehr.stats.roc import Interval
 
 POLICY = load_policy()
@@ -83,7 +83,9 @@ def test_the_bounds_of_a_risk_cover_the_truth_in_unequal_strata():
     def measured(rates, sizes):
         return stratified_rate(rng.binomial(sizes, rates), np.array(sizes), weights)
 
-    found = [compare(risk, measured(leaky, [900, 80]), measured(chance, [450, 40]), 0.025) for _ in range(100)]
+    found = [
+        compare_rates(attack_risk, measured(leaky, [900, 80]), measured(chance, [450, 40]), 0.025) for _ in range(100)
+    ]
     assert 0.9 <= np.mean([low <= 0.3 <= high for _, low, high in found]) < 1
 
 
@@ -137,5 +139,5 @@ def test_glitches(synthetic, real, verdict):
 def test_one_stratum_is_a_plain_rate_with_jeffreys_bounds():
     rate = stratified_rate(np.array([3]), np.array([40]), np.array([1]))
     assert rate == pytest.approx((3 / 40, 40))
-    _, low, high = compare(lambda own, _: own, rate, rate, 0.025)
+    _, low, high = compare_rates(lambda own, _: own, rate, rate, 0.025)
     assert (low, high) == pytest.approx(stats.beta.ppf([0.025, 0.975], 3.5, 37.5), abs=0.003)

@@ -114,7 +114,7 @@ def test_any_leak_that_another_seed_could_hide_bars_the_model(run, name, group, 
 
 
 def test_barring_a_model_withdraws_its_earlier_releases_and_no_others(run, tmp_path):
-    first = Run(run).retire()
+    first = Run(run).archive_release()
     moved_away, other = (shutil.copytree(first, run / f"earlier/{number}") for number in (2, 3))
     handed_out = (moved_away / "release").rename(tmp_path / "handed out")
     (other / "release/audit.json").write_text(json.dumps({"format_version": 1, "files": {SHARD: "another model's"}}))
@@ -146,7 +146,7 @@ def test_auditing_again_changes_neither_the_release_nor_its_report(run, tmp_path
 
 def test_the_report_of_a_release_that_was_moved_away_outlives_the_next_candidate(run, tmp_path):
     (run / "release").rename(tmp_path / "handed out")
-    assert verify_release(tmp_path / "handed out", Run(run).retire() / "report/audit.json").intact
+    assert verify_release(tmp_path / "handed out", Run(run).archive_release() / "report/audit.json").intact
 
 
 def test_a_private_release_holds_no_figure_of_the_real_data(released):

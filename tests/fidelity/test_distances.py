@@ -12,7 +12,7 @@ from synthehr.cohort.read import CODE, ID, TIME, VALUE
 from synthehr.fidelity import curves, distances
 from synthehr.fidelity.published import r2
 from synthehr.fidelity.records import Codes, Draws, common_codes, read_records
-from synthehr.stats.bootstrap import Totals, at_size, estimate
+from synthehr.stats.bootstrap import GroupTotals, bootstrap_comparison, statistic_at_size
 
 PROFILE = load_profile()
 
@@ -78,11 +78,11 @@ def test_a_histogram_hides_bins_of_few_people_however_many_values_they_hold():
 
 def test_resampling_groups_gives_the_interval_of_resampling_patients():
     rng, n = np.random.default_rng(0), 5000
-    real, other = (Totals.of(rng.normal(size=(n, 1)), np.arange(n), np.ones(n, bool)) for _ in range(2))
-    gap = estimate(lambda a, b: (a - b)[..., 0], real, other)
+    real, other = (GroupTotals.of(rng.normal(size=(n, 1)), np.arange(n), np.ones(n, bool)) for _ in range(2))
+    gap = bootstrap_comparison(lambda a, b: (a - b)[..., 0], real, other)
     assert gap.high - gap.low == pytest.approx(2 * 1.96 * np.sqrt(2 / n), rel=0.25)
 
     def distance(a, b):
         return np.abs(a - b)[..., 0]
 
-    assert at_size(distance, other, other, 0.1) == pytest.approx(np.sqrt(2 / np.pi * 0.9 / 500), rel=0.4)
+    assert statistic_at_size(distance, other, other, 0.1) == pytest.approx(np.sqrt(2 / np.pi * 0.9 / 500), rel=0.4)

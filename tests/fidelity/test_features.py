@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from synthehr.cohort.profile import is_code, load_profile
-from synthehr.durations import duration
+from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 from synthehr.fidelity.features import feature_table, history_features
 from synthehr.fidelity.records import Codes, common_codes, read_records
@@ -77,14 +77,14 @@ def test_cases_leave_out_outcomes_already_seen_and_records_already_over(events_o
     rows = [row for s, (hours, code) in ends.items() for row in [(s, 0, "HR", 1), (s, hours, code, None)]]
     events = events_of([*rows, (4, 24, "BAD", None)])
     records = read_records(events, CODES, PROFILE)
-    cases = find_cases(events, records, np.arange(1, 6), is_code("BAD"), duration("24h"), PROFILE)
+    cases = find_cases(events, records, np.arange(1, 6), is_code("BAD"), parse_duration("24h"), PROFILE)
     assert dict(zip(cases.people, cases.labels, strict=True)) == {1: True, 2: False, 5: True}
 
 
 @pytest.mark.parametrize("text", ["24", "-1h", "soon", "99999y"])
 def test_a_bad_duration_is_refused(text):
     with pytest.raises(InputError, match="no length of time"):
-        duration(text)
+        parse_duration(text)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), max_size=30))

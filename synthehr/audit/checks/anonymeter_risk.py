@@ -21,7 +21,7 @@ from synthehr.audit.verdict import (
     share_in_words,
     smallest_count,
 )
-from synthehr.stats.rates import Rate, compare, difference, growth_needed, risk
+from synthehr.stats.rates import Rate, attack_risk, compare_rates, difference, growth_needed
 from synthehr.stats.roc import Interval
 from synthehr.stats.significance import excess_p
 
@@ -63,7 +63,7 @@ def _by_risk(successes: Successes, level: float, policy: Policy) -> tuple[Verdic
     hits, chance_hits = successes.hits
     with warnings.catch_warnings(action="ignore"):  # it warns whenever an attack fails, which is what we hope for
         value = EvaluationResults(size, hits, 0, chance_hits).risk().value
-    interval = compare(risk, successes.members, successes.non_members, level)._replace(value=value)
+    interval = compare_rates(attack_risk, successes.members, successes.non_members, level)._replace(value=value)
     significant = excess_p(hits, size, chance_hits, size) < level
     return by_bounds(interval, policy.max_risk, policy.max_risk_bound, significant=significant), interval
 
@@ -103,13 +103,13 @@ def judge_risk(name: str, successes: Successes, non_members: int, level: float, 
 
     rates = successes.members, successes.non_members
     hardly_missed = successes.non_members.share > _NEARLY_ALL
-    if hardly_missed and compare(difference, *rates, level).high < policy.max_excess_bound:
+    if hardly_missed and compare_rates(difference, *rates, level).high < policy.max_excess_bound:
         why = (
             "The attack works on nearly all non-members too, which leaves no room to measure a risk. "
             f"Its success on members is higher by less than {policy.max_excess_bound:.0%} of them."
         )
         return not_tested(name, Group.ANONYMETER, why)
-    growth = growth_needed(risk, *rates, policy.max_risk_bound)
+    growth = growth_needed(attack_risk, *rates, policy.max_risk_bound)
     if hardly_missed:
         growth = min(growth, growth_needed(difference, *rates, policy.max_excess_bound))
     remedy = hold_out(growth * non_members, non_members, policy)

@@ -23,7 +23,7 @@ from synthehr.cohort.profile import Profile, Stay, has_role
 from synthehr.cohort.read import CODE, HELD_OUT, ID, TIME, TRAIN, VALUE, Cohort, in_order
 from synthehr.cohort.strata import record_starts
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.stats.rates import Rate, compare, difference, growth_needed
+from synthehr.stats.rates import Rate, compare_rates, difference, growth_needed
 from synthehr.stats.significance import excess_p
 
 BEFORE_BIRTH, AFTER_DEATH, TWO_SEXES = NEVER = ("events before birth", "events after death", "two sexes")
@@ -120,9 +120,9 @@ def glitches_of(cohort: Cohort, codebook: pl.DataFrame, profile: Profile) -> pl.
 
 def judge_glitch(synthetic: Rate, real: Rate, level: float, policy: Policy) -> Verdict:
     """Judge the share of synthetic patients with a glitch, less the share of real ones."""
-    excess = compare(difference, synthetic, real, level)
+    excess = compare_rates(difference, synthetic, real, level)
     # What is released is this very cohort, so in clearing it only the real share is uncertain.
-    counted = compare(lambda _, baseline: synthetic.share - baseline, synthetic, real, level)
+    counted = compare_rates(lambda _, baseline: synthetic.share - baseline, synthetic, real, level)
     counts = (round(number) for share, size in (synthetic, real) for number in (share * size, size))
     return by_bounds(
         excess._replace(high=counted.high),

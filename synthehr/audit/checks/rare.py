@@ -22,7 +22,7 @@ from synthehr.audit.verdict import (
     share_in_words,
 )
 from synthehr.cohort.read import CODE
-from synthehr.stats.rates import clustered_rate, compare, growth_needed, odds_ratio
+from synthehr.stats.rates import clustered_rate, compare_rates, growth_needed, odds_ratio
 from synthehr.stats.significance import ratio_excess_p
 
 RARE_VALUES = "rare values"
@@ -56,12 +56,12 @@ def judge_excess(
     def exposed(rate: np.ndarray, baseline: np.ndarray) -> np.ndarray:
         return np.asarray(holders * (rate - baseline))
 
-    odds = compare(odds_ratio, *rates, level)
+    odds = compare_rates(odds_ratio, *rates, level)
     significant = bool(held[~is_member].any()) and ratio_excess_p(found, held, is_member) < level
     verdict = by_bounds(odds, policy.max_value_odds, policy.max_value_odds_bound, significant=significant)
     if verdict is not Verdict.INCONCLUSIVE:
         return verdict, 1.0
-    if compare(exposed, *rates, level).high < policy.max_excess_bound:
+    if compare_rates(exposed, *rates, level).high < policy.max_excess_bound:
         return Verdict.PASS, 1.0
     ways = ((odds_ratio, policy.max_value_odds_bound), (exposed, policy.max_excess_bound))
     return verdict, min(growth_needed(statistic, *rates, bound) for statistic, bound in ways)

@@ -26,7 +26,7 @@ from synthehr.federate.outcome.transport.flower import (
     MetricRecord,
     RecordDict,
 )
-from synthehr.storage import whole_file
+from synthehr.storage import atomic_file
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def table_of(content: RecordDict) -> dict[int, Any]:
 
 
 def save_state(path: Path, weights: np.ndarray, **numbers: float | str) -> None:
-    with whole_file(path) as partial:
+    with atomic_file(path) as partial:
         partial.write_bytes(
             save({"weights": weights}, {"state": json.dumps({"format_version": FORMAT_VERSION, **numbers})})
         )

@@ -17,7 +17,7 @@ from synthehr.generate.prepare.real_data import without_codes
 from synthehr.predict.labels import labels_of
 from synthehr.predict.task import Task
 from synthehr.progress import track
-from synthehr.stats.bootstrap import on_both_sides
+from synthehr.stats.bootstrap import has_enough_of_each_label
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
@@ -130,7 +130,7 @@ class Examples:
         return Examples(self.table, self.features @ sparse.diags_array(common.astype(np.float32)))
 
     def has_both_answers(self) -> bool:
-        return on_both_sides(self.labels, self.people)
+        return has_enough_of_each_label(self.labels, self.people)
 
 
 def examples_of(

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.supercore.primitives.asymmetric import generate_key_pairs, private_key_to_bytes
 
 from synthehr.errors import InputError
-from synthehr.storage import locked, whole_file
+from synthehr.storage import atomic_file, locked
 
 SITE_KEY, SITE_PUBLIC_KEY = "private/site.key", "site.pub"
 _CERTIFICATE_DAYS = 730
@@ -39,7 +39,7 @@ def held(folder: Path) -> Iterator[Path]:
 
 
 def _write(path: Path, content: bytes, mode: int = 0o600) -> None:
-    with whole_file(path) as partial:
+    with atomic_file(path) as partial:
         partial.touch(mode)
         partial.write_bytes(content)
 

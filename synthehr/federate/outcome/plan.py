@@ -20,7 +20,7 @@ from synthehr.model.finite import refuse_diverged
 from synthehr.model.transformer import ModelConfig
 from synthehr.predict.task import Task
 from synthehr.privacy.accounting import DEFAULT_DELTA, check_budget
-from synthehr.storage import read_versioned, whole_folder, write_json
+from synthehr.storage import atomic_folder, read_versioned, write_json
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
 
@@ -136,7 +136,7 @@ PLAN_JSON = TypeAdapter(Plan)
 def save_classifier(folder: Path, plan: Plan, weights: np.ndarray) -> None:
     model = plan.classifier(weights)
     refuse_diverged(model)
-    with whole_folder(folder) as partial:
+    with atomic_folder(folder) as partial:
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         (partial / _WEIGHTS).write_bytes(save(tensors))
         write_json(partial / _PLAN, {"format_version": FORMAT_VERSION, **PLAN_JSON.dump_python(plan, mode="json")})

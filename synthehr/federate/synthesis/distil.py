@@ -19,7 +19,7 @@ from synthehr.generate.train.corpora import encoded
 from synthehr.generate.train.next_event import PUBLISHED_SHAPE, config_of_size
 from synthehr.generate.train.train_and_calibrate import TrainingData, fit_generator
 from synthehr.generate.train.warm_start import resize_embeddings
-from synthehr.messages import vacant
+from synthehr.messages import require_vacant
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
@@ -88,7 +88,7 @@ def distil(
         raise InputError(f"--scale must be a number above 0, and at most {_MOST_SCALE}.")
     if not packs:
         raise InputError("Give at least one site's pack.")
-    out, shared, chosen = vacant(out, folder=True), load_tokenizer(Path(tokenizer)), pick_device(device)
+    out, shared, chosen = require_vacant(out, folder=True), load_tokenizer(Path(tokenizer)), pick_device(device)
     labels = sorted(((read_label(Path(path)), Path(path)) for path in packs), key=lambda pair: pair[0].site)
     check_distinct((label.site for label, _ in labels), "packs")
     for label, path in labels:

@@ -12,7 +12,7 @@ from synthehr.errors import InputError
 from synthehr.generate.prepare.real_data import screening_for
 from synthehr.generate.prepare.resolve_options import forgetting_refused_codes, settle
 from synthehr.generate.settings import Training
-from synthehr.messages import read_message, site_name, vacant, write_message
+from synthehr.messages import read_message, require_vacant, validate_site_name, write_message
 from synthehr.privacy.counts import SmallCellSuppression
 from synthehr.run.folder import DEFAULT_RUN, open_run
 from synthehr.timeline.summary.facts import Summary, summarise
@@ -39,7 +39,7 @@ def summarise_site(
 
     `training` names the data and how to prepare it. The run keeps that, so the generator is trained on the same people.
     """
-    site, out = site_name(site), vacant(out)
+    site, out = validate_site_name(site), require_vacant(out)
     with open_run(run, create=True) as opened:
         before = opened.manifest().options
         settle(opened, training or Training(), seed=0)
@@ -61,7 +61,7 @@ def summarise_site(
 
 def merge_summaries(summaries: Sequence[str | Path], out: str | Path, condition_on: Sequence[str] = ()) -> Path:
     """Write the tokenizer that all the sites are to train with."""
-    out, sites = vacant(out), [read_message(Path(path), SiteSummary, "summary") for path in summaries]
+    out, sites = require_vacant(out), [read_message(Path(path), SiteSummary, "summary") for path in summaries]
     if not sites:
         raise InputError("Give at least one site's summary.")
     sites.sort(key=lambda own: own.site)

@@ -21,8 +21,8 @@ from synthehr.generate.pack import FILES, LABEL, read_label, read_pack
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.settings import Training
 from synthehr.run.folder import Run
-from synthehr.run.manifest import Sources
-from synthehr.storage import whole_folder
+from synthehr.run.manifest import ExternalSources
+from synthehr.storage import atomic_folder
 from synthehr.timeline.shared_vocabulary import tokenizer_id
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
@@ -79,24 +79,24 @@ class ExternalInputs:
     @property
     def base(self) -> Path:
         """The pack to start from or to use as it is, or a folder with the shared tokenizer alone."""
-        return self.run.borrowed / "base"
+        return self.run.external_inputs / "base"
 
     @property
     def synthetic(self) -> list[Path]:
-        return sorted((self.run.borrowed / "synthetic").glob("*"))
+        return sorted((self.run.external_inputs / "synthetic").glob("*"))
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.base / TOKENIZER)
 
     def take_in(self, training: Training) -> None:
         if training.tokenizer:
-            with whole_folder(self.base) as folder:
+            with atomic_folder(self.base) as folder:
                 shutil.copyfile(training.tokenizer, folder / TOKENIZER)
         if pack := training.start_from or training.generator:
-            with whole_folder(self.base) as folder:
+            with atomic_folder(self.base) as folder:
                 _copy_pack(Path(pack), folder)
         if training.synthetic:
-            with whole_folder(self.run.borrowed / "synthetic") as folder:
+            with atomic_folder(self.run.external_inputs / "synthetic") as folder:
                 for number, source in enumerate(map(Path, training.synthetic)):
                     if is_pack(source):
                         _copy_pack(source, folder / str(number))
@@ -114,7 +114,7 @@ class ExternalInputs:
             else:
                 yield from open_cohort(source).batches()
 
-    def sources(self) -> Sources:
+    def sources(self) -> ExternalSources:
         """Return the manifest's account of whose patients, besides the run's own, stand behind the model."""
         labels = [read_label(path) for path in (self.base, *self.synthetic) if (path / LABEL).exists()]
         cohorts = [open_cohort(path).metadata() for path in self.synthetic if not is_pack(path)]
@@ -125,7 +125,7 @@ class ExternalInputs:
         unaudited = leaky or not all(cohort["released"] for cohort in cohorts)
         if unaudited:
             log.warning("A --synthetic cohort is no standing release of an audit, so no cohort of this model can PASS.")
-        return Sources(
+        return ExternalSources(
             packs={part.model: part.site for label in labels for part in label.contributions},
             codes=sorted(brought),
             tokenizer=tokenizer_id(self.tokenizer()) if self.base.exists() and not from_pack else None,

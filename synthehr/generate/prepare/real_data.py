@@ -23,8 +23,8 @@ from synthehr.errors import InputError
 from synthehr.generate.pack import LABEL
 from synthehr.generate.settings import BASES, CODE_LISTS, Training
 from synthehr.run.folder import Run
-from synthehr.run.manifest import Source
-from synthehr.storage import sha256, whole_folder
+from synthehr.run.manifest import DataSource
+from synthehr.storage import atomic_folder, sha256
 from synthehr.tables.importer import import_tables
 
 log = logging.getLogger(__name__)
@@ -107,10 +107,10 @@ def take_in(training: Training, profile: Profile, run: Run, private: bool = Fals
             )
         log.info(f"People: {', '.join(f'{count:,} {name}' for name, count in people.items())}.")
         imported = cohort.metadata().get("synthehr", {})
-        with whole_folder(run.real) as folder:
+        with atomic_folder(run.real) as folder:
             batches = without_codes(cohort, list(training.exclude_code or ()))
             write_cohort(folder, batches, {}, cohort.descriptions(), cohort.subjects)
-    source = Source(
+    source = DataSource(
         hashes=_hashes(Path(training.data)) if training.data else {},
         excluded_codes=bool(training.exclude_code or imported.get("excluded_codes")),
         excluded_patients=bool(training.exclude_patients or imported.get("excluded_patients")),

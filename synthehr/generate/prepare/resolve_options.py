@@ -46,7 +46,7 @@ def _check_privacy(run: Run, options: Options, new_data: bool) -> None:
             raise InputError("--delta needs --epsilon.")
         return
     check_budget(options.epsilon, options.delta)
-    if manifest.has_let_out:
+    if manifest.has_shared_anything:
         raise InputError(f"{run.path} has let out results with no privacy budget; give --epsilon a new --run folder.")
     if not new_data and not manifest.source.private_splits:
         raise InputError(
@@ -111,8 +111,8 @@ def _begin(run: Run, training: Training, seed: int) -> None:
     source = take_in(training, profile, run, private=options.epsilon is not None) if new_data else {}
     shutil.rmtree(run.training, ignore_errors=True)
     if new_data:
-        shutil.rmtree(run.borrowed, ignore_errors=True)
-        run.borrowed.mkdir()  # so that a retraining's swap replaces the old one
+        shutil.rmtree(run.external_inputs, ignore_errors=True)
+        run.external_inputs.mkdir()  # so that a retraining's swap replaces the old one
     ExternalInputs(run).take_in(training)
     # Earlier attempts change the seed, so that retraining a barred model cannot bring it back.
     entry = TrainingEntry(options=options, seed=seed + len(manifest.attempts))

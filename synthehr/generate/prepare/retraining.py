@@ -12,7 +12,7 @@ from synthehr.cohort.read import ID, open_cohort
 from synthehr.generate.prepare.resolve_options import checked_options, settle
 from synthehr.generate.settings import Training
 from synthehr.run.folder import Run
-from synthehr.run.manifest import Options, Sources
+from synthehr.run.manifest import ExternalSources, Options
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ def begin_retraining(run: Run, training: Training, seed: int) -> None:
         settle(new, training, seed)
         return
     shutil.rmtree(new.path, ignore_errors=True)
-    for folder in filter(Path.exists, (run.real, run.borrowed)):
+    for folder in filter(Path.exists, (run.real, run.external_inputs)):
         shutil.copytree(folder, new.private / folder.name)
-    new.write_manifest(run.manifest().model_copy(update={"model": None, "sources": Sources()}))
+    new.write_manifest(run.manifest().model_copy(update={"model": None, "sources": ExternalSources()}))
     settle(new, training, seed, afresh=True)
     _regroup(new)

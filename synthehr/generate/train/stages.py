@@ -31,7 +31,7 @@ from synthehr.model.likelihood import timeline_losses
 from synthehr.model.optimise import TrainResult
 from synthehr.run.folder import Run
 from synthehr.run.manifest import ModelEntry, TrainingEntry
-from synthehr.storage import whole_folder
+from synthehr.storage import atomic_folder
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.shared_vocabulary import extended, restricted
@@ -55,7 +55,7 @@ def _tokenize(run: Run, entry: TrainingEntry, device: torch.device) -> None:
     train = real.split(TRAIN)
     conditions = options.condition_on
     synthetic = borrowed.synthetic_batches(entry.seed, device) if options.synthetic else None
-    with whole_folder(run.training) as work:
+    with atomic_folder(run.training) as work:
         if options.start_from:
             extension = extended(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
             write_corpora(work, real, extension.tokenizer, extension.own, synthetic)
@@ -77,7 +77,7 @@ def _losses(model: Generator, reference: Generator, corpus: Corpus) -> pl.DataFr
 
 def _keep(run: Run, trained: Checkpoint, reference: Generator, fitted: TrainResult, **entries: Any) -> None:
     work = run.training
-    with whole_folder(run.model) as folder:
+    with atomic_folder(run.model) as folder:
         identity = trained.save(folder)
         losses = (_losses(trained.model, reference, open_corpus(work / name)) for name in (TRAIN, HELD_OUT))
         pl.concat(losses).write_parquet(folder / "losses.parquet")
@@ -88,7 +88,7 @@ def _keep(run: Run, trained: Checkpoint, reference: Generator, fitted: TrainResu
 def _adopt(run: Run, device: torch.device) -> None:
     run.record(screening=screening_for(run))
     borrowed = ExternalInputs(run)
-    with whole_folder(run.model) as folder:
+    with atomic_folder(run.model) as folder:
         identity = read_pack(borrowed.base, device).save(folder)
     run.record(model=ModelEntry(id=identity), sources=borrowed.sources())
 

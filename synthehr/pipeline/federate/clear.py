@@ -14,7 +14,7 @@ from synthehr.audit.verdict import Check, Verdict, overall
 from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.site_verdict import Clearance
-from synthehr.messages import vacant, write_message
+from synthehr.messages import require_vacant, write_message
 from synthehr.run.folder import DEFAULT_RUN, open_run
 
 LEAK_STEPS = [name for name in STEPS if name != "glitches"]  # glitches expose no one
@@ -24,7 +24,7 @@ def clear_cohort(
     cohort: str | Path, out: str | Path, run: str | Path = DEFAULT_RUN, policy: GivenPolicy = None
 ) -> tuple[Clearance, list[Check]]:
     """Audit a cohort that this site's pack stands behind, and write the verdict for the site that sampled it."""
-    out = vacant(out)
+    out = require_vacant(out)
     sampling = sampling_of(open_cohort(cohort, use_splits=False))
     with open_run(run) as opened, release.snapshot(opened, Path(cohort)) as audited:
         manifest = opened.manifest()

@@ -19,7 +19,7 @@ from synthehr.generate.checkpoint import WEIGHTS, load_checkpoint
 from synthehr.generate.pack import Contribution, Label, write_pack
 from synthehr.generate.sample.cohort import write_synthetic
 from synthehr.generate.settings import Request
-from synthehr.messages import site_name, vacant
+from synthehr.messages import require_vacant, validate_site_name
 from synthehr.model.device import pick_device
 from synthehr.pipeline.federate.clear import LEAK_STEPS
 from synthehr.run.folder import DEFAULT_RUN, Run, open_run
@@ -75,13 +75,13 @@ def pack_generator(
     policy: GivenPolicy = None,
 ) -> Packed:
     """Attack the weights by their losses, then search a sample ten times the cohort's size for copies and members."""
-    out = vacant(out, folder=True)
+    out = require_vacant(out, folder=True)
     with open_run(run) as opened:
         manifest = opened.manifest()
         _check_packable(opened, manifest)
         if not (site := site or manifest.site):
             raise InputError("This run has sent no summary, so it has no name yet; pass --site.")
-        site = site_name(site)
+        site = validate_site_name(site)
         trained = load_checkpoint(opened.model, pick_device(device))
         rules = never_looser(policy_for(manifest, policy))
         if trained.tokenizer.min_people < rules.min_people:

@@ -30,7 +30,7 @@ from synthehr.federate.outcome.transport.flower import RecordDict
 from synthehr.federate.outcome.transport.grid import LocalGrid
 from synthehr.predict.task import Task
 from synthehr.progress import track
-from synthehr.report.federated import RULE_NAMES, write_study_page
+from synthehr.report.federated import RULE_NAMES, write_federated_page
 from synthehr.stats.bootstrap import auc_gap
 from synthehr.storage import write_json
 
@@ -196,5 +196,5 @@ def simulate_outcomes(
         task.name, private, cohort.unit, demo, len(start), people, central, fedavg, guarded, local, notes
     )
     write_json(out / "federated.json", result.to_json())
-    write_study_page(out / "federated.html", result)
+    write_federated_page(out / "federated.html", result)
     return result

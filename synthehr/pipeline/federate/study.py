@@ -32,7 +32,7 @@ from synthehr.generate.train.corpora import material_in, write_corpora
 from synthehr.generate.train.next_event import config_of_size, default_size
 from synthehr.generate.train.train_and_calibrate import fit_generator
 from synthehr.generate.train.warm_start import resize_embeddings
-from synthehr.messages import vacant, write_message
+from synthehr.messages import require_vacant, write_message
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
 from synthehr.predict.futures import Simulation
@@ -41,7 +41,7 @@ from synthehr.predict.task import Task, code_task
 from synthehr.privacy.counts import SmallCellSuppression
 from synthehr.report.study import write_study
 from synthehr.run.folder import open_run
-from synthehr.storage import whole_folder
+from synthehr.storage import atomic_folder
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.shared_vocabulary import extended, restricted
 from synthehr.timeline.summary.facts import summarise
@@ -136,7 +136,7 @@ def study(
     `training` gives the data, and the minutes and size of each generator; continuing one takes a quarter of the
     minutes. Each `code` is a task of its own.
     """
-    training, out, chosen = training or Training(), vacant(out, folder=True), pick_device(device)
+    training, out, chosen = training or Training(), require_vacant(out, folder=True), pick_device(device)
     tasks, simulation = _tasks(task, code, after, within), Simulation(futures, seed=seed)
     profile, minutes, notes = load_profile(training.profile), training.train_minutes or STUDY_MINUTES, list[str]()
     if training.size == "published":
@@ -172,6 +172,6 @@ def study(
         downstream = {name: exam.mark(own, (LITTLE, LITTLE_MIXED, BIG)) for name, own in answers.items()}
         people = {name: cohorts[name].people for name in sites} | {HELD_OUT: exam.cohort.people}
     report = StudyReport(ARMS, downstream, people, sent, by, minutes, futures, demo, notes)
-    with whole_folder(out) as folder_out:
+    with atomic_folder(out) as folder_out:
         write_study(folder_out, report)
     return report

@@ -19,7 +19,7 @@ from synthehr.fidelity.features import history_features
 from synthehr.fidelity.records import Codes, bounded, common_codes
 from synthehr.predict.cases import cases_in
 from synthehr.predict.task import Task
-from synthehr.stats.bootstrap import deal
+from synthehr.stats.bootstrap import random_groups
 from synthehr.stats.metrics import TOP_K
 
 LINEAR, BOOSTING = "linear", "boosting"
@@ -43,7 +43,7 @@ def _standardised(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
 
 def _logistic(features: np.ndarray, labels: np.ndarray, people: np.ndarray) -> LogisticRegression:
     """Weaken the penalty for as long as that helps a quarter of the people, then fit everyone."""
-    inside = deal(people, 4) > 0
+    inside = random_groups(people, 4) > 0
     model, best, scored = LogisticRegression(max_iter=200, warm_start=True), -np.inf, _STRENGTHS[0]
     for strength in _STRENGTHS if len(np.unique(labels[inside])) > 1 else ():
         chances = model.set_params(C=strength).fit(features[inside], labels[inside]).predict_proba(features[~inside])

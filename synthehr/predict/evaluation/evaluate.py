@@ -11,8 +11,8 @@ from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.result import FEW, blurred
 from synthehr.predict.estimates import NUMBER, RISK
 from synthehr.predict.task import Task
-from synthehr.stats.bootstrap import Estimate, bootstrap_interval, on_both_sides
-from synthehr.stats.metrics import TOP_K, class_metrics, number_metrics, probability_metrics, risk_bins
+from synthehr.stats.bootstrap import Estimate, bootstrap_interval, has_enough_of_each_label
+from synthehr.stats.metrics import TOP_K, class_metrics, number_metrics, probability_metrics, risk_quantiles
 
 FORMAT_VERSION = 1
 OURS = "zero_shot"
@@ -73,7 +73,7 @@ def _three_places(estimate: Estimate) -> Estimate:
 
 def _enough(cases: pl.DataFrame, task: Task) -> bool:
     if task.answer == "probability":
-        return on_both_sides(cases[task.column].to_numpy(), cases["person"].to_numpy())
+        return has_enough_of_each_label(cases[task.column].to_numpy(), cases["person"].to_numpy())
     return cases["person"].n_unique() >= MIN_PEOPLE
 
 
@@ -124,7 +124,7 @@ def _shown(cases: pl.DataFrame, column: str, names: Collection[str], task: Task)
 
 def calibration(cases: pl.DataFrame, task: Task) -> list[CalibrationBin]:
     """Compare predicted and observed rates by decile of risk, merging deciles until each has enough people."""
-    deciles = risk_bins(cases[OURS].to_numpy())
+    deciles = risk_quantiles(cases[OURS].to_numpy())
     bins, first = [], 0
     for last in np.unique(deciles):
         inside, above = cases.filter((first <= deciles) & (deciles <= last)), cases.filter(deciles > last)

@@ -17,7 +17,7 @@ from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.predict.query.model import Design, QueryModel
 from synthehr.predict.query.pretrain import pretrain
 from synthehr.run.folder import Run
-from synthehr.storage import read_versioned, sha256, whole_folder, write_json
+from synthehr.storage import atomic_folder, read_versioned, sha256, write_json
 from synthehr.timeline.encode import encode
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 def corpora(run: Run, trained: Checkpoint, folder: Path) -> tuple[Corpus, Corpus]:
     """Encode the run's train and tuning patients into `folder`, unless they are there."""
     if not folder.exists():
-        with whole_folder(folder) as partial:
+        with atomic_folder(folder) as partial:
             real = run.cohort()
             for name in (TRAIN, TUNING):
                 batches = (encode(events, trained.tokenizer) for events in real.split(name).batches())
@@ -43,7 +43,7 @@ def _train(run: Run, trained: Checkpoint, folder: Path, minutes: float, seed: in
         shutil.rmtree(unfinished, ignore_errors=True)
     log.info(f"Training the query model, for up to {minutes:g} minutes; later queries reuse it.")
     model, fitted = pretrain(trained, *corpora(run, trained, work), minutes, seed, work / "checkpoint.safetensors")
-    with whole_folder(folder) as partial:
+    with atomic_folder(folder) as partial:
         (partial / WEIGHTS).write_bytes(save(model.state_dict()))
         config = {"generator": generator, "train_minutes": minutes, "seed": seed, "fitted": asdict(fitted)}
         config |= {"sha256": sha256(partial / WEIGHTS), "design": asdict(model.design)}

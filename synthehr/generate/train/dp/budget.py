@@ -47,7 +47,7 @@ from synthehr.privacy.answers import AnswerStore, CachedGaussianMechanism
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Options, Privacy, TrainingEntry
-from synthehr.storage import whole_folder
+from synthehr.storage import atomic_folder
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.summary.facts import summarise
 from synthehr.timeline.summary.merge import tokenizer_of
@@ -182,7 +182,7 @@ def _prepare(run: Run, options: Options, answers_folder: Path, device: torch.dev
         shape = PUBLISHED_SHAPE if size == "published" else config_of_size(int(size))
     else:
         shape = private_shape(people, device)
-    with whole_folder(run.training) as work:
+    with atomic_folder(run.training) as work:
         write_corpora(work, real, tokenizer)
         train, typical = open_corpus(work / TRAIN), _typical_steps(tokenizer)
         windows = int(np.clip(math.ceil(typical / shape.context), FEWEST_WINDOWS, MOST_WINDOWS))

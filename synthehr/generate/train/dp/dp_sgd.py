@@ -25,7 +25,7 @@ from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import Windows, read_windows, tile
 from synthehr.privacy.accounting import Gaussian, secret_rng
 from synthehr.privacy.clipping import PrivateGradients, clip_factors
-from synthehr.storage import whole_file
+from synthehr.storage import atomic_file
 from synthehr.timeline.tokens import RECORD, STEP, Timelines
 from synthehr.timeline.vocab_arrays import END, START
 
@@ -161,7 +161,7 @@ def pretrain_privately(
 
     def unscored() -> Score:
         if not reference.exists():
-            with whole_file(reference) as file:
+            with atomic_file(reference) as file:
                 file.write_bytes(save(model.state_dict()))
         return Score(0.0)
 
