@@ -20,16 +20,16 @@ from scipy.stats import spearmanr, wilcoxon
 
 from synthehr.cohort.histories import WHEN, histories
 from synthehr.cohort.read import HELD_OUT, ID, SCHEMA, TIME
-from synthehr.predict.futures import Simulation, keys_of, simulate, start_column
+from synthehr.predict.encoded_task import EncodedTask
+from synthehr.predict.futures import SimulationConfig, keys_of, simulate, start_column
 from synthehr.predict.history import Histories, encode_histories
 from synthehr.predict.labels import is_open, true_labels
-from synthehr.predict.query.ask import Answers, ask
+from synthehr.predict.query.inference import Answers, ask
 from synthehr.predict.query.model import QueryModel
 from synthehr.predict.query.pretrain import pretrain
 from synthehr.predict.query.store import corpora, ensure_query_model
-from synthehr.predict.question import Question
-from synthehr.predict.setting import Setting, open_setting
 from synthehr.predict.task import code_task
+from synthehr.predict.task_selection import Setting, open_setting
 from synthehr.stats.auc import auc
 
 HORIZONS, FUTURES, FEWEST_A_SIDE = 8, 20, 5
@@ -43,10 +43,10 @@ def random_times(events: pl.DataFrame, setting: Setting, least: int) -> pl.DataF
     return at.filter(is_open(events, at, code_task("@death"), setting.tokenizer.profile))
 
 
-def by_futures(setting: Setting, questions: list[Question], known: Histories) -> np.ndarray:
+def by_futures(setting: Setting, questions: list[EncodedTask], known: Histories) -> np.ndarray:
     at = known.at.with_columns(WHEN.alias(start_column(question)) for question in questions)
     prompts, keys = Histories(at, known.timelines, known.now), keys_of(0, at["subject_id"].to_numpy())
-    results = simulate(setting.trained, questions, prompts, keys, Simulation(FUTURES), "scope")
+    results = simulate(setting.trained, questions, prompts, keys, SimulationConfig(FUTURES), "scope")
     return np.column_stack([drawn.values.mean(1) for drawn in results])
 
 
@@ -76,7 +76,9 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
     return min(times)
 
 
-def speeds(setting: Setting, model: QueryModel, known: Histories, questions: list[Question], codes: np.ndarray) -> None:
+def speeds(
+    setting: Setting, model: QueryModel, known: Histories, questions: list[EncodedTask], codes: np.ndarray
+) -> None:
     """Time both methods from encoded histories to answers."""
     longest, some = np.array([questions[-1].task.within.total_seconds()]), known[np.arange(min(100, len(known)))]
     sampling = seconds(lambda: by_futures(setting, questions[-1:], some), 1) / len(some)
@@ -109,7 +111,7 @@ def main() -> None:
             code_task(tokenizer.names[code], within=timedelta(seconds=span)) for code in codes for span in horizons
         ]
         tasks = [task.model_copy(update={"name": str(number)}) for number, task in enumerate(tasks)]
-        questions = [Question.of(task, tokenizer) for task in tasks]
+        questions = [EncodedTask.of(task, tokenizer) for task in tasks]
         labels = [true_labels(events, at, task, tokenizer.profile) for task in tasks]
         truth, censored = (np.column_stack([own[name] for own in labels]) for name in ("boolean_value", "censored"))
 

@@ -38,6 +38,6 @@ from .pipeline.query import embed_codes as embed_codes
 from .pipeline.query import embed_patients as embed_patients
 from .pipeline.query import query as query
 from .pipeline.sweep import sweep_temperatures as sweep_temperatures
-from .predict.influence import what_if as what_if
+from .pipeline.what_if import what_if as what_if
 from .tables.importer import ImportSummary as ImportSummary
 from .tables.importer import import_tables as import_tables

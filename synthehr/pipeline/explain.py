@@ -8,16 +8,24 @@ import polars as pl
 from synthehr.cohort.histories import WHEN, history_sizes
 from synthehr.cohort.read import TIME
 from synthehr.errors import InputError
-from synthehr.predict.answering import answer_cases, by_futures
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import RISK
-from synthehr.predict.futures import Simulation
-from synthehr.predict.influence import influences_on, only_risks, record_of
+from synthehr.predict.explanation import Explanation, RiskTrajectory
+from synthehr.predict.futures import SimulationConfig
 from synthehr.predict.labels import START, is_open, prediction_times, true_labels, with_starts
+from synthehr.predict.occlusion import influences_on, only_risks, record_of
 from synthehr.predict.output import check_destination
-from synthehr.predict.question import Question
-from synthehr.predict.setting import Codes, Setting, Span, TaskNames, choose_tasks, open_setting, possible_questions
-from synthehr.predict.stay import Course, Explanation
+from synthehr.predict.predictors import futures_predictor, predict_cases
 from synthehr.predict.task import Task, selector
+from synthehr.predict.task_selection import (
+    Codes,
+    Setting,
+    Span,
+    TaskNames,
+    choose_tasks,
+    open_setting,
+    possible_questions,
+)
 from synthehr.progress import track
 from synthehr.report.risk import write_risk_page
 from synthehr.run.folder import DEFAULT_RUN
@@ -71,7 +79,7 @@ def explain(
     device: str = "auto",
 ) -> Explanation:
     """Follow one patient's risks over a stay (from 1; by default the last), and write them as a page to `out`."""
-    simulation, notes = Simulation(futures, seed=seed), list[str]()
+    simulation, notes = SimulationConfig(futures, seed=seed), list[str]()
     tasks = only_risks(choose_tasks(task or (None if code else STAY_TASKS), code, None, within))
     if futures < 2 or (stay is not None and stay < 1):
         raise InputError("--futures must be at least 2, to give a band, and --stay counts from 1.")
@@ -81,7 +89,7 @@ def explain(
         tokenizer, events = setting.tokenizer, record_of(setting, subject)
         chosen = bool(task or code)
         questions = (
-            [Question.of(t, tokenizer) for t in tasks] if chosen else possible_questions(tasks, tokenizer, notes)
+            [EncodedTask.of(t, tokenizer) for t in tasks] if chosen else possible_questions(tasks, tokenizer, notes)
         )
         times = _stay_times(events, questions[0].task, setting, stay)
         began, ended = times["prediction_time"][[0, -1]]
@@ -90,8 +98,8 @@ def explain(
         questions = [question for question in questions if cases[question.task.name].height]
         if not questions:
             raise InputError(notes[-1])
-        method = by_futures(setting.trained, simulation, simulation.estimator_for(questions), shared=True)
-        tables, courses = answer_cases(setting.cohort, questions, cases, tokenizer, method), []
+        method = futures_predictor(setting.trained, simulation, simulation.estimator_for(questions), shared=True)
+        tables, courses = predict_cases(setting.cohort, questions, cases, tokenizer, method), []
         with track("Removing events", len(questions)) as update:
             for question in questions:
                 risks = tables[question.task.name]
@@ -102,7 +110,7 @@ def explain(
                 )
                 influences = influences_on(setting, question, events, peak, simulation)
                 shown = risks.select(WHEN, RISK, "low", "high", "expected_hours", "futures", "unfinished")
-                courses.append(Course(question.task, shown, happened, peak["prediction_time"][0], influences))
+                courses.append(RiskTrajectory(question.task, shown, happened, peak["prediction_time"][0], influences))
                 update(len(courses))
         explanation = Explanation(subject, began, ended, courses, notes, setting.demo)
     if out:

@@ -11,18 +11,19 @@ import polars as pl
 from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
-from synthehr.predict.answering import answer_cases, by_futures, by_query
 from synthehr.predict.cases import choose_patients, find_cases, read_labels, with_known_people
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.evaluation.evaluate import PredictionReport
 from synthehr.predict.evaluation.scoring import score_answers, unscored_report
-from synthehr.predict.futures import Estimator, Simulation
+from synthehr.predict.futures import Estimator, SimulationConfig
 from synthehr.predict.history import read_histories
-from synthehr.predict.output import check_destination, write_predictions, write_private
-from synthehr.predict.query import ask
+from synthehr.predict.output import check_destination, write_owner_only, write_predictions
+from synthehr.predict.predictors import futures_predictor, predict_cases, query_predictor
+from synthehr.predict.query import inference
 from synthehr.predict.query.store import ensure_query_model
-from synthehr.predict.question import Question
-from synthehr.predict.setting import (
-    ALL,
+from synthehr.predict.task import Task
+from synthehr.predict.task_selection import (
+    ALL_TASKS,
     Codes,
     Setting,
     Span,
@@ -32,7 +33,6 @@ from synthehr.predict.setting import (
     open_setting,
     possible_questions,
 )
-from synthehr.predict.task import Task
 from synthehr.report.predict import write_prediction_page
 from synthehr.run.folder import DEFAULT_RUN
 from synthehr.storage import write_json
@@ -55,13 +55,17 @@ class Predictions:
         return only
 
 
-def _questions(setting: Setting, tasks: Sequence[Task], method: str, lenient: bool, notes: list[str]) -> list[Question]:
+def _questions(
+    setting: Setting, tasks: Sequence[Task], method: str, lenient: bool, notes: list[str]
+) -> list[EncodedTask]:
     """With `lenient`, tasks that the data or the method cannot answer are skipped with a note."""
     tokenizer = setting.tokenizer
-    questions = possible_questions(tasks, tokenizer, notes) if lenient else [Question.of(t, tokenizer) for t in tasks]
+    questions = (
+        possible_questions(tasks, tokenizer, notes) if lenient else [EncodedTask.of(t, tokenizer) for t in tasks]
+    )
     for question in list(questions) if method == "query" else ():
         try:
-            ask.until(question, tokenizer)
+            inference.until(question, tokenizer)
         except InputError as refusal:
             if not lenient or len(questions) == 1:
                 raise
@@ -70,7 +74,7 @@ def _questions(setting: Setting, tasks: Sequence[Task], method: str, lenient: bo
     return questions
 
 
-def _with_cases(questions: list[Question], cases: dict[str, pl.DataFrame], notes: list[str]) -> list[Question]:
+def _with_cases(questions: list[EncodedTask], cases: dict[str, pl.DataFrame], notes: list[str]) -> list[EncodedTask]:
     empty = [question.task.name for question in questions if cases[question.task.name].is_empty()]
     reasons = [
         f"Task `{name}` has no prediction time: no chosen patient has its start and is open to it." for name in empty
@@ -93,11 +97,11 @@ def predict_outcomes(
     split: str | None = None,
     out: str | Path | None = None,
     method: str = "futures",
-    futures: int = Simulation.futures,
+    futures: int = SimulationConfig.futures,
     estimator: Estimator = "auto",
     threshold: float | None = None,
-    max_futures: int = Simulation.max_futures,
-    max_events: int = Simulation.max_events,
+    max_futures: int = SimulationConfig.max_futures,
+    max_events: int = SimulationConfig.max_events,
     train_minutes: float | None = None,
     retrain: bool = False,
     embeddings: str | Path | None = None,
@@ -116,7 +120,7 @@ def predict_outcomes(
     if code and (at is None) == (after is None):
         raise InputError("Say when to predict, with either --after 24h or --at LABELS.")
     tasks = choose_tasks(task, code, after, within)
-    simulation = Simulation(futures, estimator, threshold, max_futures, max_events, seed)
+    simulation = SimulationConfig(futures, estimator, threshold, max_futures, max_events, seed)
     several, notes = len(tasks) > 1, list[str]()
     if embeddings and method != "query":
         raise InputError("--embeddings are the query model's; add --method query.")
@@ -130,7 +134,7 @@ def predict_outcomes(
             check_destination(Path(out), setting.run, data, [at], "folder" if several else "parquet")
         if embeddings:
             check_destination(Path(embeddings), setting.run, data, [at, None if several else out], "parquet")
-        questions = _questions(setting, tasks, method, ALL in listed(task), notes)
+        questions = _questions(setting, tasks, method, ALL_TASKS in listed(task), notes)
         setting = replace(setting, cohort=with_known_people(setting.cohort, setting.real))
         labels = read_labels(at, setting.cohort) if at else None
         patients = choose_patients(setting.cohort, split, labels)
@@ -139,12 +143,12 @@ def predict_outcomes(
 
         if method == "query":
             model, used = ensure_query_model(setting.run, trained, train_minutes, seed, retrain), None
-            answer = by_query(model, tokenizer)
+            answer = query_predictor(model, tokenizer)
         else:
             used = simulation.estimator_for(questions)
-            answer = by_futures(trained, simulation, used)
+            answer = futures_predictor(trained, simulation, used)
         began = time.monotonic()
-        tables = answer_cases(patients, questions, cases, tokenizer, answer)
+        tables = predict_cases(patients, questions, cases, tokenizer, answer)
         report = unscored_report(setting, tables, method, used, time.monotonic() - began, notes)
 
         public, files = {name: table.drop(_INTERNAL, strict=False) for name, table in tables.items()}, []
@@ -154,8 +158,8 @@ def predict_outcomes(
                 files += write_predictions(public[own.name], own, path, threshold)
         if embeddings:
             moments = pl.concat(table.select(ID, WHEN, "known") for table in tables.values()).unique().sort(ID, WHEN)
-            vectors = ask.embed(model, read_histories(patients, moments, tokenizer))
-            files.append(write_private(vectors, Path(embeddings)))
+            vectors = inference.embed(model, read_histories(patients, moments, tokenizer))
+            files.append(write_owner_only(vectors, Path(embeddings)))
         if score:
             report.tasks.extend(score_answers(setting, questions, tables, labels, split, report.notes))
             write_json(setting.run.report / "prediction.json", report.to_json())

@@ -12,12 +12,12 @@ from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.predict.cases import choose_patients, find_cases, read_labels
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.history import Histories, read_histories
-from synthehr.predict.query import ask
+from synthehr.predict.query import inference
 from synthehr.predict.query.store import ensure_query_model
-from synthehr.predict.question import Question
-from synthehr.predict.setting import Setting, Span, open_setting
 from synthehr.predict.task import code_task
+from synthehr.predict.task_selection import Setting, Span, open_setting
 from synthehr.run.folder import DEFAULT_RUN
 
 
@@ -53,14 +53,14 @@ def query(
         raise InputError("A query needs at least one code and one horizon.")
     spans = pl.Series("within", [code_task("@death", within=span).within for span in within])
     with open_setting(run, data, device) as setting:
-        questions = [Question.of(code_task(own), setting.tokenizer) for own in codes]
+        questions = [EncodedTask.of(code_task(own), setting.tokenizer) for own in codes]
         sets = [np.flatnonzero(question.outcome) for question in questions]
         parts = _histories(setting, after, at, split)
         model = ensure_query_model(setting.run, setting.trained, train_minutes)
         names = pl.DataFrame({"query": [question.task.name for question in questions]})
         grid, tables = names.join(spans.to_frame(), how="cross", maintain_order="left_right"), []
         for histories in parts:
-            found = ask.ask(model, histories, sets, spans.dt.total_seconds().to_numpy())
+            found = inference.ask(model, histories, sets, spans.dt.total_seconds().to_numpy())
             table = histories.at.select(ID, WHEN).join(grid, how="cross", maintain_order="left_right")
             tables.append(table.with_columns(**found.columns(np.s_[..., : len(spans)])))
     return pl.concat(tables)
@@ -80,7 +80,7 @@ def embed_patients(
     with open_setting(run, data, device) as setting:
         parts = _histories(setting, after, at, split)
         model = ensure_query_model(setting.run, setting.trained, train_minutes)
-        return ask.embed(model, parts)
+        return inference.embed(model, parts)
 
 
 def embed_codes(run: str | Path = DEFAULT_RUN, *, train_minutes: float | None = None) -> pl.DataFrame:

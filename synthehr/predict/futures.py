@@ -23,9 +23,9 @@ from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.engine import KEY_STRIDE, Finished, Prompts, sample
 from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON
 from synthehr.generate.sample.step import SamplingParams, scramble
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import Drawn, near
 from synthehr.predict.history import Histories
-from synthehr.predict.question import Question
 from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.vocab_arrays import NO_BIN
 
@@ -35,7 +35,7 @@ _NEVER = 2**40  # on any clock
 
 
 @dataclass(frozen=True)
-class Simulation:
+class SimulationConfig:
     futures: int = 20
     estimator: Estimator = "auto"  # reach for a single task, scope for several
     threshold: float | None = None  # keep doubling the futures of a risk whose interval contains this
@@ -53,7 +53,7 @@ class Simulation:
         if self.max_events < 1:
             raise InputError("--max-events must be at least 1.")
 
-    def estimator_for(self, questions: Sequence[Question]) -> Estimator:
+    def estimator_for(self, questions: Sequence[EncodedTask]) -> Estimator:
         alone = len(questions) == 1 and questions[0].task.answer != "number"
         if self.estimator == "reach" and not alone:
             raise InputError("--estimator reach forbids the outcome, so it serves one probability or class at a time.")
@@ -82,13 +82,13 @@ class _Clocks:
     limit: np.ndarray  # of `longer_than`
 
     @classmethod
-    def of(cls, question: Question, histories: Histories) -> "_Clocks":
+    def of(cls, question: EncodedTask, histories: Histories) -> "_Clocks":
         task, now = question.task, histories.now
         start = histories.clock(start_column(question))
         return cls(now, start, now + _seconds(task.within), start + _seconds(task.longer_than))
 
 
-def start_column(question: Question) -> str:
+def start_column(question: EncodedTask) -> str:
     """Name the column of `Histories.at` that holds a task's start times."""
     return f"start of {question.task.name}"
 
@@ -100,7 +100,7 @@ def _before(amounts: np.ndarray, shard: Finished) -> np.ndarray:
 
 
 def _judge(
-    question: Question,
+    question: EncodedTask,
     shard: Finished,
     chances: np.ndarray,
     clocks: _Clocks,
@@ -158,7 +158,7 @@ def _judge(
 
 
 def _rules(
-    questions: Sequence[Question], estimator: Estimator, simulation: Simulation, bare: np.ndarray
+    questions: Sequence[EncodedTask], estimator: Estimator, simulation: SimulationConfig, bare: np.ndarray
 ) -> SamplingParams:
     """A future runs until an instant that settles every task."""
     settles = [
@@ -177,10 +177,10 @@ def _rules(
 
 def simulate(
     trained: Checkpoint,
-    questions: Sequence[Question],
+    questions: Sequence[EncodedTask],
     histories: Histories,
     keys: np.ndarray,
-    simulation: Simulation,
+    simulation: SimulationConfig,
     estimator: Estimator,
     tick: Callable[[float], object] = lambda rows: None,
 ) -> list[Drawn]:

@@ -103,6 +103,6 @@ def true_labels(events: pl.DataFrame, at: pl.DataFrame, task: Task, profile: Pro
     return at.with_columns(table.select(answer.alias(task.column), outcome_time=time, censored=censored))
 
 
-def labels_of(events: pl.DataFrame, task: Task, profile: Profile) -> pl.DataFrame:
+def task_labels(events: pl.DataFrame, task: Task, profile: Profile) -> pl.DataFrame:
     """Return every prediction time of the task with its true answer."""
     return true_labels(events, prediction_times(events, task, profile), task, profile)

@@ -38,7 +38,7 @@ def check_destination(
         raise InputError(f"{out} would hold parquet; end its name in .parquet.")
 
 
-def write_private(table: pl.DataFrame, path: Path) -> Path:
+def write_owner_only(table: pl.DataFrame, path: Path) -> Path:
     with atomic_file(path) as partial:
         partial.touch(0o600)
         with partial.open("wb") as file:
@@ -72,4 +72,4 @@ def write_predictions(table: pl.DataFrame, task: Task, out: Path, threshold: flo
             f"{unknown:,} of {table.height:,} cases of `{task.name}` have no known answer and cannot be scored, so "
             f"{out} leaves them out. {details} has every prediction."
         )
-    return [write_private(scorable, out), write_private(table, details)]
+    return [write_owner_only(scorable, out), write_owner_only(table, details)]

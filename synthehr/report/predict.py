@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from synthehr.predict.evaluation.baselines import BOOSTING, LINEAR
-from synthehr.predict.evaluation.evaluate import OURS, Evaluation, PredictionReport, Subgroup
+from synthehr.predict.evaluation.evaluate import ZERO_SHOT, Evaluation, PredictionReport, Subgroup
 from synthehr.report.page import REAL_COLOUR, data_url, write_page
 from synthehr.report.plots import plain_style
 from synthehr.report.tables import BLANK, Table, format_count, format_interval
@@ -32,8 +32,8 @@ def summary_table(report: PredictionReport) -> Table:
     rows = []
     for task in report.tasks:
         if group := task.everyone:
-            lead = next(iter(group.scores[OURS]))
-            cells = (_cell(group, model, lead) for model in (OURS, LINEAR, BOOSTING))
+            lead = next(iter(group.scores[ZERO_SHOT]))
+            cells = (_cell(group, model, lead) for model in (ZERO_SHOT, LINEAR, BOOSTING))
             rows.append([task.task, _METRICS[lead], format_count(group.cases), *cells])
         else:
             rows.append([task.task, "not scored", *[BLANK] * 4])
@@ -43,16 +43,19 @@ def summary_table(report: PredictionReport) -> Table:
 
 def _scores_table(task: Evaluation, group: Subgroup) -> Table:
     linear = "Ridge regression" if task.answer == "number" else "Logistic regression"
-    rows = [[_METRICS[name], *(_cell(group, m, name) for m in (OURS, LINEAR, BOOSTING))] for name in group.scores[OURS]]
+    rows = [
+        [_METRICS[name], *(_cell(group, m, name) for m in (ZERO_SHOT, LINEAR, BOOSTING))]
+        for name in group.scores[ZERO_SHOT]
+    ]
     return Table("Scores", ["Figure", "Zero-shot (95%)", linear, "Gradient boosting"], rows)
 
 
 def _groups_table(task: Evaluation) -> Table:
-    metrics = list(task.groups[0].scores[OURS])
+    metrics = list(task.groups[0].scores[ZERO_SHOT])
     rows = [
         [
             *(group.name, format_count(group.cases), BLANK if group.observed is None else f"{group.observed:g}"),
-            *(_cell(group, OURS, metric) for metric in metrics),
+            *(_cell(group, ZERO_SHOT, metric) for metric in metrics),
             *(_cell(group, model, metrics[0]) for model in (LINEAR, BOOSTING)),
         ]
         for group in task.groups

@@ -6,14 +6,14 @@ from pathlib import Path
 from matplotlib.axes import Axes
 
 from synthehr.predict.estimates import RISK
-from synthehr.predict.stay import Course, Explanation
+from synthehr.predict.explanation import Explanation, RiskTrajectory
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
 from synthehr.report.tables import BLANK, Table
 from synthehr.storage import temporary_path
 
 
-def _draw(axes: Axes, course: Course, explanation: Explanation) -> None:
+def _draw(axes: Axes, course: RiskTrajectory, explanation: Explanation) -> None:
     long = explanation.ended - explanation.began > timedelta(days=3)
 
     def place(time: datetime) -> float:
@@ -37,7 +37,7 @@ def _draw(axes: Axes, course: Course, explanation: Explanation) -> None:
     axes.yaxis.set_major_formatter("{x:.0%}")
 
 
-def influence_table(course: Course) -> Table:
+def influence_table(course: RiskTrajectory) -> Table:
     rows = [
         [
             row["code"],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from synthehr.predict.estimates import RISK
-from synthehr.predict.evaluation.evaluate import OURS, calibration, evaluate, scorable
+from synthehr.predict.evaluation.evaluate import ZERO_SHOT, calibration, evaluate, scorable_cases
 from synthehr.predict.task import code_task, load_task
 from synthehr.stats.metrics import calibration_error, probability_metrics
 
@@ -40,8 +40,8 @@ def test_the_metrics_match_scikit_learn_with_tied_risks():
 
 def test_ten_people_with_the_outcome_are_not_scored_however_many_cases_they_have():
     cases = cases_of(("A", 10, 100))
-    assert scorable(pl.concat([cases] * 3), TASK) is None
-    assert scorable(cases_of(("A", 11, 100)), TASK) is not None
+    assert scorable_cases(pl.concat([cases] * 3), TASK) is None
+    assert scorable_cases(cases_of(("A", 11, 100)), TASK) is not None
 
 
 def test_a_small_group_cannot_be_found_by_subtraction_and_a_rare_race_is_not_named():
@@ -55,7 +55,7 @@ def test_a_small_group_cannot_be_found_by_subtraction_and_a_rare_race_is_not_nam
 @given(st.integers(11, 150), st.integers(11, 150))
 def test_calibration_bins_hold_everyone_and_no_small_count(positive, negative):
     with mock.patch("synthehr.predict.evaluation.evaluate.blurred", int):
-        bins = calibration(cases_of(("A", positive, negative)).rename({RISK: OURS}), TASK)
+        bins = calibration(cases_of(("A", positive, negative)).rename({RISK: ZERO_SHOT}), TASK)
     assert sum(part.cases for part in bins) == positive + negative
     assert all(10.4 < part.cases * part.observed.value < 1.01 * part.cases - 10.5 for part in bins)
 
@@ -71,5 +71,5 @@ def test_top_k_accuracy_reveals_no_small_count():
     ranked = [["a", "b"]] * 30 + [["b", "a"]] * 17 + [["b"]] * 3
     cases = pl.DataFrame({"classes": ranked}).with_row_index("person")
     cases = cases.with_columns(categorical_value=pl.lit("a"), sex=pl.lit("male"), race=pl.lit(None, pl.String))
-    scores = evaluate(load_task("drg"), cases, {}, []).everyone.scores[OURS]
+    scores = evaluate(load_task("drg"), cases, {}, []).everyone.scores[ZERO_SHOT]
     assert (scores["top_1"].value, scores["top_3"]) == (0.6, "all but fewer than 11 people")

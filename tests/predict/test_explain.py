@@ -9,15 +9,17 @@ from synthehr.cohort.profile import is_code, load_profile
 from synthehr.cohort.read import ID, TIME
 from synthehr.errors import InputError
 from synthehr.pipeline.explain import explain
-from synthehr.predict.influence import what_if
-from synthehr.predict.labels import labels_of
+from synthehr.pipeline.what_if import what_if
+from synthehr.predict.labels import task_labels
 from synthehr.predict.task import load_task
 
 
 @pytest.fixture(scope="module")
 def stay(held_out):
     """A first stay that reaches intensive care after half a day."""
-    labels = labels_of(held_out.frame(), load_task("icu-admission"), load_profile()).unique("subject_id", keep="first")
+    labels = task_labels(held_out.frame(), load_task("icu-admission"), load_profile()).unique(
+        "subject_id", keep="first"
+    )
     return (
         labels.filter(pl.col("outcome_time") > pl.col("start_time") + timedelta(hours=12)).sort(ID).row(0, named=True)
     )

@@ -8,11 +8,11 @@ from synthehr.cohort.histories import histories
 from synthehr.conventions import DAY
 from synthehr.generate.sample.engine import Prompts, sample
 from synthehr.generate.sample.step import SamplingParams
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import Drawn, mean_and_error, risk_interval
-from synthehr.predict.futures import Simulation, keys_of, simulate, start_column
+from synthehr.predict.futures import SimulationConfig, keys_of, simulate, start_column
 from synthehr.predict.history import encode_histories
 from synthehr.predict.labels import prediction_times, true_labels
-from synthehr.predict.question import Question
 from synthehr.predict.task import Task, load_task
 from synthehr.timeline.decode import decode
 from synthehr.timeline.tokens import concatenate
@@ -36,7 +36,7 @@ def draw(trained, few):
     at = prediction_times(few, load_task("hospital-mortality"), profile).head(6)
 
     def run(tasks, estimator, simulation):
-        questions = [Question.of(load_task(task), trained.tokenizer) for task in tasks]
+        questions = [EncodedTask.of(load_task(task), trained.tokenizer) for task in tasks]
         starts = at.with_columns(pl.col("start_time").alias(start_column(q)) for q in questions)
         known = encode_histories(histories(few, at, profile), starts, trained.tokenizer)
         return known, simulate(trained, questions, known, keys_of(0, np.arange(6)), simulation, estimator)
@@ -46,7 +46,7 @@ def draw(trained, few):
 
 def test_counting_agrees_with_the_true_labels_of_the_same_futures_decoded(trained, draw):
     tasks = [*map(load_task, ["hospital-mortality", "icu-admission", "composite"]), LONG_OR_ICU, WARD_DAYS]
-    known, results = draw(tasks, "count", Simulation(10))
+    known, results = draw(tasks, "count", SimulationConfig(10))
     keys, rows = keys_of(0, np.arange(6)), np.arange(6).repeat(10)
     prompts = Prompts(known.timelines, copies=10, hide=True, after=known.now, horizon=known.now + 900 * DAY, keys=keys)
     rest = concatenate(
@@ -65,7 +65,7 @@ def test_counting_agrees_with_the_true_labels_of_the_same_futures_decoded(traine
 
 @pytest.mark.parametrize("task", ["icu-admission", LONG_OR_ICU])
 def test_the_estimators_share_a_mean_and_reach_varies_least(draw, task):
-    results = {name: draw([task], name, Simulation(150))[1][0] for name in ("count", "scope", "reach")}
+    results = {name: draw([task], name, SimulationConfig(150))[1][0] for name in ("count", "scope", "reach")}
     (count, count_error, _), (reach, reach_error, _) = (mean_and_error(results[n].values) for n in ("count", "reach"))
     assert count.mean() > 0.02
     assert reach.mean() == pytest.approx(count.mean(), abs=0.04)
@@ -77,13 +77,14 @@ def test_the_estimators_share_a_mean_and_reach_varies_least(draw, task):
 
 def test_a_task_gets_the_same_answer_alone_as_from_shared_futures(draw):
     (alone,), (shared, _) = (
-        draw(tasks, "scope", Simulation(5))[1] for tasks in (["icu-admission"], ["icu-admission", "hospital-mortality"])
+        draw(tasks, "scope", SimulationConfig(5))[1]
+        for tasks in (["icu-admission"], ["icu-admission", "hospital-mortality"])
     )
     assert shared.values == pytest.approx(alone.values, abs=1e-4)
 
 
 def test_only_risks_near_the_threshold_get_more_futures(draw):
-    few_futures = Simulation(8, max_futures=30)
+    few_futures = SimulationConfig(8, max_futures=30)
     (first,) = draw(["icu-admission"], "reach", few_futures)[1]
     risk, low, high = risk_interval(first)
     threshold = float(risk.max())
@@ -96,7 +97,7 @@ def test_only_risks_near_the_threshold_get_more_futures(draw):
 
 
 def test_unfinished_futures_are_counted_and_widen_the_interval(draw):
-    (drawn,) = draw(["hospital-mortality"], "reach", Simulation(10, max_events=2))[1]
+    (drawn,) = draw(["hospital-mortality"], "reach", SimulationConfig(10, max_events=2))[1]
     assert (drawn.unfinished >= 8).all()
     assert (risk_interval(drawn)[2] > 0.75).all()
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from synthehr.cohort.histories import histories, histories_in_parts
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
-from synthehr.predict.labels import labels_of, prediction_times
+from synthehr.predict.labels import prediction_times, task_labels
 from synthehr.predict.task import Task, code_task, load_task, selector
 
 PROFILE = load_profile()
@@ -17,7 +17,7 @@ IN, OUT, DEATH = "HOSPITAL_ADMISSION//X", "HOSPITAL_DISCHARGE//HOME", "MEDS_DEAT
 
 def answers(events, task):
     task = load_task(task)
-    return labels_of(events, task, PROFILE).select("subject_id", task.column).rows()
+    return task_labels(events, task, PROFILE).select("subject_id", task.column).rows()
 
 
 def test_a_death_counts_up_to_the_instant_of_discharge_and_an_open_stay_has_no_answer(events_from):
@@ -35,7 +35,7 @@ def test_readmission_is_asked_of_live_discharges_and_includes_the_last_instant(e
         *[(1, 0, OUT), (1, 720, IN)], *[(2, 0, OUT), (2, 721, IN)], *[(3, 0, OUT), (3, 0, DEATH)], (4, 0, OUT)
     )
     assert answers(events, "readmission-30d") == [(1, True), (2, False), (4, False)]
-    assert labels_of(events, load_task("readmission-30d"), PROFILE)["censored"].to_list() == [False, False, True]
+    assert task_labels(events, load_task("readmission-30d"), PROFILE)["censored"].to_list() == [False, False, True]
 
 
 def test_a_stay_is_prolonged_once_it_has_lasted_and_the_composite_adds_its_other_outcomes(events_from):
@@ -89,7 +89,7 @@ def test_labels_and_histories_agree_with_a_plain_loop(events_from, hours, rows):
             end = min([start + 5, *(h for h in stops if h > start + 1)])
             size = sum(s == subject and h <= start + 1 for s, h, _ in rows)
             expected.append((subject, hours(start + 1), any(start + 1 < h <= end for h in outcomes), size))
-    labels = labels_of(events, task, PROFILE)
+    labels = task_labels(events, task, PROFILE)
     sizes = [known["subject_id"].unique_counts() for _, known in histories_in_parts(events, labels, PROFILE, 9)]
     found = labels.select("subject_id", "prediction_time", "boolean_value").rows()
     assert [(*row, size) for row, size in zip(found, (n for part in sizes for n in part), strict=True)] == expected

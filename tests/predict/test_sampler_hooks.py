@@ -10,10 +10,10 @@ from synthehr.conventions import DAY, HOUR
 from synthehr.generate.sample.engine import Prompts, sample
 from synthehr.generate.sample.rows import CAPPED, PAST_HORIZON
 from synthehr.generate.sample.step import SamplingParams
+from synthehr.predict.encoded_task import code_mask
 from synthehr.predict.futures import keys_of
 from synthehr.predict.history import encode_histories
 from synthehr.predict.labels import prediction_times
-from synthehr.predict.question import codes_of
 from synthehr.predict.task import load_task
 from synthehr.timeline.tokens import concatenate
 
@@ -73,7 +73,7 @@ def test_knowing_that_nothing_happened_is_the_same_as_discarding_futures_in_whic
 
 
 def test_a_settled_future_finishes_its_instant_and_goes_no_further(trained, triaged):
-    labs = codes_of(["LAB"], trained.tokenizer)
+    labs = code_mask(["LAB"], trained.tokenizer)
     whole, (settled, shards) = (
         continued(trained, triaged)[0],
         continued(trained, triaged, replace(KEYED, settle=labs)),
@@ -85,7 +85,7 @@ def test_a_settled_future_finishes_its_instant_and_goes_no_further(trained, tria
 
 
 def test_an_avoided_code_is_never_written_but_its_chance_is_reported(trained, triaged):
-    labs = codes_of(["LAB"], trained.tokenizer)
+    labs = code_mask(["LAB"], trained.tokenizer)
     prompt, rules = only(triaged, 0, copies=1000), replace(KEYED, max_steps=1, watch=labs[:, None])
     plain, _ = continued(trained, prompt, rules)
     avoiding, (shard,) = continued(trained, prompt, replace(rules, avoid=labs))

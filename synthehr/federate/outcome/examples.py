@@ -14,7 +14,7 @@ from synthehr.cohort.histories import histories_in_parts
 from synthehr.cohort.read import Cohort
 from synthehr.conventions import HOUR, MIN_PEOPLE
 from synthehr.generate.prepare.real_data import without_codes
-from synthehr.predict.labels import labels_of
+from synthehr.predict.labels import task_labels
 from synthehr.predict.task import Task
 from synthehr.progress import track
 from synthehr.stats.bootstrap import has_enough_of_each_label
@@ -142,7 +142,7 @@ def examples_of(
     done = 0
     with track("Encoding the histories", cohort.events) as update:
         for events in without_codes(cohort, list(exclude_code)):
-            labels = labels_of(events, task, profile).select("subject_id", "prediction_time", "boolean_value")
+            labels = task_labels(events, task, profile).select("subject_id", "prediction_time", "boolean_value")
             tables.append(labels.clear())
             for at, known in histories_in_parts(events, labels if unanswered else labels.drop_nulls(), profile):
                 if known.height:

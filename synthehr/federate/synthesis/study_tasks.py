@@ -10,13 +10,13 @@ from synthehr.cohort.read import Cohort
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.study_score import Downstream, Metric, overall_scores
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.predict.answering import answer_cases, by_futures
 from synthehr.predict.cases import find_cases
+from synthehr.predict.encoded_task import EncodedTask, unanswerable_reason
 from synthehr.predict.estimates import NUMBER, RISK
 from synthehr.predict.evaluation.baselines import BOOSTING, Baselines
-from synthehr.predict.evaluation.evaluate import scorable
-from synthehr.predict.futures import Simulation
-from synthehr.predict.question import Question, why_not
+from synthehr.predict.evaluation.evaluate import scorable_cases
+from synthehr.predict.futures import SimulationConfig
+from synthehr.predict.predictors import futures_predictor, predict_cases
 from synthehr.predict.task import Task
 from synthehr.stats.auc import auc
 from synthehr.stats.bootstrap import Estimate, bootstrap_interval
@@ -37,10 +37,10 @@ class Exam:
     @classmethod
     def of(cls, cohort: Cohort, tasks: Sequence[Task], shared: Tokenizer, notes: list[str]) -> "Exam":
         """Keep the tasks that the data has the codes and enough held-out cases for, and note the others."""
-        reasons = {task.name: why_not(task, shared) for task in tasks}
+        reasons = {task.name: unanswerable_reason(task, shared) for task in tasks}
         possible = [task for task in tasks if not reasons[task.name]]
         found = find_cases(cohort, possible, shared.profile) if possible else {}
-        cases = {task.name: own for task in possible if (own := scorable(found[task.name], task)) is not None}
+        cases = {task.name: own for task in possible if (own := scorable_cases(found[task.name], task)) is not None}
         for task in possible:
             if task.name not in cases:
                 reasons[task.name] = f"Too few held-out people have each answer to task `{task.name}`."
@@ -49,12 +49,16 @@ class Exam:
             raise InputError(f"{notes[0]} Name an outcome with --code and --after.")
         return cls(cohort, [task for task in tasks if task.name in cases], cases)
 
-    def by_futures(self, trained: Checkpoint, simulation: Simulation) -> Answers:
+    def by_futures(self, trained: Checkpoint, simulation: SimulationConfig) -> Answers:
         tokenizer = trained.tokenizer
-        if not (questions := [Question.of(task, tokenizer) for task in self.tasks if not why_not(task, tokenizer)]):
+        if not (
+            questions := [
+                EncodedTask.of(task, tokenizer) for task in self.tasks if not unanswerable_reason(task, tokenizer)
+            ]
+        ):
             return {}
-        method = by_futures(trained, simulation, simulation.estimator_for(questions))
-        tables = answer_cases(self.cohort, questions, self.cases, tokenizer, method)
+        method = futures_predictor(trained, simulation, simulation.estimator_for(questions))
+        tables = predict_cases(self.cohort, questions, self.cases, tokenizer, method)
         return {q.task.name: tables[q.task.name][_COLUMNS[q.task.answer]] for q in questions}
 
     def by_boosting(self, training: Cohort, shared: Tokenizer) -> Answers:

@@ -10,7 +10,7 @@ from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import examples_of
 from synthehr.federate.outcome.plan import load_classifier
 from synthehr.predict.estimates import RISK
-from synthehr.predict.output import evaluation_table, write_private
+from synthehr.predict.output import evaluation_table, write_owner_only
 
 
 def score_outcomes(model: str | Path, data: str | Path, out: str | Path) -> pl.DataFrame:
@@ -21,5 +21,5 @@ def score_outcomes(model: str | Path, data: str | Path, out: str | Path) -> pl.D
     examples = examples_of(open_cohort(data), plan.tokenizer, plan.task, unanswered=True)
     risks = pl.Series(RISK, expit(classifier.logits(examples)), pl.Float32)
     table = examples.table.drop("person", "split").with_columns(risks)
-    write_private(evaluation_table(table, plan.task), Path(out))
+    write_owner_only(evaluation_table(table, plan.task), Path(out))
     return table

@@ -35,9 +35,9 @@ from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import require_vacant, write_message
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
-from synthehr.predict.futures import Simulation
-from synthehr.predict.setting import ALL, choose_tasks
+from synthehr.predict.futures import SimulationConfig
 from synthehr.predict.task import Task, code_task
+from synthehr.predict.task_selection import ALL_TASKS, choose_tasks
 from synthehr.privacy.counts import SmallCellSuppression
 from synthehr.report.study import write_study
 from synthehr.run.folder import open_run
@@ -114,7 +114,7 @@ def _agree(sites: dict[str, Cohort], profile: Profile, scratch: Path) -> tuple[T
 def _tasks(task: Sequence[str | Path], code: Sequence[str], after: str | None, within: str | None) -> list[Task]:
     if bool(code) != (after is not None) or (within is not None and not code):
         raise InputError("--code and --after go together, and --within goes with them.")
-    named = choose_tasks(list(task) or ALL, None, None, None) if task or not code else []
+    named = choose_tasks(list(task) or ALL_TASKS, None, None, None) if task or not code else []
     return [*named, *(code_task(own, after or "", within) for own in dict.fromkeys(code))]
 
 
@@ -127,7 +127,7 @@ def study(
     after: str | None = None,
     within: str | None = None,
     by: str | None = None,
-    futures: int = Simulation.futures,
+    futures: int = SimulationConfig.futures,
     seed: int = 0,
     device: str = "auto",
 ) -> StudyReport:
@@ -137,7 +137,7 @@ def study(
     minutes. Each `code` is a task of its own.
     """
     training, out, chosen = training or Training(), require_vacant(out, folder=True), pick_device(device)
-    tasks, simulation = _tasks(task, code, after, within), Simulation(futures, seed=seed)
+    tasks, simulation = _tasks(task, code, after, within), SimulationConfig(futures, seed=seed)
     profile, minutes, notes = load_profile(training.profile), training.train_minutes or STUDY_MINUTES, list[str]()
     if training.size == "published":
         raise InputError("The study takes a --size from 1 to 24.")

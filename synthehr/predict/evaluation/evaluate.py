@@ -15,7 +15,7 @@ from synthehr.stats.bootstrap import Estimate, bootstrap_interval, has_enough_of
 from synthehr.stats.metrics import TOP_K, class_metrics, number_metrics, probability_metrics, risk_quantiles
 
 FORMAT_VERSION = 1
-OURS = "zero_shot"
+ZERO_SHOT = "zero_shot"
 Scores = dict[str, Estimate | str]  # words, where the figure would reveal a small count
 
 
@@ -77,7 +77,7 @@ def _enough(cases: pl.DataFrame, task: Task) -> bool:
     return cases["person"].n_unique() >= MIN_PEOPLE
 
 
-def scorable(cases: pl.DataFrame, task: Task) -> pl.DataFrame | None:
+def scorable_cases(cases: pl.DataFrame, task: Task) -> pl.DataFrame | None:
     """Return the cases whose answer is known, if enough people have each answer."""
     known = cases.drop_nulls(task.column)
     return known if _enough(known, task) else None
@@ -101,7 +101,7 @@ def _group(name: str, cases: pl.DataFrame, task: Task, models: Sequence[str], br
         elif task.answer == "number":
             scores[model] = {**number_metrics(truth.to_numpy(), cases[model].to_numpy(), people)}
         else:
-            only = {"names": ["auroc"]} if brief and model != OURS else {}
+            only = {"names": ["auroc"]} if brief and model != ZERO_SHOT else {}
             scores[model] = {**probability_metrics(truth.to_numpy(), cases[model].to_numpy(), people, **only)}
     observed = None if task.answer == "class" else _rough(truth.to_numpy().mean(dtype=float))
     return Subgroup(name, blurred(cases.height), observed, scores)
@@ -124,14 +124,14 @@ def _shown(cases: pl.DataFrame, column: str, names: Collection[str], task: Task)
 
 def calibration(cases: pl.DataFrame, task: Task) -> list[CalibrationBin]:
     """Compare predicted and observed rates by decile of risk, merging deciles until each has enough people."""
-    deciles = risk_quantiles(cases[OURS].to_numpy())
+    deciles = risk_quantiles(cases[ZERO_SHOT].to_numpy())
     bins, first = [], 0
     for last in np.unique(deciles):
         inside, above = cases.filter((first <= deciles) & (deciles <= last)), cases.filter(deciles > last)
         if _enough(inside, task) and (above.is_empty() or _enough(above, task)):
             observed = bootstrap_interval(np.mean, inside[task.column].to_numpy(), people=inside["person"].to_numpy())
             rate = Estimate(*map(_rough, astuple(observed)))
-            bins.append(CalibrationBin(blurred(inside.height), _rough(inside[OURS].to_numpy().mean()), rate))
+            bins.append(CalibrationBin(blurred(inside.height), _rough(inside[ZERO_SHOT].to_numpy().mean()), rate))
             first = last + 1
     return bins
 
@@ -149,7 +149,7 @@ def evaluate(
     if task.answer == "number" and cases[NUMBER].has_nulls():
         ours = ours.fill_null(ours.mean()).fill_null(0)
         notes.append("Where no future gave a number, the mean of the other predictions was scored.")
-    cases, models = cases.with_columns(ours.alias(OURS), **baselines), [OURS, *baselines]
+    cases, models = cases.with_columns(ours.alias(ZERO_SHOT), **baselines), [ZERO_SHOT, *baselines]
     shown = [*_shown(cases, "sex", ("female", "male"), task), *_shown(cases, "race", races, task)]
     return Evaluation(
         *about,

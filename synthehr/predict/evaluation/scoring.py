@@ -7,10 +7,10 @@ import polars as pl
 from synthehr.cohort.read import ID, TRAIN
 from synthehr.fidelity.result import OUTSIDE_BUDGET
 from synthehr.predict.cases import seen_in_training
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.evaluation.baselines import Baselines
-from synthehr.predict.evaluation.evaluate import Evaluation, PredictionReport, evaluate, scorable
-from synthehr.predict.question import Question
-from synthehr.predict.setting import Setting
+from synthehr.predict.evaluation.evaluate import Evaluation, PredictionReport, evaluate, scorable_cases
+from synthehr.predict.task_selection import Setting
 from synthehr.progress import track
 
 
@@ -40,7 +40,7 @@ def unscored_report(
 
 def score_answers(
     setting: Setting,
-    questions: Sequence[Question],
+    questions: Sequence[EncodedTask],
     tables: dict[str, pl.DataFrame],
     labels: pl.DataFrame | None,
     split: str | None,
@@ -68,7 +68,7 @@ def score_answers(
     with track("Scoring, and training baselines", len(questions)) as update:
         for task in (question.task for question in questions):
             table = tables[task.name]
-            cases = scorable(table if split else table.filter(~ID.is_in(seen["subject_id"].implode())), task)
+            cases = scorable_cases(table if split else table.filter(~ID.is_in(seen["subject_id"].implode())), task)
             theirs = {} if cases is None else baselines.predict(task, cohort, cases)
             evaluations.append(evaluate(task, cases, theirs, races))
             update(len(evaluations))

@@ -12,9 +12,9 @@ from synthehr.generate.checkpoint import Checkpoint
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import mixed_precision
 from synthehr.model.optimise import Score, TrainConfig, TrainResult, fit
+from synthehr.predict.encoded_task import code_mask
 from synthehr.predict.query.examples import Catalogue, Queries, code_counts, draw_times, knots_of, label
 from synthehr.predict.query.model import Design, Glimpse, QueryModel, chance
-from synthehr.predict.question import codes_of
 from synthehr.predict.task import roles
 from synthehr.timeline.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ def _families(tokenizer: Tokenizer, asked: np.ndarray) -> list[np.ndarray]:
     for code in np.flatnonzero(asked):
         for ancestor in tokenizer.profile.lineage(tokenizer.names[code]):
             below[ancestor].append(code)
-    by_role = [np.flatnonzero(codes_of([role], tokenizer) & asked) for role in roles(tokenizer.profile)]
+    by_role = [np.flatnonzero(code_mask([role], tokenizer) & asked) for role in roles(tokenizer.profile)]
     families = {tuple(family) for kind in (below.values(), by_role) for family in kind}
     return [np.array(family) for family in sorted(families) if len(family) > 1]
 
@@ -56,7 +56,7 @@ class _Lessons:
         events, counts = tokenizer.of_kind("event"), code_counts(train, len(tokenizer.entries))
         self.rows = int(np.clip(_CELLS // len(events), 16, _ROWS))
         self.asked = events if withheld is None else events & ~withheld
-        ends = {name: codes_of([f"@{name}.end"], tokenizer) for name in tokenizer.profile.stays}
+        ends = {name: code_mask([f"@{name}.end"], tokenizer) for name in tokenizer.profile.stays}
         stays = [name for name, codes in ends.items() if codes.any()]
         self.stay_ends = np.array([ends[name] for name in stays])
         known = counts * tokenizer.of_kind("event", "static", "age")

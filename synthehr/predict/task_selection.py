@@ -12,12 +12,12 @@ from synthehr.cohort.read import Cohort, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint, load_checkpoint
 from synthehr.model.device import pick_device
-from synthehr.predict.question import Question, why_not
+from synthehr.predict.encoded_task import EncodedTask, unanswerable_reason
 from synthehr.predict.task import Task, code_task, load_task, shipped_tasks
 from synthehr.run.folder import Run, open_run
 from synthehr.timeline.tokenizer import Tokenizer
 
-ALL = "all"
+ALL_TASKS = "all"
 TaskNames = str | Path | Task | Sequence[str | Path | Task] | None
 Codes = str | Sequence[str] | None
 Span = str | timedelta | None
@@ -65,7 +65,7 @@ def choose_tasks(task: TaskNames, code: Codes, after: Span, within: Span) -> lis
         return [code_task(code, after or timedelta(0), within)]
     if after is not None or within is not None:
         raise InputError("A task has its own start and horizon; --after and --within go with --code.")
-    names = [name for given in listed(task) for name in (shipped_tasks() if given == ALL else [given])]
+    names = [name for given in listed(task) for name in (shipped_tasks() if given == ALL_TASKS else [given])]
     tasks = list(dict.fromkeys(map(load_task, names)))
     usable = {own.name.casefold() for own in tasks if re.fullmatch(r"\w[\w -]*", own.name)}
     if len(tasks) > max(1, len(usable)):
@@ -73,10 +73,10 @@ def choose_tasks(task: TaskNames, code: Codes, after: Span, within: Span) -> lis
     return tasks
 
 
-def possible_questions(tasks: Sequence[Task], tokenizer: Tokenizer, notes: list[str]) -> list[Question]:
+def possible_questions(tasks: Sequence[Task], tokenizer: Tokenizer, notes: list[str]) -> list[EncodedTask]:
     """Skip the tasks whose codes the data lacks, saying so in `notes`."""
-    reasons = [why_not(task, tokenizer) for task in tasks]
+    reasons = [unanswerable_reason(task, tokenizer) for task in tasks]
     if all(reasons):
         raise InputError("The data lacks the codes for every task; use --code, or train with a --profile.")
     notes.extend(filter(None, reasons))
-    return [Question.of(task, tokenizer) for task, reason in zip(tasks, reasons, strict=True) if not reason]
+    return [EncodedTask.of(task, tokenizer) for task, reason in zip(tasks, reasons, strict=True) if not reason]

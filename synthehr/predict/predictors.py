@@ -9,25 +9,27 @@ import polars as pl
 from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID, Cohort
 from synthehr.generate.checkpoint import Checkpoint
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import answers
-from synthehr.predict.futures import Estimator, Simulation, keys_of, simulate, start_column
+from synthehr.predict.futures import Estimator, SimulationConfig, keys_of, simulate, start_column
 from synthehr.predict.history import Histories, read_histories
 from synthehr.predict.labels import START
-from synthehr.predict.query import ask
+from synthehr.predict.query import inference
 from synthehr.predict.query.model import QueryModel
-from synthehr.predict.question import Question
 from synthehr.progress import track
 from synthehr.timeline.tokenizer import Tokenizer
 
-Method = Callable[[Sequence[Question], Histories, Callable[[float], object]], list[pl.DataFrame]]
+Method = Callable[[Sequence[EncodedTask], Histories, Callable[[float], object]], list[pl.DataFrame]]
 _MOMENT = ["subject_id", "prediction_time"]
 
 
-def by_futures(trained: Checkpoint, simulation: Simulation, estimator: Estimator, shared: bool = False) -> Method:
+def futures_predictor(
+    trained: Checkpoint, simulation: SimulationConfig, estimator: Estimator, shared: bool = False
+) -> Method:
     """With `shared`, all of a patient's prediction times get the same random numbers, so that they differ less."""
 
     def method(
-        questions: Sequence[Question], histories: Histories, tick: Callable[[float], object]
+        questions: Sequence[EncodedTask], histories: Histories, tick: Callable[[float], object]
     ) -> list[pl.DataFrame]:
         moments = histories.at.select(ID, WHEN.dt.epoch("us")).to_numpy().T
         keys = keys_of(simulation.seed, *moments[: 1 if shared else 2])
@@ -40,16 +42,20 @@ def by_futures(trained: Checkpoint, simulation: Simulation, estimator: Estimator
     return method
 
 
-def by_query(model: QueryModel, tokenizer: Tokenizer) -> Method:
-    return lambda questions, histories, tick: ask.answer(model, questions, histories, tokenizer)
+def query_predictor(model: QueryModel, tokenizer: Tokenizer) -> Method:
+    return lambda questions, histories, tick: inference.answer(model, questions, histories, tokenizer)
 
 
 def _tick(update: Callable[[float], object], done: int, rows: float) -> None:
     update(done + rows)
 
 
-def answer_cases(
-    cohort: Cohort, questions: Sequence[Question], cases: dict[str, pl.DataFrame], tokenizer: Tokenizer, method: Method
+def predict_cases(
+    cohort: Cohort,
+    questions: Sequence[EncodedTask],
+    cases: dict[str, pl.DataFrame],
+    tokenizer: Tokenizer,
+    method: Method,
 ) -> dict[str, pl.DataFrame]:
     """Add the method's columns to each task's cases."""
     moments = pl.concat(cases[q.task.name].select(*_MOMENT, "known") for q in questions).unique()

@@ -11,11 +11,11 @@ from torch import Tensor
 from synthehr.conventions import HOUR
 from synthehr.errors import InputError
 from synthehr.model.corpus import corpus_of
+from synthehr.predict.encoded_task import EncodedTask, code_mask
 from synthehr.predict.estimates import RISK
 from synthehr.predict.history import Histories
 from synthehr.predict.query.examples import padded
 from synthehr.predict.query.model import Glimpse, Hazards, QueryModel, chance
-from synthehr.predict.question import Question, codes_of
 from synthehr.timeline.tokenizer import Tokenizer
 
 _CELLS = 2**16  # rows times codes in one batch
@@ -80,15 +80,15 @@ def ask(model: QueryModel, histories: Histories, sets: Sequence[np.ndarray], hor
     return Answers(recorded, censored)
 
 
-def until(question: Question, tokenizer: Tokenizer) -> str | None:
+def until(question: EncodedTask, tokenizer: Tokenizer) -> str | None:
     """Return the kind of stay whose end is the task's horizon, or None for a fixed one. Refuse any other task."""
-    task, death = question.task, codes_of(["@death"], tokenizer)
+    task, death = question.task, code_mask(["@death"], tokenizer)
     stop = question.stop & ~death  # nothing is recorded after death in any case
     if task.answer == "probability" and not task.longer_than:
         if task.within and not stop.any():
             return None
         for name in () if task.within else tokenizer.profile.stays:
-            if stop.any() and np.array_equal(stop, codes_of([f"@{name}.end"], tokenizer) & ~death):
+            if stop.any() and np.array_equal(stop, code_mask([f"@{name}.end"], tokenizer) & ~death):
                 return name
     raise InputError(
         f"Task `{task.name}` is no query: a query asks whether codes are recorded within a time, or by the end of a "
@@ -97,7 +97,7 @@ def until(question: Question, tokenizer: Tokenizer) -> str | None:
 
 
 def answer(
-    model: QueryModel, questions: Sequence[Question], histories: Histories, tokenizer: Tokenizer
+    model: QueryModel, questions: Sequence[EncodedTask], histories: Histories, tokenizer: Tokenizer
 ) -> list[pl.DataFrame]:
     """Return each task's risks; one with a horizon also gets its expected timing and the censoring head's figures."""
     knots = np.array(model.design.knots)

@@ -9,7 +9,7 @@ from synthehr.predict.task import Task
 
 
 @dataclass(frozen=True)
-class Course:
+class RiskTrajectory:
     """One risk over the stay."""
 
     task: Task
@@ -24,6 +24,6 @@ class Explanation:
     subject: int
     began: datetime
     ended: datetime
-    courses: list[Course]
+    courses: list[RiskTrajectory]
     notes: list[str]
     demo: bool

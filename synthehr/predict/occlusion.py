@@ -5,24 +5,20 @@ same random numbers. That is an association which the model has learnt, not what
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from pathlib import Path
 
 import polars as pl
 
 from synthehr.cohort.histories import WHEN, histories
 from synthehr.cohort.profile import has_role
-from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE
+from synthehr.cohort.read import CODE, ID, TIME, VALUE
 from synthehr.errors import InputError
+from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import mean_and_error
-from synthehr.predict.futures import MOST_FUTURES, Simulation, keys_of, simulate, start_column
+from synthehr.predict.futures import MOST_FUTURES, SimulationConfig, keys_of, simulate, start_column
 from synthehr.predict.history import encode_histories
-from synthehr.predict.labels import START, is_open, with_starts
-from synthehr.predict.question import Question
-from synthehr.predict.setting import Codes, Setting, Span, choose_tasks, open_setting
+from synthehr.predict.labels import START
 from synthehr.predict.task import Task, selector
-from synthehr.run.folder import DEFAULT_RUN
+from synthehr.predict.task_selection import Setting
 
 _REMOVED, _LISTED = 48, 8
 _CLOSER_LOOK = 4  # times the futures
@@ -44,11 +40,11 @@ def only_risks(tasks: Sequence[Task]) -> Sequence[Task]:
 
 def _effects(
     setting: Setting,
-    question: Question,
+    question: EncodedTask,
     events: pl.DataFrame,
     case: pl.DataFrame,
     removals: Sequence[pl.Expr],
-    simulation: Simulation,
+    simulation: SimulationConfig,
 ) -> pl.DataFrame:
     """Return the risk at one case's time with the whole history, and without what each expression selects."""
     whole = histories(events, case, setting.tokenizer.profile)
@@ -67,7 +63,7 @@ def _effects(
 
 
 def influences_on(
-    setting: Setting, question: Question, events: pl.DataFrame, case: pl.DataFrame, simulation: Simulation
+    setting: Setting, question: EncodedTask, events: pl.DataFrame, case: pl.DataFrame, simulation: SimulationConfig
 ) -> pl.DataFrame:
     """Take out each code in turn. One of many repeats seldom matters, so a code's events go together."""
     tokenizer, profile = setting.tokenizer, setting.tokenizer.profile
@@ -79,60 +75,13 @@ def influences_on(
     turn = pl.col("latest").rank("ordinal", descending=True).over(pl.col("repeats") == 1)
     codes = codes.sort(CODE).sort(turn, CODE).head(_REMOVED).drop("repeats")
 
-    def ranked(codes: pl.DataFrame, simulation: Simulation) -> pl.DataFrame:
+    def ranked(codes: pl.DataFrame, simulation: SimulationConfig) -> pl.DataFrame:
         effects = _effects(setting, question, events, case, [CODE == code for code in codes["code"]], simulation)
         table = codes.hstack(effects).filter(pl.col("effect").abs() >= _LEAST_EFFECT)
         return table.sort(pl.col("effect").abs(), descending=True, maintain_order=True)
 
     # The largest of many noisy effects are too large, so the shortlist is measured again with new random numbers.
     shortlist = ranked(codes, simulation).head(_LISTED).select(codes.columns)
-    again = Simulation(min(_CLOSER_LOOK * simulation.futures, MOST_FUTURES), seed=simulation.seed + 1)
+    again = SimulationConfig(min(_CLOSER_LOOK * simulation.futures, MOST_FUTURES), seed=simulation.seed + 1)
     described = CODE.replace_strict(setting.cohort.descriptions(), default=None, return_dtype=pl.String)
     return ranked(shortlist, again).with_columns(description=described)
-
-
-@dataclass(frozen=True)
-class WhatIf:
-    """How the model's risk differs without some events. This is an association, not the effect of an action."""
-
-    events: int  # taken out
-    risk: float
-    risk_without: float
-    effect: float  # risk minus risk_without, with its 95% interval
-    low: float
-    high: float
-
-
-def what_if(
-    run: str | Path = DEFAULT_RUN,
-    *,
-    subject: int,
-    at: datetime,
-    without: str | Sequence[str] | pl.Expr,
-    task: str | Path | Task | None = None,
-    code: Codes = None,
-    within: Span = None,
-    data: str | Path | None = None,
-    futures: int = 400,
-    seed: int = 0,
-    device: str = "auto",
-) -> WhatIf:
-    """Compare the risk at one time with what it is if some past events were absent.
-
-    `without` gives codes, or a polars expression over time, code and numeric_value that selects single events.
-    """
-    tasks, simulation = only_risks(choose_tasks(task, code, None, within)), Simulation(futures, seed=seed)
-    with open_setting(run, data, device) as setting:
-        profile, events = setting.tokenizer.profile, record_of(setting, subject)
-        question = Question.of(tasks[0], setting.tokenizer)
-        time = at.astimezone(UTC).replace(tzinfo=None) if at.tzinfo else at
-        case = pl.DataFrame({"subject_id": [subject], "prediction_time": pl.Series([time], dtype=SCHEMA["time"])})
-        case = with_starts(events, case, question.task, profile).with_columns(START.fill_null(WHEN))
-        if not is_open(events, case, question.task, profile)[0]:
-            raise InputError(f"Task `{question.task.name}` is already settled at that time; choose an earlier one.")
-        without = [without] if isinstance(without, str) else without
-        removal = without if isinstance(without, pl.Expr) else selector(without, profile)
-        found = WhatIf(**_effects(setting, question, events, case, [removal], simulation).row(0, named=True))
-    if not found.events:
-        raise InputError("`without` selects no event up to that time.")
-    return found

@@ -11,12 +11,12 @@ from synthehr.predict.task import Task, lacking, select_codes
 from synthehr.timeline.tokenizer import Tokenizer
 
 
-def codes_of(events: Sequence[str], tokenizer: Tokenizer) -> np.ndarray:
+def code_mask(events: Sequence[str], tokenizer: Tokenizer) -> np.ndarray:
     """Mark the timed codes that a task's codes and roles stand for."""
     return select_codes(events, tokenizer.names, tokenizer.profile).to_numpy() & tokenizer.of_kind("event")
 
 
-def why_not(task: Task, tokenizer: Tokenizer) -> str | None:
+def unanswerable_reason(task: Task, tokenizer: Tokenizer) -> str | None:
     """Say why a model with this vocabulary cannot answer the task, if it cannot."""
     timed = [entry.name for entry in tokenizer.entries if entry.kind == "event"]
     part = lacking(task, timed, tokenizer.profile)
@@ -30,22 +30,22 @@ def why_not(task: Task, tokenizer: Tokenizer) -> str | None:
 
 
 @dataclass(frozen=True)
-class Question:
+class EncodedTask:
     task: Task
     outcome: np.ndarray  # [codes]
     stop: np.ndarray
     unless: np.ndarray
 
     @classmethod
-    def of(cls, task: Task, tokenizer: Tokenizer) -> "Question":
-        if reason := why_not(task, tokenizer):
+    def of(cls, task: Task, tokenizer: Tokenizer) -> "EncodedTask":
+        if reason := unanswerable_reason(task, tokenizer):
             raise InputError(f"{reason} Check the spelling, or the run's --profile.")
         for code in task.outcome:
-            if task.recurring and not codes_of([code], tokenizer).any():  # one misspelt code among several
+            if task.recurring and not code_mask([code], tokenizer).any():  # one misspelt code among several
                 raise InputError(
                     f"`{code}` is no timed code that {MIN_PEOPLE} training people have; check its spelling."
                 )
-        return cls(task, *(codes_of(events, tokenizer) for events in (task.outcome, task.stop, task.unless)))
+        return cls(task, *(code_mask(events, tokenizer) for events in (task.outcome, task.stop, task.unless)))
 
     @property
     def answers(self) -> np.ndarray:
