@@ -10,9 +10,9 @@ from .cohort.hospital import write_hospital as write_hospital
 from .cohort.read import Cohort as Cohort
 from .cohort.read import open_cohort as open_cohort
 from .errors import InputError as InputError
-from .federate.outcome.keys import make_site_key as make_site_key
+from .federate.outcome.initialise import outcome_task as outcome_task
 from .federate.outcome.plan import Federation as Federation
-from .federate.outcome.sources import outcome_task as outcome_task
+from .federate.outcome.transport.keys import make_site_key as make_site_key
 from .federate.synthesis.distil import distil as distil
 from .federate.synthesis.site_verdict import accept_clearances as accept_clearances
 from .federate.synthesis.summary import merge_summaries as merge_summaries

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from synthehr.audit.verdict import overall
-from synthehr.federate.outcome.evaluate import Scores
-from synthehr.federate.outcome.result import Arm, OutcomeStudy
+from synthehr.federate.outcome.evaluate import ClassifierScores
+from synthehr.federate.outcome.simulation.result import ArmResult, OutcomeStudy
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
 from synthehr.report.tables import BLANK, Table, format_count, format_interval, format_number
@@ -23,7 +23,7 @@ _GREY = "#a5adb8"
 
 
 def results_table(study: OutcomeStudy) -> Table:
-    def row(arm: Arm) -> list[str]:
+    def row(arm: ArmResult) -> list[str]:
         scores = [format_interval(arm.scores.auc), format_number(arm.scores.accuracy), format_number(arm.scores.f1)]
         sent = f"{arm.megabytes:.1f}" if arm.megabytes else BLANK
         attack = overall(arm.attacks).value if arm.attacks else BLANK
@@ -34,7 +34,7 @@ def results_table(study: OutcomeStudy) -> Table:
 
 
 def details_table(study: OutcomeStudy) -> Table:
-    def row(arm: Arm) -> list[str]:
+    def row(arm: ArmResult) -> list[str]:
         gap = BLANK if arm is study.central else format_interval(arm.auc_gap)
         return [
             arm.name,
@@ -48,7 +48,7 @@ def details_table(study: OutcomeStudy) -> Table:
 
 
 def sites_table(study: OutcomeStudy) -> Table:
-    def cell(scores: Scores | None) -> str:
+    def cell(scores: ClassifierScores | None) -> str:
         return f"{scores.auc.value:.2f} / {scores.accuracy:.2f} / {scores.f1:.2f}" if scores else "fewer than 11 cases"
 
     shared, rows = study.arms[:3], []

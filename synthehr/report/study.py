@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 from matplotlib.figure import Figure
 
-from synthehr.federate.synthesis.study_score import Downstream, StudyReport, megabytes
+from synthehr.federate.synthesis.study_score import DownstreamScores, StudyReport, total_megabytes
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
 from synthehr.report.tables import BLANK, Table, format_count, format_interval
@@ -17,7 +17,7 @@ _NAMES = {"auroc": "AUC", "top_1": "Accuracy", "mae": "MAE"}
 _COLOURS = {"real": REAL_COLOUR, "synthetic": SYNTHETIC_COLOUR, "mixed": "#3c8d5a"}
 
 
-def _figures(downstream: Downstream) -> dict[str, dict[str, Estimate]]:
+def _figures(downstream: DownstreamScores) -> dict[str, dict[str, Estimate]]:
     """Name each figure. Its task comes second, so that no spreadsheet takes the name for a formula."""
     figures = {f"{_NAMES[metric.name]}: {metric.task}": metric.arms for metric in downstream.metrics}
     return figures | ({"Overall score": downstream.overall} if downstream.overall else {})
@@ -51,7 +51,7 @@ def bytes_table(report: StudyReport) -> Table:
         [sender, *(format_count(files[kind]) if kind in files else BLANK for kind in kinds)]
         for sender, files in report.bytes_sent.items()
     ]
-    return Table(f"Bytes sent: {megabytes(report.bytes_sent):.2f} MB in all", ["Sender", *kinds], rows)
+    return Table(f"Bytes sent: {total_megabytes(report.bytes_sent):.2f} MB in all", ["Sender", *kinds], rows)
 
 
 def _chart(report: StudyReport) -> Figure:

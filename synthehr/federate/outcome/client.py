@@ -11,10 +11,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from synthehr.errors import InputError
-from synthehr.federate.outcome.examples import Examples
-from synthehr.federate.outcome.learner import DIVERGED, Learner, Round, Update, epsilon_after
-from synthehr.federate.outcome.masking import Masker, Refusal
-from synthehr.federate.outcome.plan import FORMAT_VERSION, Plan
+from synthehr.federate.outcome.examples import OutcomeExamples
+from synthehr.federate.outcome.local_training import DIVERGED, LocalTrainer, ModelUpdate, RoundConfig, epsilon_after
+from synthehr.federate.outcome.plan import FORMAT_VERSION, FederatedPlan
+from synthehr.federate.outcome.secure_aggregation import RequestRefused, SecureAggregationClient
 from synthehr.federate.outcome.transport.flower import (
     Array,
     ArrayRecord,
@@ -73,7 +73,7 @@ def load_state(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
 def _whole_number(content: RecordDict, name: str) -> int:
     number = content.config_records["config"].get(name)
     if type(number) is not int or number < 0:  # a bool is an instance of int
-        raise Refusal(f"`{name}` must be a whole number, and not negative")
+        raise RequestRefused(f"`{name}` must be a whole number, and not negative")
     return number
 
 
@@ -81,16 +81,16 @@ def _shared_weights(content: RecordDict, like: np.ndarray) -> np.ndarray:
     try:
         weights = vector_of(content)
     except (KeyError, TypeError, ValueError, EOFError):
-        raise Refusal("the request holds no weights") from None
+        raise RequestRefused("the request holds no weights") from None
     if (weights.shape, weights.dtype) != (like.shape, like.dtype) or not np.isfinite(weights).all():
-        raise Refusal("the weights do not fit the plan's network, or are not finite")
+        raise RequestRefused("the weights do not fit the plan's network, or are not finite")
     return weights
 
 
-class Site:
+class SiteClient:
     """Trains once at most for each round of its plan, so no coordinator can make it spend more than its budget."""
 
-    def __init__(self, plan: Plan, train: Examples, ledger: Path | None = None) -> None:
+    def __init__(self, plan: FederatedPlan, train: OutcomeExamples, ledger: Path | None = None) -> None:
         self.plan, self.ledger = plan, ledger
         self.round, self.rounds_trained, self.latest = -1, 0, None
         if ledger and ledger.exists():
@@ -98,22 +98,22 @@ class Site:
             if state["plan"] != plan.digest:
                 raise InputError(f"{ledger} records training under other terms than this invitation's for the study.")
             self.round, self.rounds_trained = state["round"], state["rounds_trained"]
-            self.latest = Update(weights, state["count"])
+            self.latest = ModelUpdate(weights, state["count"])
         if plan.federation.epsilon is None:  # under DP, no person's gradient may depend on who else is there
             train = train.without_rare_features()
-        self.learner = Learner(plan, train, self.latest.examples if self.latest else None)
-        self._masker: Masker | None = None
+        self.learner = LocalTrainer(plan, train, self.latest.examples if self.latest else None)
+        self._masker: SecureAggregationClient | None = None
 
     @property
     def epsilon(self) -> float | None:
         return epsilon_after(self.plan.federation, self.rounds_trained)
 
-    def update(self, content: RecordDict) -> Update:
+    def update(self, content: RecordDict) -> ModelUpdate:
         """Answer a request to train. All of it is checked before any budget is spent."""
-        round = Round(_whole_number(content, "server-round"), _whole_number(content, "examples"))
+        round = RoundConfig(_whole_number(content, "server-round"), _whole_number(content, "examples"))
         weights = _shared_weights(content, like=self.learner.model.weights())
         if not self.round <= round.number <= self.plan.federation.rounds:
-            raise Refusal("the round is over, or lies outside the plan")
+            raise RequestRefused("the round is over, or lies outside the plan")
         if round.number > self.round:  # a round that is asked for again gets the same answer, which costs nothing
             self.latest = self.learner.take_round(weights, round)
             self.round, self.rounds_trained = round.number, self.rounds_trained + (round.number > 0)
@@ -123,23 +123,23 @@ class Site:
                 log.info("Trained for round %d of %d.", round.number, self.plan.federation.rounds)
         assert self.latest
         if not np.isfinite(self.latest.weights).all():  # only now, so that a failed round is never drawn again
-            raise Refusal(DIVERGED)
+            raise RequestRefused(DIVERGED)
         return self.latest
 
     def train(self, message: Message) -> dict[str, Any]:
         if self.plan.federation.secure:
-            raise Refusal("the plan allows only masked updates")
+            raise RequestRefused("the plan allows only masked updates")
         update = self.update(message.content)
         return {"arrays": as_arrays(update.weights), "metrics": MetricRecord({"num-examples": update.examples})}
 
     @property
-    def masker(self) -> Masker:
+    def masker(self) -> SecureAggregationClient:
         if not self._masker:
-            raise Refusal("secure aggregation has not been set up")
+            raise RequestRefused("secure aggregation has not been set up")
         return self._masker
 
     def setup(self, message: Message) -> dict[str, Any]:
-        self._masker = Masker(message.metadata.dst_node_id, self.plan.quorum)
+        self._masker = SecureAggregationClient(message.metadata.dst_node_id, self.plan.quorum)
         return {"table": as_table({self._masker.site: self._masker.public_keys()})}
 
     def share_keys(self, message: Message) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class Site:
         return {"table": as_table(self.masker.unmask(list(table_of(message.content))))}
 
 
-def client_app(site: Site, finish: Callable[[np.ndarray], dict[str, float]] | None = None) -> ClientApp:
+def client_app(site: SiteClient, finish: Callable[[np.ndarray], dict[str, float]] | None = None) -> ClientApp:
     """`finish` takes the final weights, and returns the figures that the coordinator may have."""
     app = ClientApp()
 
@@ -164,7 +164,7 @@ def client_app(site: Site, finish: Callable[[np.ndarray], dict[str, float]] | No
                 raise InputError("The coordinator runs another plan than the invitation's; ask for the current one.")
             try:
                 return Message(RecordDict(handler(message)), reply_to=message)
-            except Refusal as refusal:
+            except RequestRefused as refusal:
                 log.warning("Refused a request: %s.", refusal)
                 return Message(Error(REFUSED, str(refusal)), reply_to=message)
 

@@ -11,10 +11,10 @@ from synthehr.audit.checks.attack import Attack, judge_attacks
 from synthehr.audit.policy import load_policy
 from synthehr.audit.verdict import Check, overall
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
-from synthehr.federate.outcome.examples import Examples
-from synthehr.federate.outcome.learner import Learner, Round
-from synthehr.federate.outcome.network import Classifier
-from synthehr.federate.outcome.plan import Plan
+from synthehr.federate.outcome.examples import OutcomeExamples
+from synthehr.federate.outcome.local_training import LocalTrainer, RoundConfig
+from synthehr.federate.outcome.network import OutcomeClassifier
+from synthehr.federate.outcome.plan import FederatedPlan
 from synthehr.progress import track
 from synthehr.stats.auc import auc
 from synthehr.stats.bootstrap import Estimate, bootstrap_interval
@@ -24,7 +24,7 @@ _REMEDY = "Keep this model private, or train again with --epsilon, fewer --round
 
 
 @dataclass(frozen=True)
-class Scores:
+class ClassifierScores:
     auc: Estimate
     accuracy: float
     f1: float
@@ -32,11 +32,11 @@ class Scores:
     calibration_error: float
 
 
-def auc_of(model: Classifier, examples: Examples) -> float | None:
+def auc_of(model: OutcomeClassifier, examples: OutcomeExamples) -> float | None:
     return round(auc(examples.labels, model.logits(examples)), 4) if examples.has_both_answers() else None
 
 
-def threshold_of(model: Classifier, tuning: Examples) -> float:
+def threshold_of(model: OutcomeClassifier, tuning: OutcomeExamples) -> float:
     """Return the logit that gives the best F1 on the tuning split; even odds if that split is too small."""
     if not tuning.has_both_answers():
         return 0.0
@@ -44,7 +44,7 @@ def threshold_of(model: Classifier, tuning: Examples) -> float:
     return float(thresholds[(precision * recall / np.maximum(precision + recall, 1e-12))[:-1].argmax()])
 
 
-def scores_of(model: Classifier, test: Examples, threshold: float) -> Scores | None:
+def scores_of(model: OutcomeClassifier, test: OutcomeExamples, threshold: float) -> ClassifierScores | None:
     """Return None where too few people have one of the answers."""
     if not test.has_both_answers():
         return None
@@ -57,25 +57,25 @@ def scores_of(model: Classifier, test: Examples, threshold: float) -> Scores | N
         calibration_error(labels, risks),
     )
     interval = bootstrap_interval(auc, labels, logits, people=test.people)
-    return Scores(interval, *(round(float(figure), 3) for figure in figures))
+    return ClassifierScores(interval, *(round(float(figure), 3) for figure in figures))
 
 
 def train_alone(
-    plan: Plan, start: np.ndarray, train: Examples, tuning: Examples, name: str = "Training"
-) -> tuple[Classifier, list[float | None]]:
+    plan: FederatedPlan, start: np.ndarray, train: OutcomeExamples, tuning: OutcomeExamples, name: str = "Training"
+) -> tuple[OutcomeClassifier, list[float | None]]:
     """Train as one site with no privacy. Return the round that scores best on `tuning`, and every round's AUC."""
-    learner = Learner(replace(plan, federation=plan.federation.model_copy(update={"epsilon": None})), train)
-    weights, rounds = learner.train(start, Round(0)).weights, []
+    learner = LocalTrainer(replace(plan, federation=plan.federation.model_copy(update={"epsilon": None})), train)
+    weights, rounds = learner.train(start, RoundConfig(0)).weights, []
     with track(name, plan.federation.rounds) as update:
         for number in range(1, plan.federation.rounds + 1):
-            weights = learner.train(weights, Round(number, len(train))).weights
+            weights = learner.train(weights, RoundConfig(number, len(train))).weights
             rounds.append((auc_of(learner.model, tuning), weights))
             update(number)
     best = max(reversed(rounds), key=lambda entry: entry[0] or 0)[1]
     return plan.classifier(best), [score for score, _ in rounds]
 
 
-def reference_model(plan: Plan, examples: Examples) -> Classifier | None:
+def reference_model(plan: FederatedPlan, examples: OutcomeExamples) -> OutcomeClassifier | None:
     """Return an attacker's own model, which has seen neither members nor non-members."""
     tuning = examples.split(TUNING)
     if not tuning.has_both_answers():
@@ -83,7 +83,9 @@ def reference_model(plan: Plan, examples: Examples) -> Classifier | None:
     return train_alone(plan, plan.classifier().weights(), tuning, tuning.split(TRAIN), "The attacker's model")[0]
 
 
-def membership_checks(model: Classifier, examples: Examples, reference: Classifier | None) -> list[Check]:
+def membership_checks(
+    model: OutcomeClassifier, examples: OutcomeExamples, reference: OutcomeClassifier | None
+) -> list[Check]:
     """Attack the weights: is the loss lower for training people than for held-out people?"""
     members, others = examples.split(TRAIN), examples.split(HELD_OUT)
     _, person = np.unique(np.concatenate([members.people, others.people]), return_inverse=True)
@@ -92,7 +94,7 @@ def membership_checks(model: Classifier, examples: Examples, reference: Classifi
     def by_person(numbers: np.ndarray) -> np.ndarray:
         return np.bincount(person, numbers) / np.bincount(person)
 
-    def confidence(classifier: Classifier) -> np.ndarray:
+    def confidence(classifier: OutcomeClassifier) -> np.ndarray:
         """Return the logit of the true answer, which ranks people as their loss does (Carlini et al., 2022)."""
         logits = np.concatenate([classifier.logits(members), classifier.logits(others)])
         return by_person(np.where(labels, logits, -logits))

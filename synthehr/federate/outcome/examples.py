@@ -28,14 +28,14 @@ SPANS = 8
 _USUAL_SIZE = 0.7  # of a level, so that an ordinary value weighs about as much as a missing one
 
 
-class Columns(NamedTuple):
+class FeatureLayout(NamedTuple):
     """The summary holds two numbers for each code and four for each valued one; a span, one of each and its time."""
 
     codes: int
     valued: np.ndarray  # the codes that have values, ascending
 
     @classmethod
-    def of(cls, lexicon: VocabArrays) -> "Columns":
+    def of(cls, lexicon: VocabArrays) -> "FeatureLayout":
         return cls(lexicon.codes, np.flatnonzero(lexicon.valued))
 
     @property
@@ -51,9 +51,9 @@ class Columns(NamedTuple):
         return self.summary + SPANS * self.span
 
 
-def pooled(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sparse.csr_array:
+def pool_timelines(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sparse.csr_array:
     """Return [timelines, Columns.total], without hindsight. Spans hold equal shares of a timeline's steps."""
-    columns, code = Columns.of(lexicon), timelines.steps["code"]
+    columns, code = FeatureLayout.of(lexicon), timelines.steps["code"]
     known = np.flatnonzero((code > HIDDEN) & ~lexicon.is_hindsight(code))
     steps, owner = take(timelines.steps, known), timelines.owners[known]
     sizes = np.bincount(owner, minlength=len(timelines))
@@ -95,7 +95,7 @@ def pooled(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sparse.csr
 
 
 @dataclass(frozen=True)
-class Examples:
+class OutcomeExamples:
     """One row for each prediction time."""
 
     table: pl.DataFrame  # subject_id, prediction_time, boolean_value, person, split
@@ -112,33 +112,33 @@ class Examples:
     def people(self) -> np.ndarray:
         return self.table["person"].to_numpy()
 
-    def where(self, condition: pl.Expr) -> "Examples":
+    def where(self, condition: pl.Expr) -> "OutcomeExamples":
         rows = self.table.select(pl.arg_where(condition)).to_series().to_numpy()
-        return Examples(self.table[rows], self.features[rows])
+        return OutcomeExamples(self.table[rows], self.features[rows])
 
-    def split(self, name: str) -> "Examples":
+    def split(self, name: str) -> "OutcomeExamples":
         return self.where(pl.col("split") == name)
 
     def inputs(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(self.features[rows].toarray())
 
-    def without_rare_features(self) -> "Examples":
+    def without_rare_features(self) -> "OutcomeExamples":
         """Blank each column that only a few people have, since an update would show it."""
         _, person = np.unique(self.people, return_inverse=True)
         owns = sparse.csr_array((np.ones(len(self), np.float32), (person, np.arange(len(self)))))
         common = ((owns @ abs(self.features)) > 0).sum(0) >= MIN_PEOPLE
-        return Examples(self.table, self.features @ sparse.diags_array(common.astype(np.float32)))
+        return OutcomeExamples(self.table, self.features @ sparse.diags_array(common.astype(np.float32)))
 
     def has_both_answers(self) -> bool:
         return has_enough_of_each_label(self.labels, self.people)
 
 
-def examples_of(
+def build_examples(
     cohort: Cohort, tokenizer: Tokenizer, task: Task, exclude_code: Sequence[str] = (), unanswered: bool = False
-) -> Examples:
+) -> OutcomeExamples:
     """Encode the history at each of the task's prediction times. `unanswered` keeps those with no true answer yet."""
     lexicon, profile, tables = vocab_arrays_of(tokenizer), tokenizer.profile, []
-    features = [sparse.csr_array((0, Columns.of(lexicon).total), dtype=np.float32)]
+    features = [sparse.csr_array((0, FeatureLayout.of(lexicon).total), dtype=np.float32)]
     done = 0
     with track("Encoding the histories", cohort.events) as update:
         for events in without_codes(cohort, list(exclude_code)):
@@ -148,7 +148,9 @@ def examples_of(
                 if known.height:
                     timelines = encode(known, tokenizer)
                     tables.append(at[timelines.records["id"]])
-                    features.append(pooled(timelines, lexicon))
+                    features.append(pool_timelines(timelines, lexicon))
             update(done := done + events.height)
     subjects = cohort.subjects.select("subject_id", "person", "split")
-    return Examples(pl.concat(tables).join(subjects, on="subject_id", maintain_order="left"), sparse.vstack(features))
+    return OutcomeExamples(
+        pl.concat(tables).join(subjects, on="subject_id", maintain_order="left"), sparse.vstack(features)
+    )

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator, StringConstraints, TypeAdapter, ValidationError
 
 from synthehr.errors import InputError
-from synthehr.federate.outcome.plan import FORMAT_VERSION, Plan
+from synthehr.federate.outcome.plan import FORMAT_VERSION, FederatedPlan
 from synthehr.storage import read_versioned, write_json
 
 _ADDRESS = r"(?:\[([0-9A-Fa-f:]+)\]|([A-Za-z0-9][A-Za-z0-9.-]*)):([0-9]{1,5})"
@@ -35,7 +35,7 @@ class Invitation:
     study: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{12}$")]  # random; names the site's folder for it
     address: Annotated[str, StringConstraints(pattern=f"^{_ADDRESS}$")]
     certificate: Annotated[str, AfterValidator(_is_certificate)]
-    plan: Plan
+    plan: FederatedPlan
 
     def save(self, path: Path) -> None:
         write_json(path, {"format_version": FORMAT_VERSION, **_JSON.dump_python(self, mode="json")})

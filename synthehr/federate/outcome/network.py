@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from synthehr.federate.outcome.examples import SPANS, Columns, Examples
+from synthehr.federate.outcome.examples import SPANS, FeatureLayout, OutcomeExamples
 from synthehr.model.generator import Generator
 from synthehr.model.transformer import ModelConfig, Transformer, linear, norm, zeroed
 
@@ -46,8 +46,8 @@ class Attention(Transformer):
         return super().forward(x, self.causal_bias(position))[0].mean(1)
 
 
-class Classifier(nn.Module):
-    def __init__(self, columns: Columns, network: str, shape: ModelConfig) -> None:
+class OutcomeClassifier(nn.Module):
+    def __init__(self, columns: FeatureLayout, network: str, shape: ModelConfig) -> None:
         super().__init__()
         self.columns = columns
         self.centre = nn.Parameter(torch.zeros(columns.summary), requires_grad=False)  # the mean summary; round 0
@@ -69,12 +69,12 @@ class Classifier(nn.Module):
         """Return a copy of every parameter as one vector, which is how they travel."""
         return nn.utils.parameters_to_vector(self.parameters()).detach().numpy()
 
-    def with_weights(self, weights: np.ndarray) -> "Classifier":
+    def with_weights(self, weights: np.ndarray) -> "OutcomeClassifier":
         nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.parameters())
         return self
 
     @torch.no_grad()
-    def logits(self, examples: Examples) -> np.ndarray:
+    def logits(self, examples: OutcomeExamples) -> np.ndarray:
         parts = in_chunks(np.arange(len(examples)), self.columns.total)
         return np.concatenate([np.empty(0), *(self(examples.inputs(rows)).numpy() for rows in parts)])
 

@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from synthehr.errors import InputError
-from synthehr.federate.outcome.examples import Columns
-from synthehr.federate.outcome.network import SHAPE, Classifier
+from synthehr.federate.outcome.examples import FeatureLayout
+from synthehr.federate.outcome.network import SHAPE, OutcomeClassifier
 from synthehr.model.finite import refuse_diverged
 from synthehr.model.transformer import ModelConfig
 from synthehr.predict.task import Task
@@ -29,13 +29,16 @@ MAX_SITES = 50
 _WEIGHTS, _PLAN = "model.safetensors", "plan.json"
 
 
-class Pace(NamedTuple):
+class LocalSGDConfig(NamedTuple):
     local_steps: int
     batch_share: float
     learning_rate: float
 
 
-_PLAIN_PACE, _PRIVATE_PACE = Pace(20, 0.05, 0.3), Pace(5, 0.3, 0.35)  # noise favours fewer and larger steps
+_PLAIN_PACE, _PRIVATE_PACE = (
+    LocalSGDConfig(20, 0.05, 0.3),
+    LocalSGDConfig(5, 0.3, 0.35),
+)  # noise favours fewer and larger steps
 
 
 class Federation(BaseModel):
@@ -73,9 +76,9 @@ class Federation(BaseModel):
         return self.rule not in ("fedavg", "fedprox")
 
     @property
-    def pace(self) -> Pace:
+    def pace(self) -> LocalSGDConfig:
         usual = _PLAIN_PACE if self.epsilon is None else _PRIVATE_PACE
-        return Pace(*(getattr(self, name) or default for name, default in usual._asdict().items()))
+        return LocalSGDConfig(*(getattr(self, name) or default for name, default in usual._asdict().items()))
 
     def quorum(self, sites: int) -> int:
         """Return how many of the sites a round needs, or refuse a federation that is too small for its rules."""
@@ -101,7 +104,7 @@ def _task_as_json(task: Task) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class FederatedPlan:
     task: Annotated[Task, BeforeValidator(_task_from_json), PlainSerializer(_task_as_json)]
     federation: Federation
     sites: int
@@ -113,27 +116,27 @@ class Plan:
         return self.federation.quorum(self.sites)
 
     @cached_property
-    def columns(self) -> Columns:
-        return Columns.of(vocab_arrays_of(self.tokenizer))
+    def columns(self) -> FeatureLayout:
+        return FeatureLayout.of(vocab_arrays_of(self.tokenizer))
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(PLAN_JSON.dump_json(self)).hexdigest()
 
-    def classifier(self, weights: np.ndarray | None = None) -> Classifier:
+    def classifier(self, weights: np.ndarray | None = None) -> OutcomeClassifier:
         """Return the network, with these weights or else its first ones."""
         with torch.random.fork_rng([]):
             torch.manual_seed(self.federation.seed)
-            model = Classifier(self.columns, self.federation.network, self.pretrained or SHAPE)
+            model = OutcomeClassifier(self.columns, self.federation.network, self.pretrained or SHAPE)
         if self.pretrained and self.federation.epsilon:  # noise on so many weights would undo the pretraining
             model.sequence.requires_grad_(False)
         return model if weights is None else model.with_weights(weights)
 
 
-PLAN_JSON = TypeAdapter(Plan)
+PLAN_JSON = TypeAdapter(FederatedPlan)
 
 
-def save_classifier(folder: Path, plan: Plan, weights: np.ndarray) -> None:
+def save_classifier(folder: Path, plan: FederatedPlan, weights: np.ndarray) -> None:
     model = plan.classifier(weights)
     refuse_diverged(model)
     with atomic_folder(folder) as partial:
@@ -142,7 +145,7 @@ def save_classifier(folder: Path, plan: Plan, weights: np.ndarray) -> None:
         write_json(partial / _PLAN, {"format_version": FORMAT_VERSION, **PLAN_JSON.dump_python(plan, mode="json")})
 
 
-def load_classifier(folder: Path) -> tuple[Plan, Classifier]:
+def load_classifier(folder: Path) -> tuple[FederatedPlan, OutcomeClassifier]:
     try:
         plan = PLAN_JSON.validate_python(read_versioned(folder / _PLAN, FORMAT_VERSION))
         model = plan.classifier()

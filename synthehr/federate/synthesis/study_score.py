@@ -13,7 +13,7 @@ _Z = 1.96
 
 
 @dataclass(frozen=True)
-class Metric:
+class TaskMetric:
     task: str
     name: str  # auroc, top_1 or mae
     arms: dict[str, Estimate]  # an arm with too few cases to learn the task is absent
@@ -21,17 +21,17 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class Downstream:
+class DownstreamScores:
     """One way to turn an arm's training data into predictions."""
 
-    metrics: list[Metric]
+    metrics: list[TaskMetric]
     overall: dict[str, Estimate]
 
 
 @dataclass(frozen=True)
 class StudyReport:
     arms: dict[str, str]  # what each is trained on
-    downstream: dict[str, Downstream]
+    downstream: dict[str, DownstreamScores]
     people: dict[str, int]  # in each site's training split, and in the test set
     bytes_sent: dict[str, dict[str, int]]  # by sender and kind of file
     by: str | None
@@ -44,7 +44,7 @@ class StudyReport:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
-def overall_scores(metrics: list[Metric]) -> dict[str, Estimate]:
+def overall_scores(metrics: list[TaskMetric]) -> dict[str, Estimate]:
     """Rescale each metric to its range across arms, and average with weights of 1/σ² (Renc, 2025).
 
     A metric with no range, or one on which an arm would have an infinite weight, is left out.
@@ -65,5 +65,5 @@ def _pooled(scores: np.ndarray, errors: np.ndarray) -> Estimate:
     return Estimate(*(round(float(number), 4) for number in (score, score - margin, score + margin)))
 
 
-def megabytes(bytes_sent: Mapping[str, Mapping[str, int]]) -> float:
+def total_megabytes(bytes_sent: Mapping[str, Mapping[str, int]]) -> float:
     return sum(sum(files.values()) for files in bytes_sent.values()) / 1e6

@@ -29,7 +29,7 @@ def _small_groups(groups: pl.DataFrame, people: int, prefix: str) -> list[str]:
     return [code for code, _ in sizes[first:stop]]
 
 
-def deal_sites(cohort: Cohort, by: str | None, seed: int) -> dict[str, Cohort]:
+def split_into_sites(cohort: Cohort, by: str | None, seed: int) -> dict[str, Cohort]:
     """Deal the training and tuning people at random, or give small whole groups of those with a code."""
     cohort, rng = cohort.split(TRAIN, TUNING), np.random.default_rng(seed)
     people = cohort.subjects.select("person", "split").unique().sort("person")

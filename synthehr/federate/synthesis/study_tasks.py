@@ -8,7 +8,7 @@ import polars as pl
 
 from synthehr.cohort.read import Cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.study_score import Downstream, Metric, overall_scores
+from synthehr.federate.synthesis.study_score import DownstreamScores, TaskMetric, overall_scores
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.predict.cases import find_cases
 from synthehr.predict.encoded_task import EncodedTask, unanswerable_reason
@@ -29,13 +29,13 @@ _COLUMNS = {"probability": RISK, "class": "classes", "number": NUMBER}
 
 
 @dataclass(frozen=True)
-class Exam:
+class HeldOutTasks:
     cohort: Cohort
     tasks: list[Task]
     cases: dict[str, pl.DataFrame]
 
     @classmethod
-    def of(cls, cohort: Cohort, tasks: Sequence[Task], shared: Tokenizer, notes: list[str]) -> "Exam":
+    def of(cls, cohort: Cohort, tasks: Sequence[Task], shared: Tokenizer, notes: list[str]) -> "HeldOutTasks":
         """Keep the tasks that the data has the codes and enough held-out cases for, and note the others."""
         reasons = {task.name: unanswerable_reason(task, shared) for task in tasks}
         possible = [task for task in tasks if not reasons[task.name]]
@@ -88,7 +88,7 @@ class Exam:
             return None
         return bootstrap_interval(share, *columns, people=cases["person"].to_numpy())
 
-    def mark(self, answers: Mapping[str, Answers], gap: tuple[str, str, str]) -> Downstream:
+    def mark(self, answers: Mapping[str, Answers], gap: tuple[str, str, str]) -> DownstreamScores:
         """`gap` names the arm that lags, that arm with help, and the one that it lags behind."""
         metrics = []
         for task in self.tasks:
@@ -96,8 +96,10 @@ class Exam:
             comparable = task.answer == "probability" and given.keys() >= set(gap)
             recovered = self._recovered(task, [given[arm] for arm in gap]) if comparable else None
             scores = {arm: self._score(task, own) for arm, own in given.items()}
-            metrics.append(Metric(task.name, _METRICS[task.answer], scores, recovered))
-        return Downstream(metrics, overall_scores([metric for metric in metrics if len(metric.arms) == len(answers)]))
+            metrics.append(TaskMetric(task.name, _METRICS[task.answer], scores, recovered))
+        return DownstreamScores(
+            metrics, overall_scores([metric for metric in metrics if len(metric.arms) == len(answers)])
+        )
 
 
 def _numbers(answers: pl.Series) -> np.ndarray:

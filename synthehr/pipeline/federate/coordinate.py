@@ -13,13 +13,13 @@ import numpy as np
 
 from synthehr.errors import InputError
 from synthehr.federate.outcome.client import EVALUATE, as_arrays, load_state, save_state
+from synthehr.federate.outcome.coordinator import Coordinator, GlobalModel
+from synthehr.federate.outcome.initialise import given_start
 from synthehr.federate.outcome.invitation import Invitation, host_and_port, load_invitation
-from synthehr.federate.outcome.keys import held, make_certificate, public_key
-from synthehr.federate.outcome.learner import epsilon_after
-from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation, Plan, save_classifier
-from synthehr.federate.outcome.rounds import Coordinator, Progress
-from synthehr.federate.outcome.sources import given_start
+from synthehr.federate.outcome.local_training import epsilon_after
+from synthehr.federate.outcome.plan import FORMAT_VERSION, FederatedPlan, Federation, save_classifier
 from synthehr.federate.outcome.transport.flower import RecordDict
+from synthehr.federate.outcome.transport.keys import held, make_certificate, public_key
 from synthehr.federate.outcome.transport.superlink import superlink
 from synthehr.predict.task import Task
 from synthehr.storage import read_versioned, write_json
@@ -32,7 +32,7 @@ _RECONNECT_SECONDS = 10  # a site that outlived its coordinator dials again ever
 MAX_TIMEOUT = 36_000  # Flower's messages expire after 12 hours
 
 
-def _invite(out: Path, tls_file: Path, plan: Plan, address: str) -> None:
+def _invite(out: Path, tls_file: Path, plan: FederatedPlan, address: str) -> None:
     """Write the invitation, or keep the one that sites already hold."""
     earlier = load_invitation(out / INVITATION) if (out / INVITATION).exists() else None
     if not (earlier and earlier.address == address and tls_file.exists()):
@@ -87,10 +87,10 @@ def coordinate_outcomes(
             raise InputError(f"{out} holds a study with other options; repeat those to resume it, or pass a new --out.")
         if (out / REPORT).exists():
             return read_versioned(out / REPORT, FORMAT_VERSION)
-        progress, earlier_bytes, checkpoint = Progress(start), 0, private / "progress.safetensors"
+        progress, earlier_bytes, checkpoint = GlobalModel(start), 0, private / "progress.safetensors"
         if checkpoint.exists():
             weights, state = load_state(checkpoint)
-            progress, earlier_bytes = Progress(weights, state["round"], state["examples"]), state["bytes"]
+            progress, earlier_bytes = GlobalModel(weights, state["round"], state["examples"]), state["bytes"]
             log.info("Resuming after round %d.", progress.round)
         listener, address = _listen(listen, address)
         with listener:

@@ -12,12 +12,12 @@ from synthehr.cohort.people.intake import take_people
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
 from synthehr.errors import InputError
 from synthehr.federate.outcome import evaluate
-from synthehr.federate.outcome.client import Site, client_app
-from synthehr.federate.outcome.examples import Examples, examples_of
+from synthehr.federate.outcome.client import SiteClient, client_app
+from synthehr.federate.outcome.examples import OutcomeExamples, build_examples
 from synthehr.federate.outcome.invitation import load_invitation
-from synthehr.federate.outcome.keys import held, site_key
-from synthehr.federate.outcome.learner import mechanisms
-from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation, Plan, save_classifier
+from synthehr.federate.outcome.local_training import mechanisms
+from synthehr.federate.outcome.plan import FORMAT_VERSION, FederatedPlan, Federation, save_classifier
+from synthehr.federate.outcome.transport.keys import held, site_key
 from synthehr.federate.outcome.transport.supernode import SuperNode
 from synthehr.privacy.accounting import DEFAULT_DELTA, epsilon_spent
 from synthehr.storage import read_versioned, write_json
@@ -40,7 +40,7 @@ def _cost(federation: Federation) -> float:
     )
 
 
-def _assess(plan: Plan, weights: np.ndarray, examples: Examples) -> dict[str, Any]:
+def _assess(plan: FederatedPlan, weights: np.ndarray, examples: OutcomeExamples) -> dict[str, Any]:
     """Score the final model on this site's held-out patients, and attack it with this site's members."""
     model = plan.classifier(weights)
     scores = evaluate.scores_of(model, examples.split(HELD_OUT), evaluate.threshold_of(model, examples.split(TUNING)))
@@ -87,11 +87,11 @@ def join_outcomes(
             encoding=encoding,
             private=federation.epsilon is not None,
         ).cohort
-        examples = examples_of(cohort, plan.tokenizer, plan.task, exclude_code)
+        examples = build_examples(cohort, plan.tokenizer, plan.task, exclude_code)
         train = examples.split(TRAIN)
         if train.labels.all() or not train.labels.any():  # a code spelt otherwise here would teach "never"
             raise InputError(f"In {data}, no training patient has the outcome `{plan.task.name}`, or none lacks it.")
-        member = Site(plan, train, folder / "ledger.safetensors")
+        member = SiteClient(plan, train, folder / "ledger.safetensors")
 
         def finish(weights: np.ndarray) -> dict[str, float]:
             save_classifier(folder / "outcome-model", plan, weights)

@@ -31,7 +31,7 @@ _STEPS = [name for name in LEAK_STEPS if not name.startswith("anonymeter")]
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackResult:
     checks: list[Check]
     path: Path | None  # only on a PASS
 
@@ -73,7 +73,7 @@ def pack_generator(
     site: str | None = None,
     device: str = "auto",
     policy: GivenPolicy = None,
-) -> Packed:
+) -> PackResult:
     """Attack the weights by their losses, then search a sample ten times the cohort's size for copies and members."""
     out = require_vacant(out, folder=True)
     with open_run(run) as opened:
@@ -91,8 +91,8 @@ def pack_generator(
             )
         checks = _audit_generator(opened, rules, device)
         if overall(checks) is not Verdict.PASS:
-            return Packed(checks, None)
+            return PackResult(checks, None)
         opened.record(packed=manifest.packed | {manifest.model_id: site})
         own = Contribution(site, manifest.model_id, trained.patients, Verdict.PASS, [c.as_json() for c in checks])
         write_pack(out, trained, Label(site, str(manifest.sources.tokenizer), [own], {}))
-    return Packed(checks, out)
+    return PackResult(checks, out)

@@ -7,7 +7,7 @@ from scipy.special import expit
 
 from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
-from synthehr.federate.outcome.examples import examples_of
+from synthehr.federate.outcome.examples import build_examples
 from synthehr.federate.outcome.plan import load_classifier
 from synthehr.predict.estimates import RISK
 from synthehr.predict.output import evaluation_table, write_owner_only
@@ -18,7 +18,7 @@ def score_outcomes(model: str | Path, data: str | Path, out: str | Path) -> pl.D
     plan, classifier = load_classifier(Path(model))
     if Path(out).suffix != ".parquet" or Path(out).resolve().is_relative_to(Path(data).resolve()):
         raise InputError("--out must be a .parquet file outside the --data folder.")
-    examples = examples_of(open_cohort(data), plan.tokenizer, plan.task, unanswered=True)
+    examples = build_examples(open_cohort(data), plan.tokenizer, plan.task, unanswered=True)
     risks = pl.Series(RISK, expit(classifier.logits(examples)), pl.Float32)
     table = examples.table.drop("person", "split").with_columns(risks)
     write_owner_only(evaluation_table(table, plan.task), Path(out))

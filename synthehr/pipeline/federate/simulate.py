@@ -16,18 +16,18 @@ from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.federate.outcome import evaluate
-from synthehr.federate.outcome.client import Site, client_app, vector_of
-from synthehr.federate.outcome.examples import Examples, examples_of
-from synthehr.federate.outcome.keys import private_folder
-from synthehr.federate.outcome.learner import Update
-from synthehr.federate.outcome.network import Classifier
-from synthehr.federate.outcome.plan import Federation, Plan, save_classifier
-from synthehr.federate.outcome.result import Arm, OutcomeStudy
-from synthehr.federate.outcome.rounds import Coordinator, Progress
-from synthehr.federate.outcome.sites import deal_sites
-from synthehr.federate.outcome.sources import fresh_start, given_start, pooled_tokenizer
+from synthehr.federate.outcome.client import SiteClient, client_app, vector_of
+from synthehr.federate.outcome.coordinator import Coordinator, GlobalModel
+from synthehr.federate.outcome.examples import OutcomeExamples, build_examples
+from synthehr.federate.outcome.initialise import fresh_start, given_start, pooled_tokenizer
+from synthehr.federate.outcome.local_training import ModelUpdate
+from synthehr.federate.outcome.network import OutcomeClassifier
+from synthehr.federate.outcome.plan import FederatedPlan, Federation, save_classifier
+from synthehr.federate.outcome.simulation.result import ArmResult, OutcomeStudy
+from synthehr.federate.outcome.simulation.sites import assign_sites
 from synthehr.federate.outcome.transport.flower import RecordDict
-from synthehr.federate.outcome.transport.grid import LocalGrid
+from synthehr.federate.outcome.transport.keys import private_folder
+from synthehr.federate.outcome.transport.local_grid import LocalGrid
 from synthehr.predict.task import Task
 from synthehr.progress import track
 from synthehr.report.federated import RULE_NAMES, write_federated_page
@@ -41,22 +41,22 @@ _FIRST_NODE = 2  # Flower keeps 0 and 1 for itself
 _POISON = 20
 
 
-class PoisonedSite(Site):
+class PoisonedSite(SiteClient):
     """Sends the opposite of its step, many times over."""
 
-    def update(self, content: RecordDict) -> Update:
+    def update(self, content: RecordDict) -> ModelUpdate:
         honest, shared = super().update(content), vector_of(content)
         return honest._replace(weights=shared - _POISON * (honest.weights - shared)) if self.round else honest
 
 
 def federate(
-    plan: Plan, start: np.ndarray, sites: Sequence[Site], tuning: Examples, name: str = "Training"
-) -> tuple[Classifier, list[float | None], float]:
+    plan: FederatedPlan, start: np.ndarray, sites: Sequence[SiteClient], tuning: OutcomeExamples, name: str = "Training"
+) -> tuple[OutcomeClassifier, list[float | None], float]:
     """Run every round in this process. Return the last model, each round's AUC on `tuning`, and the megabytes sent."""
     grid = LocalGrid({node: client_app(site) for node, site in enumerate(sites, _FIRST_NODE)})
     model, curve = plan.classifier(start), []
     with track(name, plan.federation.rounds) as update:
-        for progress in Coordinator(grid, plan).rounds(Progress(start)):
+        for progress in Coordinator(grid, plan).rounds(GlobalModel(start)):
             curve.append(evaluate.auc_of(model.with_weights(progress.weights), tuning))
             update(progress.round)
     return model, curve[1:], round(grid.bytes_sent / 1e6, 2)
@@ -64,25 +64,25 @@ def federate(
 
 @dataclass(frozen=True)
 class _Study:
-    plan: Plan
+    plan: FederatedPlan
     start: np.ndarray
-    examples: Examples
-    sites: list[Examples]
+    examples: OutcomeExamples
+    sites: list[OutcomeExamples]
     poisoned: int
 
     @cached_property
-    def tuning(self) -> Examples:
+    def tuning(self) -> OutcomeExamples:
         return self.examples.split(TUNING)
 
     @cached_property
-    def central(self) -> tuple[Classifier, list[float | None]]:
+    def central(self) -> tuple[OutcomeClassifier, list[float | None]]:
         return evaluate.train_alone(self.plan, self.start, self.examples.split(TRAIN), self.tuning, "Central")
 
     @cached_property
-    def reference(self) -> Classifier | None:
+    def reference(self) -> OutcomeClassifier | None:
         return evaluate.reference_model(self.plan, self.examples)
 
-    def arm(self, name: str, model: Classifier, curve: list[float | None]) -> Arm:
+    def arm(self, name: str, model: OutcomeClassifier, curve: list[float | None]) -> ArmResult:
         test, threshold = self.examples.split(HELD_OUT), evaluate.threshold_of(model, self.tuning)
         gap = auc_gap(test.labels, self.central[0].logits(test), model.logits(test), test.people)
         scores, *by_site = (
@@ -90,17 +90,17 @@ class _Study:
         )
         assert scores
         log.info("%s: AUC %.3f.", name, scores.auc.value)
-        return Arm(name, scores, by_site, gap, curve)
+        return ArmResult(name, scores, by_site, gap, curve)
 
-    def attacked(self, arm: Arm, model: Classifier) -> Arm:
+    def attacked(self, arm: ArmResult, model: OutcomeClassifier) -> ArmResult:
         return replace(arm, attacks=evaluate.membership_checks(model, self.examples, self.reference))
 
-    def alone(self, number: int) -> Arm:
+    def alone(self, number: int) -> ArmResult:
         name, train = f"Site {number + 1} alone", self.sites[number].split(TRAIN)
         return self.arm(name, *evaluate.train_alone(self.plan, self.start, train, self.tuning, name))
 
-    def together(self, name: str, federation: Federation, folder: Path) -> Arm:
-        plan, kinds = replace(self.plan, federation=federation), [Site] * len(self.sites)
+    def together(self, name: str, federation: Federation, folder: Path) -> ArmResult:
+        plan, kinds = replace(self.plan, federation=federation), [SiteClient] * len(self.sites)
         kinds[len(kinds) - self.poisoned :] = [PoisonedSite] * self.poisoned
         sites = [kind(plan, examples.split(TRAIN)) for kind, examples in zip(kinds, self.sites, strict=True)]
         model, curve, megabytes = federate(plan, self.start, sites, self.tuning, name)
@@ -109,7 +109,7 @@ class _Study:
         return replace(self.attacked(self.arm(name, model, curve), model), megabytes=megabytes, epsilons=epsilons)
 
 
-def _check_cases(examples: Examples, sites: Sequence[Examples], task: Task) -> list[int]:
+def _check_cases(examples: OutcomeExamples, sites: Sequence[OutcomeExamples], task: Task) -> list[int]:
     """Return each site's number of training people."""
     for name in (TRAIN, HELD_OUT):
         if not examples.split(name).has_both_answers():
@@ -164,10 +164,10 @@ def simulate_outcomes(
         encoding=encoding,
         private=True,  # every arm has the people and the splits of the private one
     ).cohort
-    dealt = deal_sites(cohort, sites, by, private.seed)
+    dealt = assign_sites(cohort, sites, by, private.seed)
     models = private_folder(out := Path(out))
     plan, start = given or fresh_start(pooled_tokenizer(cohort, roles, exclude_code, models), task, private, sites)
-    examples = examples_of(cohort, plan.tokenizer, task, exclude_code)
+    examples = build_examples(cohort, plan.tokenizer, task, exclude_code)
     homes = (dealt.filter(site=site)["person"].implode() for site in range(sites))
     parts = [examples.where(pl.col("person").is_in(people)) for people in homes]
     people, study = _check_cases(examples, parts, task), _Study(plan, start, examples, parts, poisoned)

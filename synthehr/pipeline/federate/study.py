@@ -20,8 +20,8 @@ from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.distil import global_generator
 from synthehr.federate.synthesis.study_score import StudyReport
-from synthehr.federate.synthesis.study_sites import BIG, LITTLE, SMALL, deal_sites
-from synthehr.federate.synthesis.study_tasks import Exam
+from synthehr.federate.synthesis.study_sites import BIG, LITTLE, SMALL, split_into_sites
+from synthehr.federate.synthesis.study_tasks import HeldOutTasks
 from synthehr.federate.synthesis.summary import SiteSummary
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import Label, write_pack
@@ -147,9 +147,9 @@ def study(
         run.record(profile=profile)
         real = screened(open_cohort(run.real), screening_for(run))
         scratch = run.private
-        sites = deal_sites(real, by, seed)
+        sites = split_into_sites(real, by, seed)
         shared, sent = _agree(sites, profile, scratch)
-        exam = Exam.of(real.split(HELD_OUT), tasks, shared, notes)
+        exam = HeldOutTasks.of(real.split(HELD_OUT), tasks, shared, notes)
         size = int(training.size or default_size(sites[BIG].events, minutes, chosen))
         lab = _Lab(scratch, shared, minutes, size, seed, chosen)
 

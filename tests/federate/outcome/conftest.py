@@ -3,8 +3,8 @@ import pytest
 
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
-from synthehr.federate.outcome.examples import examples_of
-from synthehr.federate.outcome.plan import Federation, Plan
+from synthehr.federate.outcome.examples import build_examples
+from synthehr.federate.outcome.plan import FederatedPlan, Federation
 from synthehr.predict.task import load_task
 from synthehr.timeline.fit import fit_tokenizer
 
@@ -17,12 +17,14 @@ def shared_tokenizer(hospital):
 @pytest.fixture(scope="session")
 def visits(hospital, shared_tokenizer):
     """Whether an emergency visit ends in admission. Many people have several."""
-    return examples_of(open_cohort(hospital), shared_tokenizer, load_task("ed-admission"))
+    return build_examples(open_cohort(hospital), shared_tokenizer, load_task("ed-admission"))
 
 
 @pytest.fixture(scope="session")
 def plan_for(shared_tokenizer):
-    return lambda sites, **options: Plan(load_task("ed-admission"), Federation(**options), sites, shared_tokenizer)
+    return lambda sites, **options: FederatedPlan(
+        load_task("ed-admission"), Federation(**options), sites, shared_tokenizer
+    )
 
 
 @pytest.fixture(scope="session")

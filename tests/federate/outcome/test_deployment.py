@@ -17,10 +17,10 @@ import pytest
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.outcome.client import Site, client_app, load_state
+from synthehr.federate.outcome.client import SiteClient, client_app, load_state
 from synthehr.federate.outcome.invitation import load_invitation
-from synthehr.federate.outcome.keys import make_certificate, make_site_key, public_key, site_key
 from synthehr.federate.outcome.plan import Federation, load_classifier
+from synthehr.federate.outcome.transport.keys import make_certificate, make_site_key, public_key, site_key
 from synthehr.federate.outcome.transport.superlink import superlink
 from synthehr.federate.outcome.transport.supernode import SuperNode
 from synthehr.pipeline.federate.coordinate import coordinate_outcomes
@@ -60,7 +60,7 @@ def wait_for(condition, seconds=180):
 
 def test_the_port_serves_registered_sites_and_nothing_else(folder, plan_for, visits):
     certificate, other = (make_certificate(folder / name, "127.0.0.1") for name in ("tls.pem", "other.pem"))
-    app = client_app(Site(plan_for(3), visits))
+    app = client_app(SiteClient(plan_for(3), visits))
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         superlink(listener, folder / "tls.pem", {"a": public_key(folder / "a/site.pub")}) as grid,

@@ -6,14 +6,14 @@ import pytest
 
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.federate.outcome.examples import SPANS, Columns, examples_of, pooled
+from synthehr.federate.outcome.examples import SPANS, FeatureLayout, build_examples, pool_timelines
 from synthehr.predict.task import code_task
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import vocab_arrays_of
 
 
 def slowly_pooled(steps, lexicon):
-    columns = Columns.of(lexicon)
+    columns = FeatureLayout.of(lexicon)
     steps = [step for step in steps if step["code"] > 1 and not lexicon.is_hindsight(step["code"])]
     slots = {code: slot for slot, code in enumerate(columns.valued)}
 
@@ -44,16 +44,16 @@ def test_pooling_equals_a_step_by_step_version(hospital, shared_tokenizer):
     brief = events.head(2).with_columns(subject_id=pl.lit(10**9, pl.Int64))  # fewer steps than spans
     timelines = encode(pl.concat([events, brief]), shared_tokenizer)
     expected = [slowly_pooled(steps, lexicon) for steps in np.split(timelines.steps, timelines.offsets[1:-1])]
-    assert pooled(timelines, lexicon).toarray() == pytest.approx(np.array(expected), abs=1e-5)
+    assert pool_timelines(timelines, lexicon).toarray() == pytest.approx(np.array(expected), abs=1e-5)
 
 
 def test_nothing_after_the_prediction_time_reaches_the_features(hospital, shared_tokenizer, tmp_path):
     cohort, task = open_cohort(hospital).sample(300), code_task("MEDS_DEATH", "1y")
-    whole = examples_of(cohort, shared_tokenizer, task)
+    whole = build_examples(cohort, shared_tokenizer, task)
     known = pl.col("time").is_null() | (pl.col("time") <= pl.col("prediction_time"))
     cut = cohort.frame().join(whole.table, on="subject_id", maintain_order="left").filter(known)
     write_cohort(tmp_path, [cut], {}, {})
-    blind = examples_of(open_cohort(tmp_path), shared_tokenizer, task)
+    blind = build_examples(open_cohort(tmp_path), shared_tokenizer, task)
     assert whole.labels.any() and not blind.labels.any()
     assert (whole.features != blind.features).nnz == 0
 
@@ -62,14 +62,14 @@ def test_a_history_with_no_value_and_no_known_code_is_still_an_example(shared_to
     times = [datetime(2020, 1, 1) + timedelta(days=day) for day in (0, 5)]
     events = pl.DataFrame({"subject_id": 1, "time": times, "code": ["UNKNOWN", "OUTCOME"]})
     write_cohort(tmp_path, [events.with_columns(numeric_value=pl.lit(None, pl.Float32))], {}, {})
-    examples = examples_of(open_cohort(tmp_path), shared_tokenizer, code_task("OUTCOME", "1d"))
+    examples = build_examples(open_cohort(tmp_path), shared_tokenizer, code_task("OUTCOME", "1d"))
     assert examples.labels.tolist() == [True] and np.isfinite(examples.features.data).all()
 
 
 def test_an_excluded_code_leaves_no_trace(hospital, shared_tokenizer):
     cohort, task = open_cohort(hospital).sample(50), code_task("MEDS_DEATH", "1y")
     labs = np.flatnonzero([name.startswith("LAB") for name in shared_tokenizer.names])
-    with_labs, without = (examples_of(cohort, shared_tokenizer, task, prefixes) for prefixes in ([], ["LAB"]))
+    with_labs, without = (build_examples(cohort, shared_tokenizer, task, prefixes) for prefixes in ([], ["LAB"]))
     assert with_labs.features[:, labs].nnz and not without.features[:, labs].nnz
 
 

@@ -5,7 +5,7 @@ import polars as pl
 
 from synthehr.cohort.read import ID, open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.federate.outcome.keys import make_site_key
+from synthehr.federate.outcome.transport.keys import make_site_key
 from synthehr.pipeline.federate import join
 
 

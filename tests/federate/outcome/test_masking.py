@@ -4,11 +4,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from synthehr.errors import InputError
-from synthehr.federate.outcome.masking import LARGEST, RESOLUTION, Masker, Refusal, fixed_point, mask, unmasked_sum
+from synthehr.federate.outcome.secure_aggregation import (
+    LARGEST,
+    RESOLUTION,
+    RequestRefused,
+    SecureAggregationClient,
+    fixed_point,
+    mask,
+    unmasked_sum,
+)
 
 
 def introduced(sites, threshold):
-    maskers = {site: Masker(site, threshold) for site in sites}
+    maskers = {site: SecureAggregationClient(site, threshold) for site in sites}
     keys = {site: masker.public_keys() for site, masker in maskers.items()}
     letters = {site: masker.share_keys(keys) for site, masker in maskers.items()}
     inboxes = {site: {other: letters[other][site] for other in sites if other != site} for site in sites}
@@ -53,7 +61,7 @@ def test_a_site_unmasks_once_and_only_for_a_quorum():
         masker.masked(inboxes[site], np.ones(3))
     maskers[2].unmask([2, 3, 4])
     for site, counted in ((2, [2, 3]), (3, [3]), (3, [2, 3, 4]), (4, [4, 4, 99])):
-        with pytest.raises(Refusal):
+        with pytest.raises(RequestRefused):
             maskers[site].unmask(counted)
 
 
@@ -61,5 +69,5 @@ def test_a_site_never_sends_a_vector_alone_or_twice():
     maskers, _, inboxes = introduced([2, 3, 4], 2)
     maskers[3].masked(inboxes[3], np.ones(3))
     for site, inbox in ((2, {}), (3, inboxes[3])):
-        with pytest.raises(Refusal):
+        with pytest.raises(RequestRefused):
             maskers[site].masked(inbox, np.ones(3))

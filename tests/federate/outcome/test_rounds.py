@@ -10,14 +10,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from synthehr.errors import InputError
 from synthehr.federate.outcome import client
-from synthehr.federate.outcome.client import Site, as_arrays, client_app
+from synthehr.federate.outcome.client import SiteClient, as_arrays, client_app
+from synthehr.federate.outcome.coordinator import Coordinator, GlobalModel, TooFewAnswers, strategy_for
 from synthehr.federate.outcome.evaluate import auc_of, train_alone
-from synthehr.federate.outcome.learner import Learner, Update
-from synthehr.federate.outcome.masking import Refusal
+from synthehr.federate.outcome.local_training import LocalTrainer, ModelUpdate
 from synthehr.federate.outcome.plan import Federation, save_classifier
-from synthehr.federate.outcome.rounds import Coordinator, Progress, TooFewAnswers, strategy_for
+from synthehr.federate.outcome.secure_aggregation import RequestRefused
 from synthehr.federate.outcome.transport.flower import ConfigRecord, Message, RecordDict
-from synthehr.federate.outcome.transport.grid import LocalGrid
+from synthehr.federate.outcome.transport.local_grid import LocalGrid
 from synthehr.pipeline.federate.simulate import PoisonedSite, federate
 
 QUICK = {"rounds": 2, "local_steps": 2}
@@ -42,8 +42,8 @@ def coordinator_of(plan, sites, kind="", silent=()):
 
 
 def trained(plan, parts, *losses):
-    coordinator = coordinator_of(plan, [Site(plan, part) for part in parts], *losses)
-    return list(coordinator.rounds(Progress(plan.classifier().weights())))[-1].weights
+    coordinator = coordinator_of(plan, [SiteClient(plan, part) for part in parts], *losses)
+    return list(coordinator.rounds(GlobalModel(plan.classifier().weights())))[-1].weights
 
 
 def question(plan, number):
@@ -64,7 +64,7 @@ def test_one_full_batch_round_equals_one_central_step(plan_for, common, network,
     plan = plan_for(3, network=network, secure=secure, rounds=1, local_steps=1, batch_share=1, learning_rate=0.5)
     start = plan.classifier().weights()
     start += np.random.default_rng(0).normal(0, 0.05, len(start)).astype(np.float32)
-    *_, federated = coordinator_of(plan, [Site(plan, part) for part in common]).rounds(Progress(start))
+    *_, federated = coordinator_of(plan, [SiteClient(plan, part) for part in common]).rounds(GlobalModel(start))
 
     model, labels = plan.classifier(start), torch.tensor(np.concatenate([part.labels for part in common])).float()
     inputs = torch.cat([part.inputs(np.arange(len(part))) for part in common])
@@ -95,10 +95,10 @@ def test_robust_rules_withstand_one_poisoned_site_in_five(plan_for, dealt, visit
 
     def final_auc(rule, last):
         plan = plan_for(5, rule=rule, secure=False, rounds=4, local_steps=4, batch_share=0.1)
-        sites = [Site(plan, part) for part in parts[:-1]] + [last(plan, parts[-1])]
+        sites = [SiteClient(plan, part) for part in parts[:-1]] + [last(plan, parts[-1])]
         return auc_of(federate(plan, plan.classifier().weights(), sites, test.split(""))[0], test)
 
-    clean = final_auc("fedavg", Site)
+    clean = final_auc("fedavg", SiteClient)
     assert clean > 0.75 and final_auc("fedavg", PoisonedSite) < 0.6
     for rule in ("median", "trimmed-mean", "krum"):
         assert final_auc(rule, PoisonedSite) > clean - 0.03
@@ -106,13 +106,13 @@ def test_robust_rules_withstand_one_poisoned_site_in_five(plan_for, dealt, visit
 
 @pytest.mark.parametrize("spoil", [lambda weights: weights * np.nan, lambda weights: weights[1:]])
 def test_a_malformed_update_is_left_out(plan_for, common, spoil):
-    class Broken(Site):
+    class Broken(SiteClient):
         def update(self, content):
             return (update := super().update(content))._replace(weights=spoil(update.weights))
 
     plan = plan_for(3, secure=False, **QUICK)
-    sites = [Site(plan, common[0]), Site(plan, common[1]), Broken(plan, common[2])]
-    *_, last = coordinator_of(plan, sites).rounds(Progress(plan.classifier().weights()))
+    sites = [SiteClient(plan, common[0]), SiteClient(plan, common[1]), Broken(plan, common[2])]
+    *_, last = coordinator_of(plan, sites).rounds(GlobalModel(plan.classifier().weights()))
     assert np.array_equal(last.weights, trained(plan, common[:2]))
 
 
@@ -150,13 +150,13 @@ def test_what_cannot_work_is_refused(options, sites, message):
 def test_a_site_under_secure_aggregation_sends_no_open_update(plan_for, common):
     plan = plan_for(3, **QUICK)
     with pytest.raises(TooFewAnswers):
-        coordinator_of(plan, [Site(plan, common[2])]).ask(client.TRAIN, question(plan, 0), least=1)
+        coordinator_of(plan, [SiteClient(plan, common[2])]).ask(client.TRAIN, question(plan, 0), least=1)
 
 
 def test_a_site_stops_when_the_coordinator_runs_another_plan(plan_for, common):
     agreed, other = plan_for(3, secure=False, **QUICK), plan_for(3, secure=False)
     with pytest.raises(InputError, match="another plan"):
-        coordinator_of(other, [Site(agreed, common[2])]).ask(client.TRAIN, question(other, 0), least=1)
+        coordinator_of(other, [SiteClient(agreed, common[2])]).ask(client.TRAIN, question(other, 0), least=1)
 
 
 def test_no_request_or_restart_makes_a_site_overspend(plan_for, common, tmp_path):
@@ -164,7 +164,7 @@ def test_no_request_or_restart_makes_a_site_overspend(plan_for, common, tmp_path
 
     def answer(number):
         """Start the site afresh and ask it for one round."""
-        site = Site(plan, common[2], tmp_path / "ledger")
+        site = SiteClient(plan, common[2], tmp_path / "ledger")
         replies = coordinator_of(plan, [site]).ask(client.TRAIN, question(plan, number), least=0)
         sent = [(client.vector_of(r.content).tobytes(), r.content["metrics"]["num-examples"]) for r in replies.values()]
         return sent, site.epsilon
@@ -174,13 +174,13 @@ def test_no_request_or_restart_makes_a_site_overspend(plan_for, common, tmp_path
     assert first[1] < second[1] <= 3
     assert [answer(number) for number in (1, 3, -1)] == [([], second[1])] * 3
     with pytest.raises(InputError, match="other terms"):
-        Site(plan_for(3, secure=False, epsilon=3, rounds=4, local_steps=1), common[2], tmp_path / "ledger")
+        SiteClient(plan_for(3, secure=False, epsilon=3, rounds=4, local_steps=1), common[2], tmp_path / "ledger")
 
 
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_malformed_request_is_refused_and_spends_nothing(plan_for, common, secure):
     plan = plan_for(3, secure=secure, epsilon=3, rounds=2, local_steps=1)
-    site, weights = Site(plan, common[2]), plan.classifier().weights()
+    site, weights = SiteClient(plan, common[2]), plan.classifier().weights()
     numbers = [0.5, 1.0, True, float("nan"), float("inf"), -1, "1", b"1", [1]]
     configs = [{"server-round": number, "examples": 1000} for number in numbers]
     configs += [{"server-round": 1, "examples": number} for number in numbers] + [{"examples": 1000}]
@@ -201,20 +201,20 @@ def test_a_malformed_request_is_refused_and_spends_nothing(plan_for, common, sec
 @given(st.lists(st.integers(-1, 4) | st.floats(0, 3) | st.booleans(), max_size=12))
 def test_no_sequence_of_round_numbers_buys_more_rounds_than_the_plan_has(plan_for, common, numbers):
     plan = plan_for(3, secure=False, **QUICK)
-    site, taken = Site(plan, common[2]), []
-    site.learner.take_round = lambda weights, round: taken.append(round.number) or Update(weights, 1)
+    site, taken = SiteClient(plan, common[2]), []
+    site.learner.take_round = lambda weights, round: taken.append(round.number) or ModelUpdate(weights, 1)
     for number in numbers:
-        with suppress(Refusal):
+        with suppress(RequestRefused):
             site.update(RecordDict(question(plan, number)[2]))
     assert [str(number) for number in taken] == [str(number) for number in range(3) if number in taken]
 
 
 def test_a_diverged_round_is_refused_and_never_drawn_again(plan_for, common, tmp_path, monkeypatch):
     plan, rounds = plan_for(3, secure=False, epsilon=3, rounds=2, local_steps=1), []
-    monkeypatch.setattr(Learner, "_descend", lambda self, round: rounds.append(self.model.base.data.fill_(np.nan)))
+    monkeypatch.setattr(LocalTrainer, "_descend", lambda self, round: rounds.append(self.model.base.data.fill_(np.nan)))
     for _ in range(2):
-        site = Site(plan, common[2], tmp_path / "ledger")
-        with pytest.raises(Refusal, match="diverged"):
+        site = SiteClient(plan, common[2], tmp_path / "ledger")
+        with pytest.raises(RequestRefused, match="diverged"):
             site.update(RecordDict(question(plan, 1)[2]))
     assert len(rounds) == site.rounds_trained == 1
 
@@ -225,7 +225,7 @@ def test_a_diverged_outcome_model_is_neither_chosen_nor_saved(plan_for, common, 
     with pytest.raises(InputError, match="diverged"):
         save_classifier(tmp_path / "model", plan, start * np.nan)
     assert not list(tmp_path.iterdir())
-    monkeypatch.setattr(Learner, "_descend", lambda self, round: self.model.base.data.fill_(np.nan))
+    monkeypatch.setattr(LocalTrainer, "_descend", lambda self, round: self.model.base.data.fill_(np.nan))
     with pytest.raises(InputError, match="diverged"):
         train_alone(plan, start, common[2], common[1])
 
@@ -233,5 +233,5 @@ def test_a_diverged_outcome_model_is_neither_chosen_nor_saved(plan_for, common, 
 def test_megabytes_count_both_directions(plan_for, common, visits):
     plan = plan_for(3, secure=False, **QUICK)
     start = plan.classifier().weights()
-    _, curve, megabytes = federate(plan, start, [Site(plan, part) for part in common], visits.split("tuning"))
+    _, curve, megabytes = federate(plan, start, [SiteClient(plan, part) for part in common], visits.split("tuning"))
     assert len(curve) == 2 and 1 < megabytes * 1e6 / (3 * 3 * 2 * start.nbytes) < 1.1

@@ -16,10 +16,10 @@ from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.evaluate import membership_checks, train_alone
-from synthehr.federate.outcome.examples import Examples
+from synthehr.federate.outcome.examples import OutcomeExamples
+from synthehr.federate.outcome.initialise import given_start, outcome_task
 from synthehr.federate.outcome.plan import Federation, load_classifier, save_classifier
-from synthehr.federate.outcome.sites import deal_sites
-from synthehr.federate.outcome.sources import given_start, outcome_task
+from synthehr.federate.outcome.simulation.sites import assign_sites
 from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.pipeline.federate.score import score_outcomes
 from synthehr.pipeline.federate.simulate import simulate_outcomes
@@ -86,20 +86,20 @@ def test_sites_are_unequal_and_can_follow_a_code(hospital):
     women = cohort.frame().filter(code="GENDER//F")["subject_id"].implode()
 
     def by_site(by):
-        return deal_sites(cohort, 5, by).group_by("site").agg(pl.len(), women=pl.col("person").is_in(women).mean())
+        return assign_sites(cohort, 5, by).group_by("site").agg(pl.len(), women=pl.col("person").is_in(women).mean())
 
     assert by_site(None).sort("site")["len"].to_list() == pytest.approx([800, 400, 400, 200, 200], abs=50)
     assert by_site("GENDER").sort("site")["len"].to_list() == [800, 400, 400, 200, 200]
-    assert deal_sites(cohort.only(range(2, 2001)), 5).equals(deal_sites(cohort, 5)[1:])
+    assert assign_sites(cohort.only(range(2, 2001)), 5).equals(assign_sites(cohort, 5)[1:])
     assert by_site(None)["women"].is_between(0.35, 0.65).all()
     assert by_site("GENDER")["women"].is_in([0.0, 1.0]).sum() >= 4
     with pytest.raises(InputError, match="matches no code"):
-        deal_sites(cohort, 5, "gender")
+        assign_sites(cohort, 5, "gender")
 
 
 def test_the_attack_catches_a_model_that_memorises(plan_for, visits):
     coins = np.random.default_rng(0).random(len(visits)) < 0.5
-    noise = Examples(visits.table.with_columns(boolean_value=coins), visits.features)
+    noise = OutcomeExamples(visits.table.with_columns(boolean_value=coins), visits.features)
     noise = noise.where((pl.col("split") != "train") | (pl.col("person") <= 250))
     plan = plan_for(3, rounds=3, local_steps=20, batch_share=1)
     model, _ = train_alone(plan, plan.classifier().weights(), noise.split("train"), noise.split(""))

@@ -6,8 +6,8 @@ import pytest
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.study_score import Metric, overall_scores
-from synthehr.federate.synthesis.study_sites import deal_sites
+from synthehr.federate.synthesis.study_score import TaskMetric, overall_scores
+from synthehr.federate.synthesis.study_sites import split_into_sites
 from synthehr.generate.settings import Training
 from synthehr.pipeline.federate.study import ARMS, study
 from synthehr.stats.bootstrap import Estimate
@@ -20,9 +20,9 @@ def around(value, error):
 def test_the_overall_score_follows_a_worked_example():
     """Rescaled, a scores 1 with σ = 0.1 and 0 with σ = 0.2: weights of 100 and 25."""
     metrics = [
-        Metric("death", "auroc", {"a": around(0.9, 0.02), "b": around(0.7, 0.02)}, None),
-        Metric("stay", "mae", {"a": around(3, 0.2), "b": around(2, 0.2)}, None),
-        Metric("tie", "auroc", {"a": around(0.5, 0.1), "b": around(0.5, 0.1)}, None),
+        TaskMetric("death", "auroc", {"a": around(0.9, 0.02), "b": around(0.7, 0.02)}, None),
+        TaskMetric("stay", "mae", {"a": around(3, 0.2), "b": around(2, 0.2)}, None),
+        TaskMetric("tie", "auroc", {"a": around(0.5, 0.1), "b": around(0.5, 0.1)}, None),
     ]
     scores = overall_scores(metrics)
     assert (scores["a"].value, scores["b"].value) == (0.8, 0.2)
@@ -31,7 +31,9 @@ def test_the_overall_score_follows_a_worked_example():
 
 def test_random_sites_have_the_published_sizes(hospital):
     cohort = open_cohort(hospital)
-    sites = {name: set(site.split(TRAIN).subjects["person"]) for name, site in deal_sites(cohort, None, 0).items()}
+    sites = {
+        name: set(site.split(TRAIN).subjects["person"]) for name, site in split_into_sites(cohort, None, 0).items()
+    }
     assert [len(site) / cohort.split(TRAIN).people for site in sites.values()] == pytest.approx(
         [0.8, 0.2, 0.1], abs=0.002
     )
@@ -39,11 +41,11 @@ def test_random_sites_have_the_published_sizes(hospital):
 
 
 def test_sites_split_by_a_code_share_none_of_its_groups(hospital):
-    sites = deal_sites(open_cohort(hospital), "GENDER//", 0)
+    sites = split_into_sites(open_cohort(hospital), "GENDER//", 0)
     big, small = ({code for code in sites[n].frame()["code"].unique() if "GENDER" in code} for n in ("big", "small"))
     assert big and small and not big & small
     with pytest.raises(InputError, match="two different codes"):
-        deal_sites(open_cohort(hospital), "GENDER//F", 0)
+        split_into_sites(open_cohort(hospital), "GENDER//F", 0)
 
 
 @pytest.mark.slow

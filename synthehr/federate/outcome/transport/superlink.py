@@ -14,7 +14,7 @@ from threading import Thread
 from typing import Any
 
 from synthehr.federate.outcome.transport.flower import Message, speak_as_coordinator
-from synthehr.federate.outcome.transport.grid import deflated
+from synthehr.federate.outcome.transport.local_grid import deflated
 
 # isort: split
 import uvicorn

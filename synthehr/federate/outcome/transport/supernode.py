@@ -13,7 +13,7 @@ from threading import Event, Thread
 from synthehr.errors import InputError
 from synthehr.federate.outcome.client import EVALUATE
 from synthehr.federate.outcome.transport.flower import ClientApp, Context, Message, RecordDict
-from synthehr.federate.outcome.transport.grid import deflated
+from synthehr.federate.outcome.transport.local_grid import deflated
 
 # isort: split
 import httpx

@@ -11,9 +11,9 @@ import numpy as np
 from synthehr.errors import InputError
 from synthehr.federate.outcome import client
 from synthehr.federate.outcome.client import as_arrays, as_table, table_of, vector_of
-from synthehr.federate.outcome.learner import Update
-from synthehr.federate.outcome.masking import unmasked_sum
-from synthehr.federate.outcome.plan import Federation, Plan
+from synthehr.federate.outcome.local_training import ModelUpdate
+from synthehr.federate.outcome.plan import FederatedPlan, Federation
+from synthehr.federate.outcome.secure_aggregation import unmasked_sum
 from synthehr.federate.outcome.transport.flower import ConfigRecord, Grid, Message, RecordDict, strategy
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _ATTEMPTS = 3
 
 
-class Progress(NamedTuple):
+class GlobalModel(NamedTuple):
     """The shared model, and the round that made it."""
 
     weights: np.ndarray
@@ -59,7 +59,7 @@ def _is_update(content: RecordDict, like: np.ndarray) -> bool:
 @dataclass
 class Coordinator:
     grid: Grid
-    plan: Plan
+    plan: FederatedPlan
     names: Mapping[int, str] = field(default_factory=dict)
     timeout: float = 600  # seconds for a site to answer
     wait: float = 0  # seconds for sites to connect
@@ -103,14 +103,14 @@ class Coordinator:
             raise TooFewAnswers
         return answers
 
-    def _open_average(self, number: int, questions: Mapping[int, Mapping[str, Any]], like: np.ndarray) -> Update:
+    def _open_average(self, number: int, questions: Mapping[int, Mapping[str, Any]], like: np.ndarray) -> ModelUpdate:
         replies = list(self.ask(client.TRAIN, questions, lambda _, content: _is_update(content, like)).values())
         counts: list[Any] = [reply.content.metric_records["metrics"]["num-examples"] for reply in replies]
         arrays, _ = strategy_for(self.plan.federation, len(replies)).aggregate_train(number, replies)
         assert arrays is not None
-        return Update(arrays["vector"].numpy().astype(np.float32), sum(counts))
+        return ModelUpdate(arrays["vector"].numpy().astype(np.float32), sum(counts))
 
-    def _secure_average(self, questions: Mapping[int, Mapping[str, Any]], like: np.ndarray) -> Update:
+    def _secure_average(self, questions: Mapping[int, Mapping[str, Any]], like: np.ndarray) -> ModelUpdate:
         def tables(kind: str, asked: Mapping[int, Any], about: Callable[[int], set[int]]) -> dict[int, dict[int, Any]]:
             replies = self.ask(kind, asked, lambda site, content: table_of(content).keys() == about(site))
             return {site: table_of(reply.content) for site, reply in replies.items()}
@@ -131,9 +131,9 @@ class Coordinator:
         total = unmasked_sum(vectors, list(shares.values()), keys, self.plan.quorum)
         if total[-1] < len(vectors) or total[-1] % 1:  # the last number is a count, unless masks are left in it
             raise TooFewAnswers
-        return Update((total[:-1] / total[-1]).astype(np.float32), int(total[-1]))
+        return ModelUpdate((total[:-1] / total[-1]).astype(np.float32), int(total[-1]))
 
-    def _round(self, before: Progress) -> Progress:
+    def _round(self, before: GlobalModel) -> GlobalModel:
         # Not the strategy's `configure_train`, which waits for ever for a site that goes offline during the call.
         number = before.round + 1
         config = ConfigRecord({"plan": self.plan.digest, "server-round": number, "examples": before.examples})
@@ -143,9 +143,9 @@ class Coordinator:
             weights, examples = self._secure_average(questions, before.weights)
         else:
             weights, examples = self._open_average(number, questions, before.weights)
-        return Progress(weights, number, max(examples, before.examples))
+        return GlobalModel(weights, number, max(examples, before.examples))
 
-    def rounds(self, progress: Progress) -> Iterator[Progress]:
+    def rounds(self, progress: GlobalModel) -> Iterator[GlobalModel]:
         """Yield the shared model after each round that the plan has left."""
         failures = 0
         while progress.round < self.plan.federation.rounds:

@@ -14,7 +14,7 @@ def site_shares(sites: int) -> np.ndarray:
     return sizes / sizes.sum()
 
 
-def deal_sites(cohort: Cohort, sites: int, by: str | None = None, seed: int = 0) -> pl.DataFrame:
+def assign_sites(cohort: Cohort, sites: int, by: str | None = None, seed: int = 0) -> pl.DataFrame:
     """Return person and site, numbered from 0.
 
     Each person goes by a hash of their own id. With `by`, people are instead lined up by their first code with that

@@ -32,7 +32,7 @@ _CURVE, _KEY_BYTES = ec.SECP256R1(), 32
 Keys = Mapping[int, Sequence[bytes]]  # each site's two public keys: for masks, and for letters to other sites
 
 
-class Refusal(Exception):
+class RequestRefused(Exception):
     """The coordinator asked for something that could expose a site."""
 
 
@@ -58,7 +58,7 @@ def _pair_masks(site: int, key: ec.EllipticCurvePrivateKey, others: Sequence[int
 
 
 @dataclass
-class Masker:
+class SecureAggregationClient:
     """One site's part in one sum. Its methods are the stages; each works once, in this order."""
 
     site: int
@@ -74,7 +74,7 @@ class Masker:
         expected, self._stage = self._stage + 1, stage
         if stage != expected or not self.threshold <= sites < 2 * self.threshold:
             self._stage = -1
-            raise Refusal("a stage of secure aggregation is out of turn, or has the wrong number of sites")
+            raise RequestRefused("a stage of secure aggregation is out of turn, or has the wrong number of sites")
 
     def _letter_secret(self, other: int) -> bytes:
         return generate_shared_key(self._letter_key, bytes_to_public_key(self._keys[other][1]))
@@ -87,7 +87,7 @@ class Masker:
         self._enter(1, len(keys))
         distinct = {key for pair in keys.values() for key in pair}
         if list(keys.get(self.site, ())) != self.public_keys() or len(distinct) != 2 * len(keys):
-            raise Refusal("the list of public keys was altered")
+            raise RequestRefused("the list of public keys was altered")
         self._keys, key = keys, self._mask_key.private_numbers().private_value.to_bytes(_KEY_BYTES)
         seed_shares, key_shares = (create_shares(secret, self.threshold, len(keys)) for secret in (self._seed, key))
         shares = dict(zip(keys, zip(seed_shares, key_shares, strict=True), strict=True))
@@ -103,7 +103,7 @@ class Masker:
         for other, letter in letters.items():
             sender, reader, *share = share_keys_plaintext_separate(decrypt(self._letter_secret(other), letter))
             if (sender, reader) != (other, self.site):
-                raise Refusal("a letter was meant for another site")
+                raise RequestRefused("a letter was meant for another site")
             self._shares[other] = (share[0], share[1])
         pairs = _pair_masks(self.site, self._mask_key, list(letters), self._keys, len(vector))
         return fixed_point(vector) + mask(self._seed, len(vector)) + pairs

@@ -14,7 +14,7 @@ from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.outcome.plan import Federation, Plan
+from synthehr.federate.outcome.plan import FederatedPlan, Federation
 from synthehr.generate.checkpoint import Checkpoint, load_checkpoint
 from synthehr.generate.pack import LABEL, read_pack
 from synthehr.generate.prepare.real_data import tell_steward, without_codes
@@ -60,8 +60,10 @@ def _generator(path: Path, leaves: bool) -> Checkpoint:
     return load_checkpoint(Run(path).model, cpu)
 
 
-def fresh_start(tokenizer: Tokenizer, task: Task, federation: Federation, sites: int) -> tuple[Plan, np.ndarray]:
-    plan = Plan(task, federation, sites, replace(tokenizer, descriptions={}))
+def fresh_start(
+    tokenizer: Tokenizer, task: Task, federation: Federation, sites: int
+) -> tuple[FederatedPlan, np.ndarray]:
+    plan = FederatedPlan(task, federation, sites, replace(tokenizer, descriptions={}))
     return plan, plan.classifier().weights()
 
 
@@ -72,7 +74,7 @@ def given_start(
     federation: Federation,
     sites: int,
     leaves: bool = False,
-) -> tuple[Plan, np.ndarray]:
+) -> tuple[FederatedPlan, np.ndarray]:
     """Return a plan and first weights, from a tokenizer file or a generator. `leaves`: others will get the weights."""
     if tokenizer and not pretrained:
         return fresh_start(load_tokenizer(Path(tokenizer)), task, federation, sites)

@@ -4,18 +4,18 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from synthehr.audit.verdict import Check
-from synthehr.federate.outcome.evaluate import Scores, membership_json
+from synthehr.federate.outcome.evaluate import ClassifierScores, membership_json
 from synthehr.federate.outcome.plan import FORMAT_VERSION, Federation
 from synthehr.stats.bootstrap import Estimate
 
 
 @dataclass(frozen=True)
-class Arm:
+class ArmResult:
     """One way to train, scored on held-out patients."""
 
     name: str
-    scores: Scores  # of all sites together
-    by_site: list[Scores | None]  # None where a site has too few held-out people with one of the answers
+    scores: ClassifierScores  # of all sites together
+    by_site: list[ClassifierScores | None]  # None where a site has too few held-out people with one of the answers
     auc_gap: Estimate  # the central model's AUC minus this one's, with a paired interval
     curve: list[float | None]  # AUC on the tuning split after each round
     megabytes: float = 0.0
@@ -43,14 +43,14 @@ class OutcomeStudy:
     demo: bool
     parameters: int
     site_people: list[int]  # in training
-    central: Arm
-    fedavg: Arm  # under the chosen rule, with neither DP nor secure aggregation
-    private: Arm
-    local: list[Arm]
+    central: ArmResult
+    fedavg: ArmResult  # under the chosen rule, with neither DP nor secure aggregation
+    private: ArmResult
+    local: list[ArmResult]
     notes: list[str]
 
     @property
-    def arms(self) -> list[Arm]:
+    def arms(self) -> list[ArmResult]:
         return [self.central, self.fedavg, self.private, *self.local]
 
     @property

@@ -17,9 +17,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
-from synthehr.federate.outcome.examples import Examples
-from synthehr.federate.outcome.network import SUMMARY_NORM, Classifier, in_chunks, rows_at_once
-from synthehr.federate.outcome.plan import Federation, Plan
+from synthehr.federate.outcome.examples import OutcomeExamples
+from synthehr.federate.outcome.network import SUMMARY_NORM, OutcomeClassifier, in_chunks, rows_at_once
+from synthehr.federate.outcome.plan import FederatedPlan, Federation
 from synthehr.privacy.accounting import Gaussian, calibrate_noise, epsilon_spent, secret_rng
 from synthehr.privacy.clipping import PrivateGradients, clip_factors, clipped_sum
 
@@ -30,12 +30,12 @@ _BATCH_SIZES = (16, 2048)  # the least and most, without DP
 DIVERGED = "training diverged to NaN or infinite weights; lower --learning-rate"
 
 
-class Round(NamedTuple):
+class RoundConfig(NamedTuple):
     number: int
     examples: int = 0  # at all sites together, as counted in round 0
 
 
-class Update(NamedTuple):
+class ModelUpdate(NamedTuple):
     weights: np.ndarray
     examples: int  # the update's weight in an average; under DP, a noisy count of people
 
@@ -66,20 +66,20 @@ def epsilon_after(federation: Federation, rounds: int) -> float | None:
 
 
 @dataclass(frozen=True)
-class People:
+class ExamplesByPerson:
     """The rows of each person, who are numbered from 0."""
 
-    examples: Examples
+    examples: OutcomeExamples
     owner: np.ndarray
 
     @classmethod
-    def of(cls, examples: Examples) -> "People":
+    def of(cls, examples: OutcomeExamples) -> "ExamplesByPerson":
         return cls(examples, np.unique(examples.people, return_inverse=True)[1])
 
     def __len__(self) -> int:
         return int(self.owner.max()) + 1
 
-    def clipped_sum(self, model: Classifier, people: np.ndarray, clip: float) -> list[Tensor]:
+    def clipped_sum(self, model: OutcomeClassifier, people: np.ndarray, clip: float) -> list[Tensor]:
         """Add up these people's gradients, each taken over all of the person's rows and then clipped."""
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         detached = {name: p.detach() for name, p in trained.items()}
@@ -118,32 +118,32 @@ class People:
         return shares[finite] @ summaries[finite]
 
 
-class Learner:
-    def __init__(self, plan: Plan, examples: Examples, count: int | None = None) -> None:
+class LocalTrainer:
+    def __init__(self, plan: FederatedPlan, examples: OutcomeExamples, count: int | None = None) -> None:
         """`count` is the noisy count of people from an earlier start of this site, which must not be drawn twice."""
         self.federation, self.model = plan.federation, plan.classifier()
         self.private = None if plan.federation.epsilon is None else mechanisms(plan.federation)
         if len(np.unique(examples.people)) < MIN_PEOPLE:
             raise InputError(f"A site has fewer than {MIN_PEOPLE} training people to whom the task applies.")
-        self.examples, self.people, self.count = examples, People.of(examples), len(examples)
+        self.examples, self.people, self.count = examples, ExamplesByPerson.of(examples), len(examples)
         if self.private:
             self.count = count or max(MIN_PEOPLE, round(secret_rng().normal(len(self.people), self.private[0].noise)))
 
-    def train(self, weights: np.ndarray, round: Round) -> Update:
+    def train(self, weights: np.ndarray, round: RoundConfig) -> ModelUpdate:
         """Take one round from these weights, and raise an InputError if training diverges."""
         update = self.take_round(weights, round)
         if not np.isfinite(update.weights).all():
             raise InputError(f"In round {round.number}, {DIVERGED}.")
         return update
 
-    def take_round(self, weights: np.ndarray, round: Round) -> Update:
+    def take_round(self, weights: np.ndarray, round: RoundConfig) -> ModelUpdate:
         """Take one round from these weights. The result may be NaN, and under DP it costs budget all the same."""
         self.model.with_weights(weights)
         if round.number == 0:
             self._find_centre()
         else:
             self._descend(round)
-        return Update(self.model.weights(), self.count)
+        return ModelUpdate(self.model.weights(), self.count)
 
     def _find_centre(self) -> None:
         width = self.model.columns.summary
@@ -153,7 +153,7 @@ class Learner:
             total = self.examples.features[:, :width].astype(np.float64).sum(0)
         self.model.centre.data = torch.tensor(total / self.count, dtype=torch.float32)
 
-    def _descend(self, round: Round) -> None:
+    def _descend(self, round: RoundConfig) -> None:
         pace, parameters = self.federation.pace, [p for p in self.model.parameters() if p.requires_grad]
         shared = [p.detach().clone() for p in parameters]
         rate = pace.learning_rate * min(1, 2 * (1 - (round.number - 1) / self.federation.rounds))

@@ -1,0 +1,1 @@
+"""Compare ways to train an outcome model, with one cohort split into simulated sites in one process."""
