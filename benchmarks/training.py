@@ -17,7 +17,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import TRAIN, TUNING, open_cohort
-from synthehr.generate.train.next_event import config_of_size, pretrain
+from synthehr.generate.train.model_size import config_of_size
+from synthehr.generate.train.next_event import pretrain
 from synthehr.model.corpus import corpus_of
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator

@@ -13,7 +13,7 @@ import pytest
 
 import synthehr
 from synthehr.cohort.write import write_cohort
-from synthehr.generate.train import stages as training
+from synthehr.generate.train import standard_training as training
 from synthehr.generate.train import train_and_calibrate
 from synthehr.model.optimise import Score
 

@@ -9,7 +9,7 @@ import torch
 
 from synthehr.generate.sample.cohort import Sampled, write_synthetic
 from synthehr.generate.settings import Request, Training
-from synthehr.generate.train.stages import ensure_model
+from synthehr.generate.train.ensure_model import ensure_model
 from synthehr.model.device import join_ranks, on_rank_zero, pick_device
 from synthehr.run.folder import DEFAULT_RUN, Run, open_run
 from synthehr.storage import atomic_folder, temporary_path

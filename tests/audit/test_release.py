@@ -26,7 +26,7 @@ from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, METADATA_FILES
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME, open_cohort
 from synthehr.errors import InputError
-from synthehr.generate.prepare.external_inputs import check_borrowed
+from synthehr.generate.prepare.external_inputs import validate_external_inputs
 from synthehr.generate.settings import Training
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.generate import train_generator
@@ -126,7 +126,7 @@ def test_barring_a_model_withdraws_its_earlier_releases_and_no_others(run, tmp_p
     with pytest.raises(InputError, match="withdrawn"):
         train_generator(tmp_path / "new run", Training(run / "private/real", synthetic=[first / "release"]))
     with pytest.raises(InputError, match="withdrawn"):
-        check_borrowed(Training(synthetic=[handed_out]), load_profile(), Run(run).manifest().barred)
+        validate_external_inputs(Training(synthetic=[handed_out]), load_profile(), Run(run).manifest().barred)
 
 
 def test_auditing_again_changes_neither_the_release_nor_its_report(run, tmp_path):

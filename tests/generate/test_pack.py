@@ -13,7 +13,7 @@ from synthehr.audit.verdict import Verdict
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import Contribution, Label, read_label, read_pack, write_pack
 from synthehr.generate.sample.headers import _AN_OUTCOME, POOLED, cell_shares
-from synthehr.generate.train.next_event import config_of_size
+from synthehr.generate.train.model_size import config_of_size
 from synthehr.model.generator import Generator
 from synthehr.timeline.grammar import vocab_arrays_of
 from tests.records import frame, tokenizer_of

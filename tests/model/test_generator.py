@@ -11,8 +11,8 @@ from benchmarks.toy import toy_generator, toy_lexicon, toy_prompts
 from synthehr.errors import InputError
 from synthehr.generate.sample.engine import Prompts, sample_all
 from synthehr.generate.sample.step import SamplingParams
-from synthehr.generate.train.calibration import errors
-from synthehr.generate.train.moments import Columns, TargetMoments
+from synthehr.generate.train.corrections import estimate_corrections
+from synthehr.generate.train.moments import MomentLayout, TargetMoments
 from synthehr.model.corpus import corpus_of
 from synthehr.model.likelihood import MemorisationWatch, timeline_losses
 from synthehr.model.transformer import ModelConfig
@@ -64,10 +64,12 @@ def test_stored_nan_weights_are_refused(model):
 @given(st.integers(0, 2**32 - 1))
 def test_moments_that_are_not_finite_ask_for_no_tilt_that_is_not_finite(seed):
     rng, lexicon = np.random.default_rng(seed), toy_lexicon(codes=3, bins=2)
-    at = Columns.of(lexicon)
+    at = MomentLayout.of(lexicon)
     shape = (lexicon.outcomes, len(at))
     sums = rng.choice([np.nan, np.inf, -np.inf, -5, 0, 40, 900, 1e300], shape)
     sums[:, [at.records, at.steps]] = 1000
     wanted = TargetMoments(sums, np.ones(shape, bool), 1000, rng.choice([0, 1, np.nan], len(at)))
-    error, precision = errors(sparse.csr_array(rng.poisson(1.0, (30, sums.size)).astype(float)), wanted, at)
+    error, precision = estimate_corrections(
+        sparse.csr_array(rng.poisson(1.0, (30, sums.size)).astype(float)), wanted, at
+    )
     assert precision.any() and np.isfinite(error).all() and np.isfinite(precision).all()

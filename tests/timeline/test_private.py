@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
-from synthehr.generate.train.dp.budget import SHARES, Allowance, private_tokenizer
+from synthehr.generate.train.dp.budget import QUERY_SHARES, PrivacyBudget
+from synthehr.generate.train.dp.noisy_statistics import fit_dp_tokenizer
 from synthehr.messages import as_json
 from synthehr.privacy.answers import AnswerStore
 from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression, bounded
@@ -37,7 +38,7 @@ def with_outsiders(tmp_path_factory):
 def test_what_few_people_have_never_reaches_a_private_tokenizer(with_outsiders, tmp_path, epsilon):
     seen = set()
     for _ in range(5):
-        tokenizer, people = private_tokenizer(with_outsiders, load_profile(), [], gate_for(epsilon, tmp_path), tmp_path)
+        tokenizer, people = fit_dp_tokenizer(with_outsiders, load_profile(), [], gate_for(epsilon, tmp_path), tmp_path)
         text = json.dumps(as_json(tokenizer))
         assert "ONLY_MINE" not in text and "TEN_OF_US" not in text
         assert 140 < max(tokenizer.entries[tokenizer.index["event", "SODIUM"]].bins.edges) < 260
@@ -55,7 +56,9 @@ def test_a_person_moves_the_counts_by_one_whoever_else_is_there(rows):
 
 
 def gate_for(epsilon, folder):
-    return Allowance(epsilon, 1e-5).gate(AnswerStore(Path(mkdtemp(dir=folder)), dict.fromkeys(SHARES, "key")), 11)
+    return PrivacyBudget(epsilon, 1e-5).count_mechanism(
+        AnswerStore(Path(mkdtemp(dir=folder)), dict.fromkeys(QUERY_SHARES, "key")), 11
+    )
 
 
 def holders(count):
@@ -100,9 +103,7 @@ def test_merged_bins_keep_both_sites_values_and_rules(tmp_path):
 
 def test_too_few_people_for_the_budget_are_refused(tmp_path):
     with pytest.raises(InputError, match="larger --epsilon"):
-        private_tokenizer(
-            cohort_of(patients(20), tmp_path / "few"), load_profile(), [], gate_for(1, tmp_path), tmp_path
-        )
+        fit_dp_tokenizer(cohort_of(patients(20), tmp_path / "few"), load_profile(), [], gate_for(1, tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("again", [False, True])

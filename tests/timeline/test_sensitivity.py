@@ -12,7 +12,7 @@ from synthehr.cohort.hospital import simulate
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import ID, TRAIN, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.generate.train.corpora import people_of, write_corpora
+from synthehr.generate.train.corpora import person_of_timelines, write_corpora
 from synthehr.generate.train.dp import noisy_statistics
 from synthehr.model.corpus import open_corpus
 from synthehr.privacy import counts
@@ -62,8 +62,8 @@ def asked(events, folder, answers):
     tokenizer = tokenizer_of([summarise(real, load_profile(), gate, folder)])
     write_corpora(folder, real, tokenizer)
     train = open_corpus(folder / TRAIN)
-    given = Timelines(train.steps, train.records), people_of(train, real), vocab_arrays_of(tokenizer)
-    noisy_statistics.private_moments(*given, noisy_statistics.private_rates(*given, 40, gate), 40, gate)
+    given = Timelines(train.steps, train.records), person_of_timelines(train, real), vocab_arrays_of(tokenizer)
+    noisy_statistics.noisy_moments(*given, noisy_statistics.noisy_token_rates(*given, 40, gate), 40, gate)
     return gate.sums
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from synthehr.cohort.histories import histories_in_parts
 from synthehr.cohort.read import Cohort
 from synthehr.conventions import HOUR, MIN_PEOPLE
-from synthehr.generate.prepare.real_data import without_codes
+from synthehr.generate.prepare.real_data import batches_without_codes
 from synthehr.predict.labels import task_labels
 from synthehr.predict.task import Task
 from synthehr.progress import track
@@ -141,7 +141,7 @@ def build_examples(
     features = [sparse.csr_array((0, FeatureLayout.of(lexicon).total), dtype=np.float32)]
     done = 0
     with track("Encoding the histories", cohort.events) as update:
-        for events in without_codes(cohort, list(exclude_code)):
+        for events in batches_without_codes(cohort, list(exclude_code)):
             labels = task_labels(events, task, profile).select("subject_id", "prediction_time", "boolean_value")
             tables.append(labels.clear())
             for at, known in histories_in_parts(events, labels if unanswered else labels.drop_nulls(), profile):

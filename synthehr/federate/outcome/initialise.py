@@ -17,7 +17,7 @@ from synthehr.errors import InputError
 from synthehr.federate.outcome.plan import FederatedPlan, Federation
 from synthehr.generate.checkpoint import Checkpoint, load_checkpoint
 from synthehr.generate.pack import LABEL, read_pack
-from synthehr.generate.prepare.real_data import tell_steward, without_codes
+from synthehr.generate.prepare.real_data import batches_without_codes, log_screening
 from synthehr.predict.task import Task, code_task, load_task
 from synthehr.run.folder import Run
 from synthehr.timeline.fit import fit_tokenizer
@@ -40,10 +40,10 @@ def pooled_tokenizer(cohort: Cohort, profile: Profile, exclude_code: Sequence[st
     """Fit a tokenizer to the training split. It goes with the models, so it learns no excluded code or identifier."""
     with TemporaryDirectory(prefix=".scratch-", dir=private) as scratch:
         if exclude_code:
-            write_cohort(Path(scratch), without_codes(cohort, list(exclude_code)), {}, splits=cohort.subjects)
+            write_cohort(Path(scratch), batches_without_codes(cohort, list(exclude_code)), {}, splits=cohort.subjects)
             cohort = open_cohort(scratch)
         train = cohort.split(TRAIN)
-        return fit_tokenizer(screened(train, tell_steward(find_identifiers(train, profile))), profile)
+        return fit_tokenizer(screened(train, log_screening(find_identifiers(train, profile))), profile)
 
 
 def _generator(path: Path, leaves: bool) -> Checkpoint:

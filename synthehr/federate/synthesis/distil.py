@@ -15,8 +15,8 @@ from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import GLOBAL, Label, read_label, read_pack, write_pack
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.settings import DEFAULT_MINUTES, Training
-from synthehr.generate.train.corpora import encoded
-from synthehr.generate.train.next_event import PUBLISHED_SHAPE, config_of_size
+from synthehr.generate.train.corpora import encode_batches
+from synthehr.generate.train.model_size import PUBLISHED_CONFIG, config_of_size
 from synthehr.generate.train.train_and_calibrate import TrainingData, fit_generator
 from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import require_vacant
@@ -39,7 +39,7 @@ def _sampled(sites: Mapping[str, Checkpoint], shared: Tokenizer, scale: float, s
         for number, (site, trained) in enumerate(sites.items())
         for events in synthetic_events(trained, max(1, round(scale * trained.patients)), seed + number, site)
     )
-    write_corpus(folder, encoded(batches, shared), vocab_arrays_of(shared))
+    write_corpus(folder, encode_batches(batches, shared), vocab_arrays_of(shared))
     return open_corpus(folder)
 
 
@@ -62,7 +62,7 @@ def global_generator(
     if size is None:
         model = resize_embeddings(largest, shared)
     else:
-        shape = PUBLISHED_SHAPE if size == "published" else config_of_size(int(size))
+        shape = PUBLISHED_CONFIG if size == "published" else config_of_size(int(size))
         model = Generator(vocab_arrays_of(shared), shape).on(largest.model.device)
     log.info(f"Training the Global Generator on {len(train):,} synthetic patients, for up to {minutes:g} minutes.")
     material = TrainingData(train, np.arange(len(train)), tuning)

@@ -9,8 +9,8 @@ from pathlib import Path
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
-from synthehr.generate.prepare.real_data import screening_for
-from synthehr.generate.prepare.resolve_options import forgetting_refused_codes, settle
+from synthehr.generate.prepare.real_data import screen_identifiers
+from synthehr.generate.prepare.resolve_options import resolve_training, restore_codes_on_refusal
 from synthehr.generate.settings import Training
 from synthehr.messages import read_message, require_vacant, validate_site_name, write_message
 from synthehr.privacy.counts import SmallCellSuppression
@@ -42,7 +42,7 @@ def summarise_site(
     site, out = validate_site_name(site), require_vacant(out)
     with open_run(run, create=True) as opened:
         before = opened.manifest().options
-        settle(opened, training or Training(), seed=0)
+        resolve_training(opened, training or Training(), seed=0)
         manifest = opened.manifest()
         if manifest.options.epsilon is not None:
             raise InputError(
@@ -51,8 +51,8 @@ def summarise_site(
         if manifest.demo:
             log.warning("This run uses the built-in simulated hospital. Pass --data for your own.")
         gate = SmallCellSuppression(min_people=manifest.options.min_people)
-        with forgetting_refused_codes(opened, before):
-            train = screened(open_cohort(opened.real), screening_for(opened)).split(TRAIN)
+        with restore_codes_on_refusal(opened, before):
+            train = screened(open_cohort(opened.real), screen_identifiers(opened)).split(TRAIN)
         summary = summarise(train, opened.profile(), gate, opened.private)
         opened.record(site=site)
     write_message(out, SiteSummary(site, summary))

@@ -52,7 +52,9 @@ def _models_behind(source: Path) -> set[str]:
     return {str(model) for model in (sampling.get("model"), *sampling.get("packs", ())) if model}
 
 
-def check_borrowed(training: Training, profile: Profile, barred: set[str], min_people: int = MIN_PEOPLE) -> None:
+def validate_external_inputs(
+    training: Training, profile: Profile, barred: set[str], min_people: int = MIN_PEOPLE
+) -> None:
     """Refuse what is damaged, does not fit or is known to leak, before the run is changed."""
     packs = [Path(pack) for pack in (training.start_from, training.generator) if pack]
     for pack in packs:

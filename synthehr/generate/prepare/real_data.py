@@ -72,7 +72,7 @@ def _as_meds(training: Training, scratch: Path) -> Path:
     return scratch
 
 
-def without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]:
+def batches_without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]:
     unmatched = set(prefixes)
     for events in cohort.batches():
         if prefixes:
@@ -84,7 +84,7 @@ def without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]
         raise InputError(f"--exclude-code {min(unmatched)} matches no code; check its spelling and letter case.")
 
 
-def take_in(training: Training, profile: Profile, run: Run, private: bool = False) -> dict[str, Any]:
+def ingest_real_data(training: Training, profile: Profile, run: Run, private: bool = False) -> dict[str, Any]:
     """Write `run.real`, and return the manifest's entries about it. `private` says that --epsilon will train on it."""
     before = run.manifest()
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
@@ -108,7 +108,7 @@ def take_in(training: Training, profile: Profile, run: Run, private: bool = Fals
         log.info(f"People: {', '.join(f'{count:,} {name}' for name, count in people.items())}.")
         imported = cohort.metadata().get("synthehr", {})
         with atomic_folder(run.real) as folder:
-            batches = without_codes(cohort, list(training.exclude_code or ()))
+            batches = batches_without_codes(cohort, list(training.exclude_code or ()))
             write_cohort(folder, batches, {}, cohort.descriptions(), cohort.subjects)
     source = DataSource(
         hashes=_hashes(Path(training.data)) if training.data else {},
@@ -120,14 +120,14 @@ def take_in(training: Training, profile: Profile, run: Run, private: bool = Fals
     return {"demo": training.data is None or bool(imported.get("demo")), "source": source}
 
 
-def tell_steward(screening: Screening) -> Screening:
+def log_screening(screening: Screening) -> Screening:
     """Log which identifiers are withheld or pooled, and pass the screening on."""
     for line in screening.lines():
         log.warning(line)
     return screening
 
 
-def screening_for(run: Run) -> Screening:
+def screen_identifiers(run: Run) -> Screening:
     """Find the identifiers in the run's data. Under --epsilon the private training does this, from its budget."""
     allowed = run.manifest().options.allow_code
-    return tell_steward(find_identifiers(open_cohort(run.real).split(TRAIN), run.profile(), allowed))
+    return log_screening(find_identifiers(open_cohort(run.real).split(TRAIN), run.profile(), allowed))

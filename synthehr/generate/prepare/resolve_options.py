@@ -10,8 +10,8 @@ from synthehr.audit.policies import changed_keys, given_policy
 from synthehr.cohort.identifiers.screening import Screening
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
-from synthehr.generate.prepare.external_inputs import ExternalInputs, check_borrowed
-from synthehr.generate.prepare.real_data import DATA_OPTIONS, fingerprint, take_in
+from synthehr.generate.prepare.external_inputs import ExternalInputs, validate_external_inputs
+from synthehr.generate.prepare.real_data import DATA_OPTIONS, fingerprint, ingest_real_data
 from synthehr.generate.settings import BASES, DEFAULT_MINUTES, DEMO_MINUTES, Training, check_together, flag
 from synthehr.privacy.accounting import DEFAULT_DELTA, check_budget
 from synthehr.run.folder import Run
@@ -107,8 +107,8 @@ def _begin(run: Run, training: Training, seed: int) -> None:
     options = checked_options(run, training)
     new_data = _is_new_data(manifest, fingerprint(training))
     profile = load_profile(training.profile) if training.profile or new_data else run.profile()
-    check_borrowed(training, profile, manifest.barred, options.min_people)
-    source = take_in(training, profile, run, private=options.epsilon is not None) if new_data else {}
+    validate_external_inputs(training, profile, manifest.barred, options.min_people)
+    source = ingest_real_data(training, profile, run, private=options.epsilon is not None) if new_data else {}
     shutil.rmtree(run.training, ignore_errors=True)
     if new_data:
         shutil.rmtree(run.external_inputs, ignore_errors=True)
@@ -125,7 +125,7 @@ def asks_for_another(run: Run, training: Training) -> bool:
     return manifest.training is None or bool(_differing(manifest, fingerprint(training)))
 
 
-def settle(run: Run, training: Training, seed: int, afresh: bool = False) -> None:
+def resolve_training(run: Run, training: Training, seed: int, afresh: bool = False) -> None:
     """Make the manifest say what is to be trained, starting over only if `afresh` or if the options differ.
 
     A run that has its model is not changed, except that it takes a policy which the model can meet.
@@ -142,7 +142,7 @@ def settle(run: Run, training: Training, seed: int, afresh: bool = False) -> Non
 
 
 @contextmanager
-def forgetting_refused_codes(run: Run, before: Options) -> Iterator[None]:
+def restore_codes_on_refusal(run: Run, before: Options) -> Iterator[None]:
     """On a refusal, put back the codes that the options named before, so that a misspelt one is not kept."""
     try:
         yield

@@ -9,7 +9,7 @@ from synthehr.audit.policies import policy_for
 from synthehr.cohort.layout import PEOPLE_FILE
 from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.read import ID, open_cohort
-from synthehr.generate.prepare.resolve_options import checked_options, settle
+from synthehr.generate.prepare.resolve_options import checked_options, resolve_training
 from synthehr.generate.settings import Training
 from synthehr.run.folder import Run
 from synthehr.run.manifest import ExternalSources, Options
@@ -50,11 +50,11 @@ def begin_retraining(run: Run, training: Training, seed: int) -> None:
     options = checked_options(run, training)
     new = run.retraining
     if _can_resume(run, options):
-        settle(new, training, seed)
+        resolve_training(new, training, seed)
         return
     shutil.rmtree(new.path, ignore_errors=True)
     for folder in filter(Path.exists, (run.real, run.external_inputs)):
         shutil.copytree(folder, new.private / folder.name)
     new.write_manifest(run.manifest().model_copy(update={"model": None, "sources": ExternalSources()}))
-    settle(new, training, seed, afresh=True)
+    resolve_training(new, training, seed, afresh=True)
     _regroup(new)

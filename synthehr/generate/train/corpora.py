@@ -23,7 +23,7 @@ MIXED = "mixed"  # the training split together with synthetic patients
 Batches = Iterable[pl.DataFrame]
 
 
-def encoded(batches: Batches, tokenizer: Tokenizer) -> Iterator[Timelines]:
+def encode_batches(batches: Batches, tokenizer: Tokenizer) -> Iterator[Timelines]:
     return (encode(events, tokenizer) for events in batches if events.height)
 
 
@@ -40,18 +40,20 @@ def write_corpora(
     with track("Tokenizing", real.events) as update:
         for name in (name for name in SPLITS if len(real.split(name))):
             cohort = real.split(name).sample(ATTACKED) if name == HELD_OUT else real.split(name)
-            write_corpus(work / name, encoded(own(cohort.batches()), tokenizer), lexicon)
+            write_corpus(work / name, encode_batches(own(cohort.batches()), tokenizer), lexicon)
             update(done := done + cohort.events)
     if synthetic is not None:
-        write_corpus(work / MIXED, encoded(chain(own(real.split(TRAIN).batches()), synthetic), tokenizer), lexicon)
+        write_corpus(
+            work / MIXED, encode_batches(chain(own(real.split(TRAIN).batches()), synthetic), tokenizer), lexicon
+        )
 
 
-def material_in(work: Path, real: Cohort) -> TrainingData:
+def open_training_data(work: Path, real: Cohort) -> TrainingData:
     train, mixed = open_corpus(work / TRAIN), open_corpus(work / MIXED) if (work / MIXED).exists() else None
-    return TrainingData(train, people_of(train, real), open_corpus(work / TUNING), mixed)
+    return TrainingData(train, person_of_timelines(train, real), open_corpus(work / TUNING), mixed)
 
 
-def people_of(corpus: Corpus, real: Cohort) -> np.ndarray:
+def person_of_timelines(corpus: Corpus, real: Cohort) -> np.ndarray:
     """Return the person of each timeline."""
     subjects = pl.DataFrame({"subject_id": corpus.records["id"]})
     return subjects.join(real.subjects, on="subject_id", maintain_order="left")["person"].to_numpy()

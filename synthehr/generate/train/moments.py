@@ -17,7 +17,7 @@ _LONGEST = 1_000  # steps. A sample takes as long as its longest timeline, so lo
 
 
 @dataclass(frozen=True)
-class Columns:
+class MomentLayout:
     """Where an outcome's amounts stand. The first five have one for each code, in the order of `Generator.tilt`."""
 
     has: np.ndarray  # 1 for a record with the code
@@ -30,7 +30,7 @@ class Columns:
     steps: int
 
     @classmethod
-    def of(cls, lexicon: VocabArrays) -> "Columns":
+    def of(cls, lexicon: VocabArrays) -> "MomentLayout":
         gap = TILTS * lexicon.codes + np.arange(lexicon.gaps)
         has, again, first, level, goes_on = np.arange(gap[0]).reshape(TILTS, -1)
         return cls(has, again, first, level, goes_on, gap, int(gap[-1]) + 1, int(gap[-1]) + 2)
@@ -68,7 +68,7 @@ def fewest_people(people: int) -> float:
 
 def _amounts(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sparse.csr_array:
     """Return [timelines, outcomes * columns]."""
-    at, steps, count = Columns.of(lexicon), timelines.steps, len(timelines)
+    at, steps, count = MomentLayout.of(lexicon), timelines.steps, len(timelines)
     level = np.where(steps["bin"] == NO_BIN, np.nan, lexicon.bin_middle[steps["bin"]])
     table = pl.DataFrame({"owner": timelines.owners, "code": steps["code"], "gap": steps["gap"], "level": level})
     table = table.with_columns(goes_on=pl.col("gap").shift(-1) == SAME_INSTANT)
@@ -93,7 +93,7 @@ def amounts_of(
     """Return [people, outcomes * columns]."""
     chosen = np.flatnonzero(timelines.records["length"] <= longest)
     if not len(chosen):
-        return sparse.csr_array((1, lexicon.outcomes * len(Columns.of(lexicon))))
+        return sparse.csr_array((1, lexicon.outcomes * len(MomentLayout.of(lexicon))))
     batch = np.cumsum(timelines.records["steps"][chosen]) // BATCH_EVENTS
     parts = np.split(chosen, np.flatnonzero(np.diff(batch)) + 1)
     _, number = np.unique(person[chosen], return_inverse=True)

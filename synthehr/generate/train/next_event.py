@@ -14,36 +14,10 @@ from synthehr.model.generator import Generator
 from synthehr.model.graphs import captured
 from synthehr.model.likelihood import windows_per_batch
 from synthehr.model.optimise import Score, TrainConfig, TrainResult, fit
-from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import Windows, read_windows
 
-PUBLISHED_SHAPE = ModelConfig(
-    layers=3, width=768, heads=12, context=1024, dropout=0.3
-)  # 2,048 tokens are ~1,024 events
 HIDDEN_SHARE = 0.15  # of the windows are read without hindsight, as prediction reads them
-_STEPS_A_MINUTE = 2_000_000  # roughly, on two cores
 MAX_EPOCHS = 12
-
-
-def config_of_size(size: int, dropout: float = 0.0) -> ModelConfig:
-    """Turn the one dial into a shape: `size` layers, 32 wide for each and 32 more."""
-    head_width = 32 if size < 7 else 64
-    width = 32 * (size + 1) // head_width * head_width
-    return ModelConfig(
-        layers=size, width=width, heads=width // head_width, context=64 if size < 4 else 128, dropout=dropout
-    )
-
-
-def default_size(steps: int, minutes: float, device: torch.device) -> int:
-    """Return the largest size that the data can fill and the device can train in time."""
-    by_data = 3 + np.log2(max(steps, 1) / 1e6)
-    by_time = 3 + np.log2(minutes * ranks() / 10) / 2 + (4 if device.type == "cuda" else 0)
-    return int(np.clip(round(min(by_data, by_time)), 2, 12))
-
-
-def default_dropout(steps: int, minutes: float, device: torch.device) -> float:
-    """Use dropout where the data will run out before the time does. Elsewhere it only slows learning."""
-    return 0.1 * (device.type == "cuda" or steps < _STEPS_A_MINUTE * minutes * ranks() / MAX_EPOCHS)
 
 
 def _gradients(model: Generator) -> Callable[[Windows], object]:

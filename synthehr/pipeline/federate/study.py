@@ -25,11 +25,11 @@ from synthehr.federate.synthesis.study_tasks import HeldOutTasks
 from synthehr.federate.synthesis.summary import SiteSummary
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import Label, write_pack
-from synthehr.generate.prepare.real_data import screening_for, take_in
+from synthehr.generate.prepare.real_data import ingest_real_data, screen_identifiers
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.settings import Training
-from synthehr.generate.train.corpora import material_in, write_corpora
-from synthehr.generate.train.next_event import config_of_size, default_size
+from synthehr.generate.train.corpora import open_training_data, write_corpora
+from synthehr.generate.train.model_size import config_of_size, default_size
 from synthehr.generate.train.train_and_calibrate import fit_generator
 from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import require_vacant, write_message
@@ -77,14 +77,14 @@ class _Lab:
         work, tokenizer = self._work(arm), restricted(self.shared, site.split(TRAIN))
         write_corpora(work, site, tokenizer)
         model = Generator(vocab_arrays_of(tokenizer), config_of_size(self.size)).on(self.device)
-        return fit_generator(model, tokenizer, material_in(work, site), self.minutes, self.seed, shared=arm != LITTLE)[
-            0
-        ]
+        return fit_generator(
+            model, tokenizer, open_training_data(work, site), self.minutes, self.seed, shared=arm != LITTLE
+        )[0]
 
     def mixed(self, arm: str, site: Cohort, start: Checkpoint, synthetic: Cohort) -> Checkpoint:
         work, extension = self._work(arm), extended(start.tokenizer, site.split(TRAIN))
         write_corpora(work, site, extension.tokenizer, extension.own, synthetic.batches())
-        model, material = resize_embeddings(start, extension.tokenizer), material_in(work, site)
+        model, material = resize_embeddings(start, extension.tokenizer), open_training_data(work, site)
         return fit_generator(model, extension.tokenizer, material, self.minutes / 4, self.seed, continued=True)[0]
 
     def cohort(self, name: str, batches: Iterable[pl.DataFrame]) -> Cohort:
@@ -143,9 +143,9 @@ def study(
         raise InputError("The study takes a --size from 1 to 24.")
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".scratch-", dir=out.parent) as folder, open_run(folder, create=True) as run:
-        demo = take_in(training, profile, run)["demo"]
+        demo = ingest_real_data(training, profile, run)["demo"]
         run.record(profile=profile)
-        real = screened(open_cohort(run.real), screening_for(run))
+        real = screened(open_cohort(run.real), screen_identifiers(run))
         scratch = run.private
         sites = split_into_sites(real, by, seed)
         shared, sent = _agree(sites, profile, scratch)

@@ -14,7 +14,7 @@ from synthehr.errors import InputError
 from synthehr.federate.synthesis.summary import summarise_site
 from synthehr.generate.checkpoint import TOKENIZER
 from synthehr.generate.settings import Request, Training
-from synthehr.generate.train import stages as training_module
+from synthehr.generate.train import standard_training as training_module
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.generate import generate_cohort, train_generator
 from synthehr.run.folder import Run, open_run

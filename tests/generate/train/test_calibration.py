@@ -7,8 +7,9 @@ import torch
 from synthehr.cohort.read import open_cohort
 from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.generate.train import calibration, moments
-from synthehr.generate.train.dp.noisy_statistics import Rates, private_moments
-from synthehr.generate.train.moments import Columns, amounts_of, moments_of
+from synthehr.generate.train.corrections import estimate_corrections
+from synthehr.generate.train.dp.noisy_statistics import TokenRates, noisy_moments
+from synthehr.generate.train.moments import MomentLayout, amounts_of, moments_of
 from synthehr.model.corpus import corpus_of
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.timeline.encode import encode
@@ -36,7 +37,7 @@ def test_a_small_cohort_is_not_tilted(trained):
 
 def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
     lexicon, some = trained.model.lexicon, timelines[np.arange(12)]
-    at = Columns.of(lexicon)
+    at = MomentLayout.of(lexicon)
     amounts = amounts_of(some, np.arange(12), lexicon, np.inf).toarray()
     for row, steps in zip(amounts, np.split(some.steps, some.offsets[1:-1]), strict=True):
         expected = np.zeros((lexicon.outcomes, len(at)))
@@ -65,8 +66,8 @@ def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(tr
 def test_a_sample_with_the_datas_own_moments_asks_for_no_tilt(trained, timelines):
     lexicon, person = trained.model.lexicon, np.arange(len(timelines))
     wanted = moments_of(corpus_of(timelines, lexicon), person, lexicon)
-    error, precision = calibration.errors(
-        amounts_of(timelines, person, lexicon, wanted.longest), wanted, Columns.of(lexicon)
+    error, precision = estimate_corrections(
+        amounts_of(timelines, person, lexicon, wanted.longest), wanted, MomentLayout.of(lexicon)
     )
     assert precision.any() and not error.any()
 
@@ -79,10 +80,10 @@ def test_tilting_keeps_to_its_time(trained, timelines):
 
 def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines):
     lexicon = trained.model.lexicon
-    rates = Rates(*([[1 / size] * size] for size in (lexicon.gaps, lexicon.codes)))
+    rates = TokenRates(*([[1 / size] * size] for size in (lexicon.gaps, lexicon.codes)))
 
     def answer(some, person):
-        moments = private_moments(some, person, lexicon, rates, 80, GaussianMechanism(1e-9, {"moments": 1}, 1e-6))
+        moments = noisy_moments(some, person, lexicon, rates, 80, GaussianMechanism(1e-9, {"moments": 1}, 1e-6))
         return moments.sums * 1e-9 / moments.noise
 
     without = answer(timelines[np.arange(50)], np.arange(50))
@@ -92,7 +93,7 @@ def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines)
 
 def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monkeypatch):
     """The commonest lab is raised for one outcome alone, which the model has never seen."""
-    lexicon, at, steps = trained.model.lexicon, Columns.of(trained.model.lexicon), timelines.steps
+    lexicon, at, steps = trained.model.lexicon, MomentLayout.of(trained.model.lexicon), timelines.steps
     lab = np.bincount(steps["code"][(steps["bin"] > 0) & (steps["code"] >= lexicon.first_event)]).argmax()
     monkeypatch.setattr(moments, "fewest_people", lambda people: 50)
     wanted = moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon)

@@ -15,11 +15,11 @@ from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.generate.settings import Request, Training
 from synthehr.generate.train import calibration
 from synthehr.generate.train.dp import budget as private
-from synthehr.generate.train.dp import dp_sgd
+from synthehr.generate.train.dp import dp_sgd, noisy_statistics
 from synthehr.generate.train.dp import loss as private_loss
 from synthehr.generate.train.dp.dp_sgd import People, clipped_together
 from synthehr.generate.train.dp.loss import PersonLoss
-from synthehr.generate.train.dp.noisy_statistics import Rates
+from synthehr.generate.train.dp.noisy_statistics import TokenRates
 from synthehr.model import optimise
 from synthehr.model.corpus import corpus_of
 from synthehr.model.heads import STAGES
@@ -71,7 +71,7 @@ def reading(private_run, monkeypatch):
     monkeypatch.setattr(private_loss, "mixed_precision", lambda device: torch.autocast("cpu", enabled=False))
     trained = load_checkpoint(private_run[0] / "private/model", torch.device("cpu"))
     tokenizer, lexicon = trained.tokenizer, trained.model.lexicon
-    rates = Rates(
+    rates = TokenRates(
         *(np.random.default_rng(0).dirichlet(np.ones(n), STAGES).tolist() for n in (lexicon.gaps, lexicon.codes))
     )
     loss = PersonLoss(trained.model, rates, tokenizer.with_role(tokenizer.profile.stays["hospital"].end))
@@ -155,8 +155,10 @@ def test_a_spent_budget_cannot_be_spent_again(run):
 
 
 def test_a_refused_training_reuses_its_noisy_answers_or_pays_for_new_ones(hospital, tmp_path, monkeypatch):
-    summaries, tokenizer_of = [], private.tokenizer_of
-    monkeypatch.setattr(private, "tokenizer_of", lambda own, *rest: summaries.extend(own) or tokenizer_of(own, *rest))
+    summaries, tokenizer_of = [], noisy_statistics.tokenizer_of
+    monkeypatch.setattr(
+        noisy_statistics, "tokenizer_of", lambda own, *rest: summaries.extend(own) or tokenizer_of(own, *rest)
+    )
     write_cohort(tmp_path / "meds", [open_cohort(hospital).frame().filter(pl.int_range(pl.len()).over(ID) < 20)], {})
     for typo in ("TYPO", "ANOTHER"):
         with pytest.raises(InputError, match=typo):
@@ -168,8 +170,8 @@ def test_a_refused_training_reuses_its_noisy_answers_or_pays_for_new_ones(hospit
         private._answers_for(own, tmp_path / "run/private/noisy-answers")
         for own in (options, options.model_copy(update={"epsilon": 9}))
     )
-    allowance = private.Allowance(9, options.delta)
-    gate = allowance.gate(other, 11)
+    allowance = private.PrivacyBudget(9, options.delta)
+    gate = allowance.count_mechanism(other, 11)
     assert not same.abandoned
     assert private._statistics(allowance, gate, other).noise < 0.9 * gate.mechanism.noise
     with pytest.raises(InputError, match="already spent"):

@@ -12,7 +12,7 @@ from synthehr.generate.sample.engine import Prompts, sample_all
 from synthehr.generate.sample.step import SamplingParams
 from synthehr.generate.train.dp import dp_sgd
 from synthehr.generate.train.dp.loss import PersonLoss
-from synthehr.generate.train.dp.noisy_statistics import Rates
+from synthehr.generate.train.dp.noisy_statistics import TokenRates
 from synthehr.model.corpus import corpus_of
 from synthehr.model.heads import STAGES
 from synthehr.model.transformer import ModelConfig
@@ -21,7 +21,7 @@ from synthehr.privacy import accounting
 
 def toy_loss():
     model = toy_generator(ModelConfig(1, 32, 1, 8), codes=6, bins=3)
-    rates = Rates(*([[1 / size] * size] * STAGES for size in (model.lexicon.gaps, model.lexicon.codes)))
+    rates = TokenRates(*([[1 / size] * size] * STAGES for size in (model.lexicon.gaps, model.lexicon.codes)))
     return PersonLoss(model, rates, np.zeros(model.lexicon.codes, bool))
 
 

@@ -4,8 +4,7 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +15,13 @@ from safetensors.torch import load_file
 
 from synthehr.cohort.identifiers import private as identifier_votes
 from synthehr.cohort.identifiers.find import find_identifiers_privately
-from synthehr.cohort.profile import Profile
-from synthehr.cohort.read import TRAIN, Cohort, open_cohort
+from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import TOKENIZER, Checkpoint
-from synthehr.generate.prepare.real_data import tell_steward
+from synthehr.generate.prepare.real_data import log_screening
 from synthehr.generate.sample.headers import POOLED, cells_of
 from synthehr.generate.train.calibration import tilt, tilting_minutes
-from synthehr.generate.train.corpora import people_of, write_corpora
+from synthehr.generate.train.corpora import person_of_timelines, write_corpora
 from synthehr.generate.train.dp.dp_sgd import (
     FEWEST_WINDOWS,
     MOST_WINDOWS,
@@ -33,9 +31,9 @@ from synthehr.generate.train.dp.dp_sgd import (
     schedule,
 )
 from synthehr.generate.train.dp.loss import PersonLoss
-from synthehr.generate.train.dp.noisy_statistics import Rates, private_moments, private_rates
+from synthehr.generate.train.dp.noisy_statistics import TokenRates, fit_dp_tokenizer, noisy_moments, noisy_token_rates
+from synthehr.generate.train.model_size import PUBLISHED_CONFIG, config_of_size
 from synthehr.generate.train.moments import TargetMoments
-from synthehr.generate.train.next_event import PUBLISHED_SHAPE, config_of_size
 from synthehr.messages import checksum
 from synthehr.model.corpus import open_corpus
 from synthehr.model.device import ranks
@@ -49,8 +47,6 @@ from synthehr.run.folder import Run
 from synthehr.run.manifest import Options, Privacy, TrainingEntry
 from synthehr.storage import atomic_folder
 from synthehr.timeline.grammar import vocab_arrays_of
-from synthehr.timeline.summary.facts import summarise
-from synthehr.timeline.summary.merge import tokenizer_of
 from synthehr.timeline.summary.values import SELECTIONS
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer, load_tokenizer
 from synthehr.timeline.tokens import Timelines
@@ -58,7 +54,7 @@ from synthehr.timeline.tokens import Timelines
 log = logging.getLogger(__name__)
 
 # Gaussian mechanisms compose by adding 1/σ². These are the statistics' shares of that sum; DP-SGD gets the rest.
-SHARES = {
+QUERY_SHARES = {
     "people": 0.002,
     identifier_votes.QUERY: identifier_votes.SHARE,
     "codes": 0.08,
@@ -77,7 +73,7 @@ _THRESHOLDS = 0.25  # the share of δ that goes to the chance of naming a key at
 
 
 @dataclass(frozen=True)
-class Allowance:
+class PrivacyBudget:
     epsilon: float
     delta: float
     abandoned_delta: float = 0.0  # spent on the thresholds of answers that cannot be used again
@@ -91,9 +87,9 @@ class Allowance:
         """What it costs that a threshold may hold a key back, where otherwise there would be no key at all."""
         return -math.log1p(-self.delta * _THRESHOLDS - self.abandoned_delta)
 
-    def gate(self, answers: AnswerStore, min_people: int) -> GaussianMechanism:
+    def count_mechanism(self, answers: AnswerStore, min_people: int) -> GaussianMechanism:
         noise = calibrate_noise(self.epsilon, self.noise_delta).noise
-        return CachedGaussianMechanism(noise, SHARES, self.delta * _THRESHOLDS, answers, min_people)
+        return CachedGaussianMechanism(noise, QUERY_SHARES, self.delta * _THRESHOLDS, answers, min_people)
 
 
 @dataclass(frozen=True)
@@ -102,24 +98,13 @@ class Settled:
 
     shape: ModelConfig
     cells: dict[int, float]
-    rates: Rates
+    rates: TokenRates
     statistics: Gaussian
     plan: Plan
     abandoned_delta: float = 0.0
 
 
 _JSON = TypeAdapter(Settled)
-
-
-def private_tokenizer(
-    train: Cohort, profile: Profile, conditions: Sequence[str], gate: GaussianMechanism, scratch: Path
-) -> tuple[Tokenizer, int]:
-    """Return the tokenizer and a noisy count of people."""
-    summary = summarise(train, profile, gate, scratch)
-    tokenizer = tokenizer_of([summary], conditions)
-    descriptions = {code: text for code, text in train.descriptions().items() if code in tokenizer.codes}
-    log.info(f"Vocabulary: {len(summary.codes):,} codes are common enough to be named within the privacy budget.")
-    return replace(tokenizer, descriptions=descriptions), summary.people
 
 
 def _cells(
@@ -133,7 +118,7 @@ def _cells(
     return {cell: count / sum(counts.values()) for cell, count in counts.items()}
 
 
-def _person_loss(tokenizer: Tokenizer, shape: ModelConfig, rates: Rates, device: torch.device) -> PersonLoss:
+def _person_loss(tokenizer: Tokenizer, shape: ModelConfig, rates: TokenRates, device: torch.device) -> PersonLoss:
     discharges = tokenizer.with_role(tokenizer.profile.stays["hospital"].end)
     return PersonLoss(Generator(vocab_arrays_of(tokenizer), shape).on(device), rates, discharges)
 
@@ -148,10 +133,12 @@ def _answers_for(options: Options, folder: Path) -> AnswerStore:
     """Open the run's earlier answers. One is used again if every option that its query depends on is the same."""
     common = options.model_dump(exclude={"condition_on", "size", "train_minutes"})
     conditioned = common | {"condition_on": options.condition_on}
-    return AnswerStore(folder, {query: checksum(conditioned if query in _CONDITIONED else common) for query in SHARES})
+    return AnswerStore(
+        folder, {query: checksum(conditioned if query in _CONDITIONED else common) for query in QUERY_SHARES}
+    )
 
 
-def _statistics(allowance: Allowance, gate: GaussianMechanism, answers: AnswerStore) -> Gaussian:
+def _statistics(allowance: PrivacyBudget, gate: GaussianMechanism, answers: AnswerStore) -> Gaussian:
     """Return this training's queries and all abandoned ones as one mechanism, if they leave a budget for DP-SGD."""
     precision = gate.mechanism.noise**-2 + sum(answer.noise**-2 for answer in answers.abandoned)
     statistics = Gaussian(precision**-0.5)
@@ -168,29 +155,29 @@ def _prepare(run: Run, options: Options, answers_folder: Path, device: torch.dev
     """Ask the noisy queries, plan DP-SGD with the budget that is left, and write both into the work folder."""
     assert options.epsilon and options.delta
     answers = _answers_for(options, answers_folder)
-    gate = Allowance(options.epsilon, options.delta).gate(answers, options.min_people)
-    allowance = Allowance(options.epsilon, options.delta, sum(answer.delta for answer in answers.abandoned))
+    gate = PrivacyBudget(options.epsilon, options.delta).count_mechanism(answers, options.min_people)
+    allowance = PrivacyBudget(options.epsilon, options.delta, sum(answer.delta for answer in answers.abandoned))
     statistics = _statistics(allowance, gate, answers)
     profile = run.profile()
     screening = find_identifiers_privately(open_cohort(run.real).split(TRAIN), profile, gate, options.allow_code)
-    run.record(screening=tell_steward(screening))
+    run.record(screening=log_screening(screening))
     real = run.cohort()
-    tokenizer, people = private_tokenizer(real.split(TRAIN), profile, options.condition_on, gate, run.private)
+    tokenizer, people = fit_dp_tokenizer(real.split(TRAIN), profile, options.condition_on, gate, run.private)
     if people * allowance.delta > 0.2:
         log.warning(f"δ = {allowance.delta:g} is large for about {people:,} people; lower it with --delta.")
     if size := options.size:
-        shape = PUBLISHED_SHAPE if size == "published" else config_of_size(int(size))
+        shape = PUBLISHED_CONFIG if size == "published" else config_of_size(int(size))
     else:
         shape = private_shape(people, device)
     with atomic_folder(run.training) as work:
         write_corpora(work, real, tokenizer)
         train, typical = open_corpus(work / TRAIN), _typical_steps(tokenizer)
         windows = int(np.clip(math.ceil(typical / shape.context), FEWEST_WINDOWS, MOST_WINDOWS))
-        person = people_of(train, real)
+        person = person_of_timelines(train, real)
         lexicon, timelines = vocab_arrays_of(tokenizer), Timelines(train.steps, train.records)
         cells = _cells(cells_of(train, lexicon), train.records["origin"], person, people, gate)
-        rates = private_rates(timelines, person, lexicon, typical, gate)
-        np.savez(work / _MOMENTS, **vars(private_moments(timelines, person, lexicon, rates, typical, gate)))
+        rates = noisy_token_rates(timelines, person, lexicon, typical, gate)
+        np.savez(work / _MOMENTS, **vars(noisy_moments(timelines, person, lexicon, rates, typical, gate)))
         minutes = options.train_minutes - tilting_minutes(options.train_minutes, _TILTING)
         rate, steps = schedule(_person_loss(tokenizer, shape, rates, device), windows, people, minutes)
         epsilon = allowance.epsilon - allowance.threshold_epsilon
@@ -202,7 +189,7 @@ def _prepare(run: Run, options: Options, answers_folder: Path, device: torch.dev
 def _statement(options: Options, settled: Settled) -> Privacy:
     """Return the guarantee."""
     assert options.epsilon and options.delta
-    allowance = Allowance(options.epsilon, options.delta, settled.abandoned_delta)
+    allowance = PrivacyBudget(options.epsilon, options.delta, settled.abandoned_delta)
     descent = settled.plan.mechanism
     return Privacy(
         epsilon=epsilon_spent([settled.statistics, descent], allowance.noise_delta) + allowance.threshold_epsilon,
@@ -239,7 +226,7 @@ def train_privately(
     )
     torch.manual_seed(entry.seed)  # of the first weights, which are no secret
     loss = _person_loss(tokenizer, settled.shape, settled.rates, device)
-    person, tilting = people_of(train, real), tilting_minutes(minutes, _TILTING)
+    person, tilting = person_of_timelines(train, real), tilting_minutes(minutes, _TILTING)
     fitted = pretrain_privately(loss, train, person, plan, minutes - tilting, early, work / "checkpoint.safetensors")
     reference = copy.deepcopy(loss.model)
     reference.load_state_dict(load_file(early))

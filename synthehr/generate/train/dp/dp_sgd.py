@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from synthehr.generate.train.dp.loss import PersonLoss
-from synthehr.generate.train.next_event import config_of_size
+from synthehr.generate.train.model_size import config_of_size
 from synthehr.model.corpus import Corpus, corpus_of
 from synthehr.model.generator import Generator
 from synthehr.model.optimise import Score, TrainConfig, TrainResult, fit, seconds_a_step

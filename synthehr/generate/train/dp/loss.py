@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from synthehr.generate.train.dp.noisy_statistics import Rates
+from synthehr.generate.train.dp.noisy_statistics import TokenRates
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator
 from synthehr.model.heads import BANNED, is_banned
@@ -37,7 +37,7 @@ def _weighted(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
 
 
 class PersonLoss(nn.Module):
-    def __init__(self, model: Generator, rates: Rates, discharges: np.ndarray) -> None:
+    def __init__(self, model: Generator, rates: TokenRates, discharges: np.ndarray) -> None:
         """This sets the untrained model's first guess to the rates."""
         super().__init__()
         gaps, codes = np.array(rates.gap), np.array(rates.code)

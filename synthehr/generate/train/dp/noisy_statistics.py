@@ -1,17 +1,23 @@
 """How often each token comes, and each outcome's moments, measured with noise."""
 
+import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 import torch
 
-from synthehr.cohort.read import BATCH_EVENTS
-from synthehr.generate.train.moments import Columns, TargetMoments, amounts_of, longest_measured
+from synthehr.cohort.profile import Profile
+from synthehr.cohort.read import BATCH_EVENTS, Cohort
+from synthehr.generate.train.moments import MomentLayout, TargetMoments, amounts_of, longest_measured
 from synthehr.model.heads import STAGES, stage_of
 from synthehr.privacy.counts import GaussianMechanism
+from synthehr.timeline.summary.facts import summarise
+from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import Timelines, spans, take
 from synthehr.timeline.vocab_arrays import VocabArrays
 
@@ -20,7 +26,7 @@ _LEVEL_SPREAD = 1.8  # the standard deviation of logistic scores
 
 
 @dataclass(frozen=True)
-class Rates:
+class TokenRates:
     """[stages, tokens] each token's share of its kind, with every person counting alike. Stage 0 is the whole record.
 
     A private generator starts from these.
@@ -51,9 +57,9 @@ def _rows(
         yield pl.concat([counts, padding], how="vertical_relaxed")
 
 
-def private_rates(
+def noisy_token_rates(
     train: Timelines, person: np.ndarray, lexicon: VocabArrays[np.ndarray], typical: float, gate: GaussianMechanism
-) -> Rates:
+) -> TokenRates:
     """`typical` is a public guess at a record's steps."""
     sizes = {"gap": lexicon.gaps, "code": lexicon.codes}
     tokens = [(family, token) for family, size in sizes.items() for token in range(_BALLAST, size)]
@@ -63,12 +69,14 @@ def private_rates(
     found = gate.count("rates", _rows(train, person, lexicon, math.ceil(typical / 4)), keys)
     counts = found.filter(pl.col("token") != _BALLAST)["count"].to_numpy().reshape(STAGES - 1, -1)
     counts = np.vstack([counts.sum(0), counts]).clip(min=gate.floor("rates") / 6)
-    return Rates(*((part / part.sum(1, keepdims=True)).tolist() for part in np.split(counts, [lexicon.gaps], axis=1)))
+    return TokenRates(
+        *((part / part.sum(1, keepdims=True)).tolist() for part in np.split(counts, [lexicon.gaps], axis=1))
+    )
 
 
-def _scale(lexicon: VocabArrays[np.ndarray], rates: Rates, typical: float) -> np.ndarray:
+def _scale(lexicon: VocabArrays[np.ndarray], rates: TokenRates, typical: float) -> np.ndarray:
     """Give every amount a like share of the budget, and most people a norm under 1, which leaves them whole."""
-    at, codes, gaps = Columns.of(lexicon), typical * np.array(rates.code[0]), typical * np.array(rates.gap[0])
+    at, codes, gaps = MomentLayout.of(lexicon), typical * np.array(rates.code[0]), typical * np.array(rates.gap[0])
     scale = np.empty(len(at))
     scale[at.has], scale[at.again], scale[at.gap] = 1, 0.7 / codes.clip(min=1.5), 0.4 / gaps.clip(min=1)
     scale[at.first], scale[at.level] = 0.8 / _LEVEL_SPREAD, 1 / _LEVEL_SPREAD
@@ -78,11 +86,11 @@ def _scale(lexicon: VocabArrays[np.ndarray], rates: Rates, typical: float) -> np
     return scale / _HEADROOM / math.sqrt(3 * held + 0.3 * gaps.clip(max=1).sum() + 8)
 
 
-def private_moments(
+def noisy_moments(
     train: Timelines,
     person: np.ndarray,
     lexicon: VocabArrays[np.ndarray],
-    rates: Rates,
+    rates: TokenRates,
     typical: float,
     gate: GaussianMechanism,
 ) -> TargetMoments:
@@ -92,3 +100,17 @@ def private_moments(
     return TargetMoments(
         gate.noised("moments", sums) / scale, np.ones(sums.shape, bool), longest, gate.noise["moments"] / scale
     )
+
+
+log = logging.getLogger(__name__)
+
+
+def fit_dp_tokenizer(
+    train: Cohort, profile: Profile, conditions: Sequence[str], gate: GaussianMechanism, scratch: Path
+) -> tuple[Tokenizer, int]:
+    """Return the tokenizer and a noisy count of people."""
+    summary = summarise(train, profile, gate, scratch)
+    tokenizer = tokenizer_of([summary], conditions)
+    descriptions = {code: text for code, text in train.descriptions().items() if code in tokenizer.codes}
+    log.info(f"Vocabulary: {len(summary.codes):,} codes are common enough to be named within the privacy budget.")
+    return replace(tokenizer, descriptions=descriptions), summary.people

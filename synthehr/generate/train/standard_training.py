@@ -3,7 +3,6 @@
 import logging
 import shutil
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,21 +10,16 @@ import polars as pl
 import torch
 
 from synthehr.cohort.read import HELD_OUT, TRAIN
-from synthehr.errors import InputError
 from synthehr.generate.checkpoint import TOKENIZER, Checkpoint
 from synthehr.generate.pack import read_pack
 from synthehr.generate.prepare.external_inputs import ExternalInputs
-from synthehr.generate.prepare.real_data import screening_for
-from synthehr.generate.prepare.resolve_options import asks_for_another, forgetting_refused_codes, settle
-from synthehr.generate.prepare.retraining import begin_retraining
-from synthehr.generate.settings import Training
-from synthehr.generate.train.corpora import ATTACKED, material_in, write_corpora
-from synthehr.generate.train.dp.budget import train_privately
-from synthehr.generate.train.next_event import PUBLISHED_SHAPE, config_of_size, default_dropout, default_size
+from synthehr.generate.prepare.real_data import screen_identifiers
+from synthehr.generate.train.corpora import ATTACKED, open_training_data, write_corpora
+from synthehr.generate.train.model_size import PUBLISHED_CONFIG, config_of_size, default_dropout, default_size
 from synthehr.generate.train.train_and_calibrate import fit_generator
 from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.model.corpus import Corpus, open_corpus
-from synthehr.model.device import all_reduce_max, on_rank_zero
+from synthehr.model.device import on_rank_zero
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import timeline_losses
 from synthehr.model.optimise import TrainResult
@@ -39,7 +33,6 @@ from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
-_NOISY_ANSWERS = "noisy-answers"  # under private/
 _ATTACKED_STEPS = 256  # of each patient whose loss the audit gets
 
 
@@ -48,7 +41,7 @@ def _tokenize(run: Run, entry: TrainingEntry, device: torch.device) -> None:
 
     Only real people decide the vocabulary: a synthetic patient's code that it lacks is withheld.
     """
-    run.record(screening=screening_for(run))
+    run.record(screening=screen_identifiers(run))
     options = entry.options
     borrowed = ExternalInputs(run)
     real = run.cohort()
@@ -86,7 +79,7 @@ def _keep(run: Run, trained: Checkpoint, reference: Generator, fitted: TrainResu
 
 
 def _adopt(run: Run, device: torch.device) -> None:
-    run.record(screening=screening_for(run))
+    run.record(screening=screen_identifiers(run))
     borrowed = ExternalInputs(run)
     with atomic_folder(run.model) as folder:
         identity = read_pack(borrowed.base, device).save(folder)
@@ -103,7 +96,7 @@ def _first_model(run: Run, entry: TrainingEntry, tokenizer: Tokenizer, steps: in
         lambda: run.record(training=entry.model_copy(update={"size": size}))
     )  # a resumed run may have another device
     dropout = default_dropout(steps, options.train_minutes, device)
-    shape = PUBLISHED_SHAPE if size == "published" else config_of_size(int(size), dropout)
+    shape = PUBLISHED_CONFIG if size == "published" else config_of_size(int(size), dropout)
     return Generator(vocab_arrays_of(tokenizer), shape).on(device)
 
 
@@ -111,7 +104,7 @@ def _train(run: Run, entry: TrainingEntry, device: torch.device) -> None:
     work = run.training
     options = entry.options
     on_rank_zero(lambda: None if work.exists() else _tokenize(run, entry, device))
-    material = material_in(work, run.cohort())
+    material = open_training_data(work, run.cohort())
     tokenizer = load_tokenizer(work / TOKENIZER)
     model = _first_model(run, entry, tokenizer, len((material.mixed or material.train).steps), device)
     shape = model.shape
@@ -122,50 +115,3 @@ def _train(run: Run, entry: TrainingEntry, device: torch.device) -> None:
     on_rank_zero(lambda: _keep(run, trained, reference, fitted, sources=ExternalInputs(run).sources()))
     ending = ", stopping before it memorised patients" if fitted.stopped_early else ""
     log.info(f"Trained for {fitted.seconds:.0f} s{ending}. Loss on tuning patients: {fitted.best_loss:.3f} an event.")
-
-
-def _finish_training(run: Run, answers: Path, device: torch.device) -> None:
-    """Train the model that the run's manifest asks for, unless the run has it."""
-    manifest = run.manifest()
-    if manifest.demo:
-        log.warning("This run uses the built-in simulated hospital, so its output is a demo. Pass --data for your own.")
-    if manifest.model:
-        return
-    entry = manifest.training
-    assert entry  # `settle` has written it
-    if run.training.exists():
-        log.info("Resuming the unfinished training.")
-    if entry.options.generator:
-        on_rank_zero(lambda: _adopt(run, device))
-    elif entry.options.epsilon is not None:
-        trained, reference, fitted, privacy = train_privately(run, entry, answers, device)
-        _keep(run, trained, reference, fitted, privacy=privacy)
-    else:
-        _train(run, entry, device)
-
-
-def _train_beside(run: Run, training: Training, seed: int, answers: Path, device: torch.device) -> None:
-    """Train in `run.retraining`, and swap the result in. If the options are refused, nothing is left of the try."""
-    try:
-        on_rank_zero(lambda: begin_retraining(run, training, seed))
-        _finish_training(run.retraining, answers, device)
-    except InputError:
-        if not run.retraining.training.exists():
-            shutil.rmtree(run.retraining.path, ignore_errors=True)
-        raise
-    on_rank_zero(run.swap_in_retrained)
-
-
-def ensure_model(run: Run, training: Training, seed: int, device: torch.device, retrain: bool = False) -> None:
-    """Train, or finish training, unless the run has its model. With `retrain`, replace that once a new one is done."""
-    before = run.manifest()
-    answers = run.private / _NOISY_ANSWERS
-    # A model, or an unfinished training, is given up only for a finished one.
-    beside = retrain if before.model else run.training.exists() and asks_for_another(run, training)
-    all_reduce_max(0)  # every rank has looked at the run before the first one changes it
-    if beside:
-        _train_beside(run, training, seed, answers, device)
-        return
-    on_rank_zero(lambda: settle(run, training, seed))
-    with forgetting_refused_codes(run, before.options):
-        _finish_training(run, answers, device)
