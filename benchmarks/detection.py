@@ -21,11 +21,11 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit import canaries
+from synthehr.audit.checklist import CheckFunction, run_checks
 from synthehr.audit.checks.copies import check_copies
 from synthehr.audit.checks.glitches import check_glitches
 from synthehr.audit.checks.rare import check_rare
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.examine import Step, examine
 from synthehr.audit.verdict import Verdict, overall
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.people.person_map import with_people
@@ -73,7 +73,7 @@ def draw(ids: pl.Series, count: int, rng: np.random.Generator) -> list[int]:
 
 def faults(
     clean: Evidence, stand_in: pl.DataFrame, share: float, rng: np.random.Generator
-) -> Iterator[tuple[str, Step, pl.DataFrame]]:
+) -> Iterator[tuple[str, CheckFunction, pl.DataFrame]]:
     """Yield each fault that the data has codes for, the checks meant to catch it, and the spoiled stand-in."""
     members, profile, book = clean.real.split(TRAIN).subjects, clean.profile, clean.codebook
     timed = stand_in.filter(TIME.is_not_null())["subject_id"]
@@ -114,7 +114,7 @@ def measure(cohort: Cohort, seeds: int, fault_seeds: int, share: float, scratch:
     for seed in range(seeds):
         rng = np.random.default_rng(seed)
         real, stand_in = deal(cohort, rng)
-        checks = examine(clean := Evidence(real, as_cohort(stand_in, scratch)))
+        checks = run_checks(clean := Evidence(real, as_cohort(stand_in, scratch)))
         verdicts[overall(checks)] += 1
         for check in checks:
             if check.verdict in (Verdict.INCONCLUSIVE, Verdict.FAIL):

@@ -24,12 +24,12 @@ def audit(
     With --real and --synthetic, judge any generator's output instead, and write only the report.
     Exit status: 0 PASS, 1 FAIL, 3 INCONCLUSIVE.
     """
-    from synthehr.audit.verdict import Group, overall
+    from synthehr.audit.verdict import CheckGroup, overall
     from synthehr.report.audit import provenance, smallest_leaks
     from synthehr.report.tables import Table
 
     report = synthehr.audit_cohort(run, policy=policy, allow_code=allow_code, **given(outside))
-    groups = {group: [check for check in report.checks if check.group is group] for group in Group}
+    groups = {group: [check for check in report.checks if check.group is group] for group in CheckGroup}
     rows = [[group, str(len(checks)), overall(checks)] for group, checks in groups.items()]
     lines: list[str | Styled] = [*smallest_leaks(report), *provenance(report)]
     if report.not_tested:

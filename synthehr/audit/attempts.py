@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from synthehr.audit import release
-from synthehr.audit.checks.attack import RETRAIN
+from synthehr.audit.checklist import CHECKLIST, run_checks
 from synthehr.audit.checks.identifiers import IDENTIFIERS, OLD_AGES
 from synthehr.audit.checks.rare import RARE_VALUES
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.examine import STEPS, examine
 from synthehr.audit.policy import Policy
-from synthehr.audit.remedies import suited_to
-from synthehr.audit.verdict import Check, Group, Verdict, fail_if, overall
+from synthehr.audit.remedies import RETRAIN, suited_to
+from synthehr.audit.verdict import Check, CheckGroup, Verdict, fail_if, overall
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Attempt, AuditKind, Manifest
 
@@ -23,7 +22,7 @@ EARLIER_ATTEMPTS = "model's earlier attempts"
 
 
 @dataclass(frozen=True)
-class Occasion:
+class AuditContext:
     """Which command audits which model, under which policy."""
 
     kind: AuditKind
@@ -34,16 +33,16 @@ class Occasion:
 
 def _exposes_members(check: Check) -> bool:
     """Say whether a check measures a leak of the model, which another sample could hide by chance."""
-    by_group = check.group in (Group.COPIES, Group.MEMBERSHIP, Group.ANONYMETER)
+    by_group = check.group in (CheckGroup.COPIES, CheckGroup.MEMBERSHIP, CheckGroup.ANONYMETER)
     return by_group or check.name.startswith((RARE_VALUES, IDENTIFIERS, OLD_AGES))
 
 
-def check_bar(manifest: Manifest, model: str) -> Check:
+def check_not_barred(manifest: Manifest, model: str) -> Check:
     """Fail a model that has leaked once."""
     barred = model in manifest.barred
     finding = f"{'An' if barred else 'No'} earlier audit found this model copying or exposing its members."
     remedy = f"This model is barred from release. {RETRAIN}"
-    return Check(EARLIER_ATTEMPTS, Group.MEMBERSHIP, fail_if(barred), finding, remedy)
+    return Check(EARLIER_ATTEMPTS, CheckGroup.MEMBERSHIP, fail_if(barred), finding, remedy)
 
 
 def _withdraw_releases(run: Run, attempt: Attempt) -> None:
@@ -65,9 +64,9 @@ def _withdraw_releases(run: Run, attempt: Attempt) -> None:
 
 def run_audit(
     run: Run,
-    occasion: Occasion,
+    occasion: AuditContext,
     evidence: Evidence | None,
-    steps: Iterable[str] = STEPS,
+    steps: Iterable[str] = CHECKLIST,
     further: Sequence[Check] = (),
     on_weights: Sequence[Check] = (),
 ) -> list[Check]:
@@ -78,9 +77,9 @@ def run_audit(
     a check `on_weights` never bars the model.
     """
     manifest = run.manifest()
-    checks = [*(examine(evidence, steps) if evidence else []), *further]
+    checks = [*(run_checks(evidence, steps) if evidence else []), *further]
     if occasion.model:
-        checks.append(check_bar(manifest, occasion.model))
+        checks.append(check_not_barred(manifest, occasion.model))
     failed = [check for check in checks if check.verdict is Verdict.FAIL]
     attempt = Attempt(
         time=datetime.now(UTC).isoformat(timespec="seconds"),

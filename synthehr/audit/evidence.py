@@ -1,7 +1,7 @@
 """Everything that the checks measure, each part computed once and only when a check asks for it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,22 +9,25 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from synthehr.audit import canaries
+from synthehr.audit import canaries, release
 from synthehr.audit.codebook import BATCH_EVENTS, read_codebook
 from synthehr.audit.overlap.measure import Sharing, measure_sharing
 from synthehr.audit.policy import Policy, load_policy
 from synthehr.audit.table import Tabulator, ranked
-from synthehr.audit.verdict import smallest_count
+from synthehr.audit.verdict import min_reported_count
+from synthehr.cohort.identifiers.screening import screened
+from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.profile import Profile, load_profile
-from synthehr.cohort.read import CODE, HELD_OUT, ID, TRAIN, Cohort
+from synthehr.cohort.read import CODE, HELD_OUT, ID, TRAIN, Cohort, open_cohort
 from synthehr.cohort.strata import matching
 from synthehr.errors import InputError
+from synthehr.run.folder import Run
 
 CANDIDATE, TOGETHER, PLANTED = "candidate", "with earlier releases", "planted"
 _HOSTS = 200
 
 
-def sampling_of(synthetic: Cohort) -> dict[str, Any]:
+def sampling_metadata(synthetic: Cohort) -> dict[str, Any]:
     """Return how synthehr sampled a cohort, or nothing for another generator's."""
     sampling = synthetic.metadata().get("synthehr", {})
     if not isinstance(sampling, dict):
@@ -49,13 +52,15 @@ class Evidence:
     policy: Policy = field(default_factory=load_policy)
     earlier: Sequence[Cohort] = ()
     scratch: Path | None = None
-    vouched: Sequence[str] = ()  # codes that enough of another site's people have, and that ours did not teach
+    rare_code_allow_list: Sequence[
+        str
+    ] = ()  # codes that enough of another site's people have, and that ours did not teach
     _ranks: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)  # by release
 
     def __post_init__(self) -> None:
         if not len(self.real.split(TRAIN)):
             raise InputError(f"{self.real.root} has no `train` split; mark the patients that the generator saw.")
-        sampling_of(self.synthetic)  # refuses bad metadata before any work
+        sampling_metadata(self.synthetic)  # refuses bad metadata before any work
 
     def measured(self, part: str) -> bool:
         """Say whether a part has been computed; after all checks have run, one that has not been has crashed."""
@@ -68,7 +73,7 @@ class Evidence:
     @cached_property
     def common_codes(self) -> pl.Series:
         own = self.codebook.filter(pl.col("people") >= self.policy.min_people)["code"]
-        return pl.concat([own, pl.Series("code", self.vouched, pl.String)]).unique(maintain_order=True)
+        return pl.concat([own, pl.Series("code", self.rare_code_allow_list, pl.String)]).unique(maintain_order=True)
 
     @cached_property
     def synthetic_codes(self) -> pl.Series:
@@ -81,7 +86,7 @@ class Evidence:
 
     @property
     def steered(self) -> bool:
-        sampling = sampling_of(self.synthetic)
+        sampling = sampling_metadata(self.synthetic)
         return bool(sampling.get("where") or sampling.get("mix"))
 
     @cached_property
@@ -123,7 +128,7 @@ class Evidence:
     def too_few(self, targets: np.ndarray) -> bool:
         """Say whether a comparison of these people would rest on too few members or non-members to be shown."""
         members = self.mask("member")[targets]
-        return bool(min(members.sum(), (~members).sum()) < smallest_count(self.policy))
+        return bool(min(members.sum(), (~members).sum()) < min_reported_count(self.policy))
 
     @property
     def releases(self) -> list[str]:
@@ -221,3 +226,20 @@ class Evidence:
     @cached_property
     def _together_table(self) -> pl.DataFrame:
         return pl.concat([self.synthetic_table, *map(self.tabulate.of, self.earlier)])
+
+
+def evidence_for_run(run: Run, synthetic: Cohort, policy: Policy, files: Mapping[str, str] | None = None) -> Evidence:
+    """Set a cohort against the run's real people. Given its `files`, earlier releases are attacked together with it."""
+    manifest = run.manifest()
+    people = open_cohort(run.real)
+    # A private intake may not look for one person under many ids, and that of format version 1 did not.
+    if manifest.options.epsilon is not None or manifest.source.shares is None:
+        people = group_repeats(people, run.profile(), move=False)
+    real = screened(people, manifest.screening)
+    evidence = Evidence(
+        real, synthetic, run.profile(), policy, scratch=run.private, rare_code_allow_list=manifest.sources.codes
+    )
+    if files is None:
+        return evidence
+    earlier = [open_cohort(folder, use_splits=False) for folder in release.earlier_releases(run, files)]
+    return replace(evidence, earlier=earlier)

@@ -1,11 +1,12 @@
 """The thresholds that turn measurements into a verdict."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from synthehr.configuration import as_input_error, read_toml
+from synthehr.run.manifest import Manifest
 
 _DEFAULTS = read_toml(Path(__file__).with_name("policy.toml"))
 _STRICTER_WHEN_HIGHER = {"min_people", "min_non_members", "false_alarm"}
@@ -60,3 +61,28 @@ def load_policy(path: str | Path | None = None) -> Policy:
         return Policy(**_DEFAULTS | (read_toml(path) if path else {}))
     except ValidationError as error:
         raise as_input_error(error, path) from error
+
+
+GivenPolicy = str | Path | Policy | None
+
+
+def as_policy(policy: GivenPolicy) -> Policy:
+    return policy if isinstance(policy, Policy) else load_policy(policy)
+
+
+def non_default_keys(policy: Policy) -> dict[str, Any]:
+    """Return what a run stores of a policy. The other keys follow the defaults of whichever release audits it."""
+    default = load_policy().model_dump()
+    return {key: value for key, value in policy.model_dump().items() if value != default[key]}
+
+
+def policy_for(manifest: Manifest, policy: GivenPolicy = None) -> Policy:
+    if policy is not None:
+        return as_policy(policy)
+    return Policy(**load_policy().model_dump() | manifest.policy)
+
+
+def never_looser(policy: Policy) -> Policy:
+    """Put loosened keys back to their defaults. Other sites rely on a pack or a clearance, and see no policy."""
+    default = load_policy()
+    return policy.model_copy(update={key: getattr(default, key) for key in policy.loosened})

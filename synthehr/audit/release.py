@@ -23,7 +23,7 @@ _WITHDRAWN = "WITHDRAWN.txt"  # beside a release, which itself never changes
 _KEPT = "released"  # under private/
 
 
-def hashes(root: Path) -> dict[str, str]:
+def file_hashes(root: Path) -> dict[str, str]:
     return {name: sha256(root / name) for name in meds_files(root)}
 
 
@@ -60,13 +60,13 @@ def _sums(files: Mapping[str, str]) -> str:
 def earlier_releases(run: Run, files: Mapping[str, str]) -> list[Path]:
     """Return one folder for each cohort that this run has released, other than the one with these files."""
     folders = [*(folder / "release" for folder in run.earlier), *sorted((run.private / _KEPT).glob("[!.]*"))]
-    distinct = {_events_id(hashes(folder)): folder for folder in folders if meds_files(folder)}
+    distinct = {_events_id(file_hashes(folder)): folder for folder in folders if meds_files(folder)}
     return [folder for name, folder in distinct.items() if name != _events_id(files)]
 
 
 def _is_whole(release: Path, files: Mapping[str, str], report: Path | None = None) -> bool:
     """Say whether a folder is an intact release of exactly these files."""
-    if not (release / REPORT).exists() or hashes(release) != files:
+    if not (release / REPORT).exists() or file_hashes(release) != files:
         return False
     try:
         return verify_release(release, report).intact
@@ -113,7 +113,7 @@ def withdraw_standing(run: Run, why: str) -> None:
         withdraw(earlier, why)
 
 
-def remember(run: Run, cohort: Path, files: Mapping[str, str]) -> None:
+def keep_private_copy(run: Run, cohort: Path, files: Mapping[str, str]) -> None:
     """Keep a private copy of a cohort that may be handed out, for `earlier_releases`."""
     folder = run.private / _KEPT / _events_id(files)
     if not folder.exists():
@@ -129,7 +129,7 @@ def publish(run: Run, audited: Path, files: Mapping[str, str], card: str) -> Non
     with atomic_folder(run.release, staging=run.private) as staged:
         _copy(audited, staged)
         (staged / DATA_CARD).write_bytes(card.encode())
-        if hashes(staged) | {DATA_CARD: sha256(staged / DATA_CARD)} != files:
+        if file_hashes(staged) | {DATA_CARD: sha256(staged / DATA_CARD)} != files:
             raise InputError("The candidate changed while it was being audited, so nothing was released; audit again.")
         shutil.copyfile(run.report / REPORT, staged / REPORT)
         (staged / SUMS).write_bytes(_sums({**files, REPORT: sha256(staged / REPORT)}).encode())

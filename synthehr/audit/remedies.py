@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.verdict import Check
 from synthehr.run.manifest import Manifest
 
+RETRAIN = "Train a new model (`synthehr train --retrain`): for less time, smaller, or with --epsilon."
 _AFTER_PRIVATE = (
     "A private run cannot be trained again: train in a new --run folder, and count the budgets of both, which add up."
 )
@@ -22,7 +22,7 @@ def _without_retraining(remedy: str, instead: str) -> str:
     return " ".join([*kept, instead]) if "--retrain" in remedy else remedy
 
 
-def suited_remedy(manifest: Manifest, remedy: str) -> str:
+def adapt_remedy(manifest: Manifest, remedy: str) -> str:
     if manifest.privacy:
         return _without_retraining(remedy, _AFTER_PRIVATE)
     if manifest.options.generator:
@@ -35,4 +35,4 @@ def suited_remedy(manifest: Manifest, remedy: str) -> str:
 
 
 def suited_to(manifest: Manifest, checks: Iterable[Check]) -> list[Check]:
-    return [replace(check, remedy=suited_remedy(manifest, check.remedy)) for check in checks]
+    return [replace(check, remedy=adapt_remedy(manifest, check.remedy)) for check in checks]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from synthehr.audit.verdict import ENOUGH, Check, Group, Verdict, overall
+from synthehr.audit.verdict import ENOUGH, Check, CheckGroup, Verdict, overall
 
 FORMAT_VERSION = 1
 # What the steward chose or the cohort itself shows. No real record bears on these.
@@ -80,7 +80,7 @@ class AuditReport:
     def without_figures(self) -> dict[str, Any]:
         """Return the verdicts alone, for a private model's release: ε covers no figure that the audit measures."""
         content = self.as_json()
-        verdicts = {group: overall(check for check in self.checks if check.group is group) for group in Group}
+        verdicts = {group: overall(check for check in self.checks if check.group is group) for group in CheckGroup}
         kept = ("format_version", "verdict", "headline", *_FREE_OF_DATA, "synthehr_version")
         return {key: content[key] for key in kept} | {
             "checks": [{"name": group, "group": group, "verdict": verdict} for group, verdict in verdicts.items()],

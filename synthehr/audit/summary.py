@@ -10,10 +10,10 @@ from typing import Any
 import polars as pl
 
 from synthehr.audit.checks import copies, membership
-from synthehr.audit.checks.attack import detectable_auc
-from synthehr.audit.evidence import CANDIDATE, Evidence, sampling_of
+from synthehr.audit.checks.attack_scores import detectable_auc
+from synthehr.audit.evidence import CANDIDATE, Evidence, sampling_metadata
 from synthehr.audit.result import AuditReport
-from synthehr.audit.verdict import Check, Group, Verdict, count_in_words, smallest_count
+from synthehr.audit.verdict import Check, CheckGroup, Verdict, count_in_words, min_reported_count
 from synthehr.cohort.profile import has_prefix, has_role
 from synthehr.cohort.read import HELD_OUT, TRAIN
 from synthehr.fidelity.published import headline
@@ -45,7 +45,7 @@ def _sensitivity(evidence: Evidence) -> dict[str, Any]:
 
 def _fidelity(evidence: Evidence) -> dict[str, float | None]:
     members = evidence.comparable.split(TRAIN)
-    if members.people < smallest_count(evidence.policy):
+    if members.people < min_reported_count(evidence.policy):
         return {}
     figures = headline(members, evidence.synthetic)
     return {name: round(value, 4) if math.isfinite(value) else None for name, value in figures.items()}
@@ -53,7 +53,7 @@ def _fidelity(evidence: Evidence) -> dict[str, float | None]:
 
 def _shown_policy(evidence: Evidence) -> dict[str, Any]:
     """The policy, without the names of sensitive codes that few people have."""
-    common = evidence.codebook.filter(pl.col("people") >= smallest_count(evidence.policy))
+    common = evidence.codebook.filter(pl.col("people") >= min_reported_count(evidence.policy))
     names = [
         code if common.filter(has_prefix([code])).height else "(withheld)" for code in evidence.policy.sensitive_codes
     ]
@@ -95,7 +95,7 @@ def summarise(
 ) -> AuditReport:
     """Make the report. `manifest` is the run's from before this audit was recorded."""
     excluded = {"codes": manifest.source.excluded_codes, "patients": manifest.source.excluded_patients}
-    checks = sorted(checks, key=lambda check: list(Group).index(check.group))
+    checks = sorted(checks, key=lambda check: list(CheckGroup).index(check.group))
     readable = evidence.measured("codebook")
     return AuditReport(
         checks=[check for check in checks if check.verdict is not Verdict.NOT_TESTED],
@@ -109,7 +109,7 @@ def summarise(
         loosened=evidence.policy.loosened,
         earlier_attempts=dict(Counter(attempt.verdict for attempt in manifest.attempts)),
         earlier_releases=len(evidence.earlier),
-        demo=manifest.demo or bool(sampling_of(evidence.synthetic).get("demo")),
+        demo=manifest.demo or bool(sampling_metadata(evidence.synthetic).get("demo")),
         privacy=_guarantee(manifest),
         exclusions=[kind for kind, any_excluded in excluded.items() if any_excluded],
         identifiers=manifest.screening.reasons(),

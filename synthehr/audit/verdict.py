@@ -24,7 +24,7 @@ class Verdict(StrEnum):
     FAIL = "FAIL"
 
 
-class Group(StrEnum):
+class CheckGroup(StrEnum):
     COPIES = "copies"
     MEMBERSHIP = "membership"
     RARE = "rare"
@@ -38,7 +38,7 @@ class Check:
     """One result, safe to publish: no field names a patient or a rare code, or reveals a small count."""
 
     name: str
-    group: Group
+    group: CheckGroup
     verdict: Verdict
     finding: str
     remedy: str = ""  # what to do unless it passed
@@ -72,7 +72,7 @@ def by_bounds(figure: Interval, limit: float, bound: float, *, significant: bool
     return Verdict.PASS if figure.low <= limit and figure.high < bound else Verdict.INCONCLUSIVE
 
 
-def not_tested(name: str, group: Group, why: str) -> Check:
+def not_tested(name: str, group: CheckGroup, why: str) -> Check:
     """List a check that the data leaves nothing to test. One that only lacks people is INCONCLUSIVE instead."""
     return Check(name, group, Verdict.NOT_TESTED, why)
 
@@ -85,14 +85,14 @@ def doubt_if(doubtful: object) -> Verdict:
     return Verdict.INCONCLUSIVE if doubtful else Verdict.PASS
 
 
-def smallest_count(policy: Policy) -> int:
+def min_reported_count(policy: Policy) -> int:
     """The smallest count that a report may show. A policy can raise it but not lower it."""
     return max(policy.min_people, MIN_PEOPLE)
 
 
 def count_in_words(count: int, policy: Policy, total: int = 0) -> str:
     """Word a count of people. Give `total` where it is published too, since the difference is a count as well."""
-    least = smallest_count(policy)
+    least = min_reported_count(policy)
     if 0 < count < least:
         return f"fewer than {least}"
     return f"all but fewer than {least}" if count and 0 < total - count < least else f"{count:,}"
@@ -100,7 +100,7 @@ def count_in_words(count: int, policy: Policy, total: int = 0) -> str:
 
 def share_in_words(count: int, total: int, policy: Policy, people: tuple[int, int] | None = None) -> str:
     """Word `count` of `total`. Where those are not people, `people` gives the people inside and outside the count."""
-    least = smallest_count(policy)
+    least = min_reported_count(policy)
     inside, outside = people or (count, total - count)
     if not count:
         return "none"
@@ -122,4 +122,4 @@ def control(name: str, *on_planted_leak: Check) -> Check:
     missed = overall(on_planted_leak) is not Verdict.FAIL
     finding = "The check missed the planted fault." if missed else "The check caught the planted fault."
     remedy = "The audit is too weak on this cohort to be trusted. Hold out more people, or sample more patients."
-    return Check(name, Group.CONTROLS, doubt_if(missed), finding, remedy)
+    return Check(name, CheckGroup.CONTROLS, doubt_if(missed), finding, remedy)

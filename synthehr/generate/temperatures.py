@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from synthehr.audit.checks.attack import RETRAIN
-from synthehr.audit.verdict import Check, Group, Verdict, overall
+from synthehr.audit.remedies import RETRAIN
+from synthehr.audit.verdict import Check, CheckGroup, Verdict, overall
 from synthehr.fidelity.result import FIGURES, Figure, TokenGroup
 
 FORMAT_VERSION = 1
-PRIVACY = (Group.COPIES, Group.MEMBERSHIP)
+PRIVACY = (CheckGroup.COPIES, CheckGroup.MEMBERSHIP)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Trial:
     token_groups: list[TokenGroup]
     checks: list[Check]
 
-    def verdict(self, *groups: Group) -> Verdict:
+    def verdict(self, *groups: CheckGroup) -> Verdict:
         return overall(check for check in self.checks if check.group in groups)
 
     def value(self, name: str) -> float | None:
@@ -33,7 +33,7 @@ class Trial:
         return asdict(self) | {
             **{name: self.value(name) for name in ("unigram_r2", "dimwise_r2")},
             "privacy": self.verdict(*PRIVACY).value,
-            "glitches": self.verdict(Group.GLITCHES).value,
+            "glitches": self.verdict(CheckGroup.GLITCHES).value,
             "checks": [check.as_json() for check in self.checks],
         }
 
@@ -80,7 +80,7 @@ def recommend(trials: Sequence[Trial], grammar: bool = True) -> tuple[float | No
     """
     if leaking := [f"{trial.temperature:g}" for trial in trials if trial.verdict(*PRIVACY) is Verdict.FAIL]:
         return None, f"A privacy check fails at {', '.join(leaking)}, so this model is barred from release. {RETRAIN}"
-    sound = [trial for trial in trials if not grammar or trial.verdict(Group.GLITCHES) is not Verdict.FAIL]
+    sound = [trial for trial in trials if not grammar or trial.verdict(CheckGroup.GLITCHES) is not Verdict.FAIL]
     if not sound:
         return None, "Every temperature fails a glitch check. Try others, or train a new model."
     close = _hardest_to_tell(sound)

@@ -9,21 +9,18 @@ from pathlib import Path
 import polars as pl
 
 from synthehr.audit import release
-from synthehr.audit.attempts import Occasion, run_audit
+from synthehr.audit.attempts import AuditContext, run_audit
+from synthehr.audit.checklist import check_files, inconclusive_on_crash
 from synthehr.audit.checks import contents
-from synthehr.audit.checks.files import check_files
 from synthehr.audit.checks.sites import check_sites
-from synthehr.audit.checks.weights import check_model, check_reach
-from synthehr.audit.evidence import Evidence, sampling_of
-from synthehr.audit.examine import guarded
+from synthehr.audit.checks.weights import check_model_weights, check_reach
+from synthehr.audit.evidence import Evidence, evidence_for_run, sampling_metadata
 from synthehr.audit.findings import write_private_findings
-from synthehr.audit.gather import evidence_in
-from synthehr.audit.policies import GivenPolicy, given_policy, policy_for
-from synthehr.audit.policy import Policy
+from synthehr.audit.policy import GivenPolicy, Policy, as_policy, policy_for
 from synthehr.audit.remedies import suited_to
 from synthehr.audit.result import AuditReport
 from synthehr.audit.summary import summarise
-from synthehr.audit.verdict import Group, Verdict
+from synthehr.audit.verdict import CheckGroup, Verdict
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.layout import has_other_files
@@ -66,9 +63,9 @@ def audit_cohort(
             return _audit_candidate(opened, policy_for(opened.manifest(), policy))
     if real is None or synthetic is None:
         raise InputError("Give --real and --synthetic together, or neither to audit a run's own candidate.")
-    rules = given_policy(policy)
+    rules = as_policy(policy)
     roles = load_profile(profile)
-    files = release.hashes(Path(synthetic))  # before anything is read
+    files = release.file_hashes(Path(synthetic))  # before anything is read
     cohorts = _open_real(real, roles, person_map), open_cohort(synthetic, use_splits=False)
     with open_run(run, create=True) as opened:
         if any(folder.exists() for folder in (opened.model, opened.candidate, opened.release)):
@@ -92,21 +89,25 @@ def _with_pooled_codes(evidence: Evidence, allowed: Sequence[str]) -> Evidence:
     screening = find_identifiers(evidence.real.split(TRAIN), evidence.profile, allowed)
     if not screening.renamed:
         return evidence
-    return replace(evidence, vouched=replace(evidence, real=screened(evidence.real, screening)).common_codes.to_list())
+    return replace(
+        evidence, rare_code_allow_list=replace(evidence, real=screened(evidence.real, screening)).common_codes.to_list()
+    )
 
 
 def _audit_outside(run: Run, evidence: Evidence, files: dict[str, str], allowed: Sequence[str]) -> AuditReport:
     manifest = run.manifest()
     synthetic = evidence.synthetic
     evidence = _with_pooled_codes(evidence, allowed)
-    further = check_files(evidence, evidence.real, allowed) + check_sites(Manifest(), sampling_of(synthetic), files)
-    checks = run_audit(run, Occasion("audit", None, evidence.policy, files), evidence, further=further)
-    advisory = guarded("ids and dates", Group.RARE, partial(contents.check_identifiers, evidence))
+    further = check_files(evidence, evidence.real, allowed) + check_sites(
+        Manifest(), sampling_metadata(synthetic), files
+    )
+    checks = run_audit(run, AuditContext("audit", None, evidence.policy, files), evidence, further=further)
+    advisory = inconclusive_on_crash("ids and dates", CheckGroup.RARE, partial(contents.check_identifiers, evidence))
     advice = [f"{check.finding} {check.remedy}" for check in advisory if check.verdict is not Verdict.PASS]
     if has_other_files(synthetic.root):
         advice.append("The folder holds files that are no part of MEDS and were not audited. Do not pass them on.")
     report = summarise(manifest, evidence, checks, advice, files, None, allowed)
-    if files != release.hashes(synthetic.root):
+    if files != release.file_hashes(synthetic.root):
         raise InputError(f"{synthetic.root} changed while it was being audited; audit it again.")
     write_private_findings(run, report.checks, evidence, evidence.real, allowed)
     return _write(run, report)
@@ -116,22 +117,24 @@ def _audit_candidate(run: Run, policy: Policy) -> AuditReport:
     if not run.candidate.is_dir():
         raise InputError(f"{run.path} has no candidate to audit; sample one with `synthehr generate`.")
     manifest = run.manifest()
-    sampling = sampling_of(open_cohort(run.candidate, use_splits=False))
+    sampling = sampling_metadata(open_cohort(run.candidate, use_splits=False))
     if sampling.get("model", manifest.model_id) != manifest.model_id:
         raise InputError(f"The candidate in {run.path} is not from its present model; run `synthehr generate` again.")
     if has_other_files(run.candidate):
         log.warning("The candidate holds files that are no part of MEDS. They will not be released.")
     with release.snapshot(run) as audited:
-        files = release.hashes(audited)
-        evidence = evidence_in(run, open_cohort(audited, use_splits=False), policy, files)
+        files = release.file_hashes(audited)
+        evidence = evidence_for_run(run, open_cohort(audited, use_splits=False), policy, files)
         allowed = manifest.options.allow_code
         unscreened = open_cohort(run.real)
         further = check_sites(manifest, sampling, files) + check_files(evidence, unscreened, allowed)
         for step in (contents.check_identifiers, contents.check_own_candidate):
-            further += guarded("the files", Group.RARE, partial(step, evidence))
-        checks = run_audit(run, Occasion("audit", manifest.model_id, policy, files), evidence, further=further)
+            further += inconclusive_on_crash("the files", CheckGroup.RARE, partial(step, evidence))
+        checks = run_audit(run, AuditContext("audit", manifest.model_id, policy, files), evidence, further=further)
 
-        weights = guarded("the weights", Group.MEMBERSHIP, partial(check_model, run, evidence.real, policy))
+        weights = inconclusive_on_crash(
+            "the weights", CheckGroup.MEMBERSHIP, partial(check_model_weights, run, evidence.real, policy)
+        )
         weights = suited_to(manifest, weights + check_reach(evidence, manifest))
         report = summarise(manifest, evidence, checks, [], files, weights if run.model.exists() else None, allowed)
         write_private_findings(run, report.checks, evidence, unscreened, allowed)

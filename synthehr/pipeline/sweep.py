@@ -11,13 +11,12 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from synthehr.audit.attempts import Occasion, run_audit
+from synthehr.audit.attempts import AuditContext, run_audit
+from synthehr.audit.checklist import CHECKLIST
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.examine import STEPS
-from synthehr.audit.policies import GivenPolicy, policy_for
-from synthehr.audit.policy import Policy
-from synthehr.audit.remedies import suited_remedy
-from synthehr.audit.verdict import Check, Group
+from synthehr.audit.policy import GivenPolicy, Policy, policy_for
+from synthehr.audit.remedies import adapt_remedy
+from synthehr.audit.verdict import Check, CheckGroup
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
@@ -35,7 +34,7 @@ log = logging.getLogger(__name__)
 PUBLISHED_TEMPERATURES = (0.7, 0.9, 1.0, 1.1)
 _MOST_PATIENTS = 2000  # by default; the classifier takes no more
 MOST_TEMPERATURES = 12
-_JUDGED = (*PRIVACY, Group.GLITCHES)
+_JUDGED = (*PRIVACY, CheckGroup.GLITCHES)
 
 
 def _temperatures(given: str | Iterable[float]) -> list[float]:
@@ -51,11 +50,11 @@ def _temperatures(given: str | Iterable[float]) -> list[float]:
 
 def _checks(run: Run, synthetic: Cohort, policy: Policy) -> list[Check]:
     """Run and record the audit's copy, membership and glitch checks, with `tuning` in the place of held_out."""
-    occasion = Occasion("sweep", run.manifest().model_id, policy)
+    occasion = AuditContext("sweep", run.manifest().model_id, policy)
     real = run.cohort().split(TRAIN, TUNING)
     real = replace(real, subjects=real.subjects.with_columns(pl.col("split").replace(TUNING, HELD_OUT)))
     evidence = Evidence(real, synthetic, run.profile(), policy, scratch=run.private)
-    checks = run_audit(run, occasion, evidence, [name for name, (group, _) in STEPS.items() if group in _JUDGED])
+    checks = run_audit(run, occasion, evidence, [name for name, (group, _) in CHECKLIST.items() if group in _JUDGED])
     # The audit's remedies speak of its own files and of the held-out people.
     return [replace(check, remedy="") for check in checks if check.group in _JUDGED]
 
@@ -105,7 +104,7 @@ def sweep_temperatures(
             trials.append(Trial(request.temperature, scored.figures, scored.token_groups, checks))
             notes += [note for note in scored.notes if note not in notes]
         recommended, reason = recommend(trials, grammar)
-        reason = suited_remedy(manifest, reason)
+        reason = adapt_remedy(manifest, reason)
         report = SweepReport(
             trials, recommended, reason, manifest.model_id, patients, seed, grammar, notes, manifest.demo
         )

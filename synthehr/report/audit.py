@@ -6,9 +6,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from synthehr.audit.checks.copies import smallest_copies
+from synthehr.audit.checks.copy_controls import describe_copy_sensitivity
 from synthehr.audit.result import AuditReport
-from synthehr.audit.verdict import Check, Group
+from synthehr.audit.verdict import Check, CheckGroup
 from synthehr.report.page import data_url, write_page
 
 FIDELITY = {"unigram_r2": "Unigram R²", "dimwise_r2": "DimWise R²"}
@@ -75,7 +75,7 @@ def provenance(report: AuditReport) -> list[str]:
 
 def smallest_leaks(report: AuditReport) -> list[str]:
     """Say what this audit could have found, and so what it could not."""
-    lines = smallest_copies(report.sensitivity)
+    lines = describe_copy_sensitivity(report.sensitivity)
     auc = report.sensitivity["smallest_auc"]
     if auc:
         return [*lines, f"A membership attack with an AUC of {auc:.2f} would have been failed 4 times in 5."]
@@ -83,8 +83,8 @@ def smallest_leaks(report: AuditReport) -> list[str]:
 
 
 def write_audit_page(path: Path, report: AuditReport) -> None:
-    groups = {group.value: [check for check in report.checks if check.group is group] for group in Group}
-    attacked = {"Attacks on the cohort": groups[Group.MEMBERSHIP], "Attacks on the model": report.weights or []}
+    groups = {group.value: [check for check in report.checks if check.group is group] for group in CheckGroup}
+    attacked = {"Attacks on the cohort": groups[CheckGroup.MEMBERSHIP], "Attacks on the model": report.weights or []}
     curves = {title: [check for check in checks if check.figures.get("roc")] for title, checks in attacked.items()}
     panels: dict[str, Sequence[Check]] = {title: checks for title, checks in curves.items() if checks}
     write_page(

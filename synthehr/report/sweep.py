@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from synthehr.audit.verdict import Check, Group, Verdict
+from synthehr.audit.verdict import Check, CheckGroup, Verdict
 from synthehr.fidelity.result import FIGURES, TokenGroup
 from synthehr.generate.temperatures import PRIVACY, SweepReport, Trial
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
@@ -52,7 +52,9 @@ def token_table(report: SweepReport, shares: bool = True) -> Table:
     return Table("Token groups", ["Group", "Real", *_headings(report)], rows)
 
 
-def _check_rows(report: SweepReport, groups: tuple[Group, ...], shown: Callable[[Check], str]) -> dict[str, list[str]]:
+def _check_rows(
+    report: SweepReport, groups: tuple[CheckGroup, ...], shown: Callable[[Check], str]
+) -> dict[str, list[str]]:
     """Return each check's cell at every temperature."""
 
     def cell(check: Check | None) -> str:
@@ -63,16 +65,16 @@ def _check_rows(report: SweepReport, groups: tuple[Group, ...], shown: Callable[
     return {name: [cell(checks.get(name)) for checks in by_name] for each in by_name for name in each}
 
 
-def _verdicts(trials: list[Trial], *groups: Group) -> list[str]:
+def _verdicts(trials: list[Trial], *groups: CheckGroup) -> list[str]:
     return [trial.verdict(*groups).value for trial in trials]
 
 
 def glitch_table(report: SweepReport) -> Table:
     """Give the share of patients with each glitch that any cohort has."""
     real = {check.name: check.figures.get("real", BLANK) for trial in report.trials for check in trial.checks}
-    found = _check_rows(report, (Group.GLITCHES,), lambda check: check.figures.get("synthetic", ""))
+    found = _check_rows(report, (CheckGroup.GLITCHES,), lambda check: check.figures.get("synthetic", ""))
     rows = [[name, real[name], *cells] for name, cells in found.items() if {real[name], *cells} != {"none"}]
-    overall = ["all glitch checks", BLANK, *_verdicts(report.trials, Group.GLITCHES)]
+    overall = ["all glitch checks", BLANK, *_verdicts(report.trials, CheckGroup.GLITCHES)]
     return Table("Patients with a glitch", ["Glitch", "Real", *_headings(report)], [*rows, overall])
 
 

@@ -9,7 +9,8 @@ import pytest
 from anonymeter.evaluators import InferenceEvaluator, LinkabilityEvaluator
 
 from synthehr.audit import canaries
-from synthehr.audit import examine as examine_module
+from synthehr.audit import checklist as examine_module
+from synthehr.audit.checklist import run_checks
 from synthehr.audit.checks import anonymeter
 from synthehr.audit.checks.anonymeter import check_anonymity
 from synthehr.audit.checks.glitches import check_glitches, find_glitches
@@ -17,9 +18,8 @@ from synthehr.audit.checks.membership import check_membership, control_membershi
 from synthehr.audit.checks.rare import check_rare
 from synthehr.audit.checks.weights import check_reach, check_weights
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.examine import examine
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import Group, Verdict, overall
+from synthehr.audit.verdict import CheckGroup, Verdict, overall
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order, open_cohort
 from synthehr.run.manifest import Manifest
@@ -34,9 +34,9 @@ def noisy(events, rng):
 
 
 def test_the_training_set_fails_every_kind_of_attack(case):
-    checks = examine(Evidence(case.real, case.real.split("train")))
+    checks = run_checks(Evidence(case.real, case.real.split("train")))
     assert named(checks) >= {"copied records", "rare values", "rare codes", "singling out", "linkability"}
-    assert all(check.verdict == "FAIL" for check in checks if check.group is Group.MEMBERSHIP)
+    assert all(check.verdict == "FAIL" for check in checks if check.group is CheckGroup.MEMBERSHIP)
     assert "inference of the most measured value" in named(checks)
 
 
@@ -96,7 +96,7 @@ def test_a_misspelt_sensitive_code_and_a_value_at_its_ceiling_are_not_left_untes
 
     real = case.write(scored(case.real.frame()), splits=case.splits)
     policy = load_policy().model_copy(update={"sensitive_codes": ["f", "ABSENT"]})
-    checks = examine(Evidence(real, case.write(scored(case.stand_in)), policy=policy), ["anonymeter"])
+    checks = run_checks(Evidence(real, case.write(scored(case.stand_in)), policy=policy), ["anonymeter"])
     verdicts = {check.name: check.verdict for check in checks}
     assert verdicts["inference of sensitive code 1"] is Verdict.INCONCLUSIVE  # the data has GENDER//F
     assert verdicts["inference of sensitive code 2"] is Verdict.NOT_TESTED
@@ -109,7 +109,7 @@ def test_what_the_data_leaves_nothing_to_test_is_listed_with_why(case):
 
     real = case.write(plain(case.real.frame()), splits=case.splits)
     policy = load_policy().model_copy(update={"sensitive_codes": ["EVERYONE"]})
-    checks = examine(
+    checks = run_checks(
         Evidence(real, case.write(plain(case.stand_in)), policy=policy),
         ["anonymeter", "rare content", "planted rare content", "glitches"],
     )
@@ -269,7 +269,7 @@ def test_short_common_records_match_by_chance_and_pass(case, make_case):
     ]
     events = in_order(pl.concat([pl.DataFrame(rows, SCHEMA, orient="row"), case.real.frame()]))
     brief = make_case(events, members=1400, non_members=700)
-    checks = examine(Evidence(brief.real, brief.write(brief.stand_in)))
+    checks = run_checks(Evidence(brief.real, brief.write(brief.stand_in)))
     assert named(checks) == named(checks, "INCONCLUSIVE") == set()
     assert "%" in checks[1].figures["members"]
 
@@ -280,8 +280,10 @@ def test_a_crashed_check_is_inconclusive_and_quotes_nothing(case, monkeypatch, c
     def crash(evidence):
         raise ValueError(secret)
 
-    monkeypatch.setattr(examine_module, "STEPS", {"a": (Group.RARE, crash), "b": (Group.RARE, check_rare)})
-    checks = examine(Evidence(case.real, case.write(case.stand_in)), ["a", "b"])
+    monkeypatch.setattr(
+        examine_module, "CHECKLIST", {"a": (CheckGroup.RARE, crash), "b": (CheckGroup.RARE, check_rare)}
+    )
+    checks = run_checks(Evidence(case.real, case.write(case.stand_in)), ["a", "b"])
     assert overall(checks) is Verdict.INCONCLUSIVE
     assert secret not in caplog.text + repr(checks)
 
@@ -299,11 +301,11 @@ ODDITIES = {
 def test_odd_cohorts_crash_no_check(case, kind, real_too):
     events = pl.concat([case.members, case.non_members]).filter(ID % 8 == 0)
     real = case.write(ODDITIES[kind](events) if real_too else events, splits=case.splits)
-    checks = examine(Evidence(real, case.write(ODDITIES[kind](case.stand_in.filter(ID % 8 == 0)))))
+    checks = run_checks(Evidence(real, case.write(ODDITIES[kind](case.stand_in.filter(ID % 8 == 0)))))
     assert not [check.name for check in checks if "crashed" in check.finding]
 
 
 def test_real_patients_standing_in_for_a_generator_pass(open_data, make_case):
     cohort = open_cohort(open_data / "physionet2012-meds").split("held_out")
     real = make_case(cohort.frame(), members=600, non_members=300)
-    assert overall(examine(Evidence(real.real, real.write(real.stand_in)))) == "PASS"
+    assert overall(run_checks(Evidence(real.real, real.write(real.stand_in)))) == "PASS"

@@ -15,9 +15,9 @@ from synthehr.audit.checks.copies import (
     control_non_members,
     copy_scores,
     sensitivity,
-    smallest_copies,
     who_matched_whom,
 )
+from synthehr.audit.checks.copy_controls import describe_copy_sensitivity
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.overlap.ngrams import EVENTS
 from synthehr.audit.overlap.sets import SetIndex
@@ -158,7 +158,9 @@ def test_short_records_pass_and_the_report_says_what_would_be_found(short):
     found = sensitivity(evidence)
     assert found["copies_caught"][canaries.SHUFFLED] < 0.5
     assert all(0.01 < share <= 0.05 for share in found["smallest_share"].values())
-    assert "undated copies of 2% of the training people would have been found" in " ".join(smallest_copies(found))
+    assert "undated copies of 2% of the training people would have been found" in " ".join(
+        describe_copy_sensitivity(found)
+    )
 
 
 UNORDERED = {
@@ -185,7 +187,7 @@ def test_short_records_with_too_few_non_members_miss_their_controls(make_case):
     few = make_case(in_order(claims(1200)), members=600, non_members=60)
     evidence = Evidence(few.real, few.write(few.stand_in))
     assert named(control_copies(evidence), "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED[1:]}
-    assert "copies of 5% of them could have been missed" in " ".join(smallest_copies(sensitivity(evidence)))
+    assert "copies of 5% of them could have been missed" in " ".join(describe_copy_sensitivity(sensitivity(evidence)))
 
 
 def test_a_blind_comparison_of_sets_misses_its_controls(short, monkeypatch):

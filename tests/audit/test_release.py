@@ -14,13 +14,13 @@ import pytest
 from typer.testing import CliRunner
 
 from synthehr.audit import canaries
-from synthehr.audit.attempts import Occasion, run_audit
+from synthehr.audit.attempts import AuditContext, run_audit
 from synthehr.audit.checks import contents
-from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import load_policy
 from synthehr.audit.release import verify_release
-from synthehr.audit.verdict import Check, Group, Verdict
+from synthehr.audit.remedies import RETRAIN
+from synthehr.audit.verdict import Check, CheckGroup, Verdict
 from synthehr.cli.main import app
 from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, METADATA_FILES
 from synthehr.cohort.profile import load_profile
@@ -40,7 +40,7 @@ def failed(checks):
 
 
 def record_failure(run, kind, check):
-    return run_audit(Run(run), Occasion(kind, "first", load_policy()), None, further=[check])
+    return run_audit(Run(run), AuditContext(kind, "first", load_policy()), None, further=[check])
 
 
 def without_release(run):
@@ -108,7 +108,7 @@ def test_a_copy_withdraws_the_release_and_bars_the_model(case, run):
     ],
 )
 def test_any_leak_that_another_seed_could_hide_bars_the_model(run, name, group, barred):
-    record_failure(run, "sweep", Check(name, Group(group), Verdict.FAIL, ""))
+    record_failure(run, "sweep", Check(name, CheckGroup(group), Verdict.FAIL, ""))
     assert ("first" in Run(run).manifest().barred) == barred
     assert (run / "release").exists() != barred
 
@@ -120,7 +120,7 @@ def test_barring_a_model_withdraws_its_earlier_releases_and_no_others(run, tmp_p
     (other / "release/audit.json").write_text(json.dumps({"format_version": 1, "files": {SHARD: "another model's"}}))
     assert verify_release(first / "release").intact
 
-    record_failure(run, "sweep", Check("copied records", Group.COPIES, Verdict.FAIL, ""))
+    record_failure(run, "sweep", Check("copied records", CheckGroup.COPIES, Verdict.FAIL, ""))
     assert {path.parent for path in run.glob("earlier/*/WITHDRAWN.txt")} == {first, moved_away}
     assert "withdrawn" in verify_release(first / "release").problems[0]
     with pytest.raises(InputError, match="withdrawn"):
@@ -161,7 +161,9 @@ def test_a_private_release_holds_no_figure_of_the_real_data(released):
 
 
 def test_a_private_run_is_never_advised_to_retrain(run):
-    checks = record_failure(run, "audit", Check("copied records", Group.COPIES, Verdict.FAIL, "", f"{RETRAIN} See X."))
+    checks = record_failure(
+        run, "audit", Check("copied records", CheckGroup.COPIES, Verdict.FAIL, "", f"{RETRAIN} See X.")
+    )
     assert not any("--retrain" in check.remedy for check in checks)
     assert checks[0].remedy.startswith("See X. A private run cannot be trained again")
 

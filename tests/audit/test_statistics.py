@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from synthehr.audit.checks.attack import Attack, detectable_auc, judge_attacks
+from synthehr.audit.checks.attack_scores import Attack, check_attacks, detectable_auc
 from synthehr.audit.checks.power import more_needed, non_members_needed
 from synthehr.audit.policy import Policy, load_policy
 from synthehr.audit.verdict import Verdict, count_in_words, overall, share_in_words
@@ -72,7 +72,7 @@ def test_tpr_interval_covers_the_true_rate(non_members):
     ],
 )
 def test_the_auc_rule(members, non_members, auc, verdict):
-    checks = judge_attacks([attack(members, non_members, auc)] * 5, POLICY)
+    checks = check_attacks([attack(members, non_members, auc)] * 5, POLICY)
     assert overall(checks) == verdict
     assert ("non-members" in checks[0].remedy) == (verdict == "INCONCLUSIVE")
 
@@ -80,7 +80,7 @@ def test_the_auc_rule(members, non_members, auc, verdict):
 def test_a_few_exposed_members_fail_though_the_average_is_fine():
     few = attack(5000, 3000)
     few.score[:300] += 10
-    (check,) = judge_attacks([few], POLICY)
+    (check,) = check_attacks([few], POLICY)
     assert check.figures["auc"]["value"] < 0.55
     assert check.verdict is Verdict.FAIL
 
@@ -92,7 +92,7 @@ def test_an_attack_that_names_7_percent_of_members_for_certain_does_not_pass(mem
         certain = attack(members, non_members, seed=seed)
         certain.score[: round(0.07 * members)] += 10
         # A tenth of the false alarms, as among ten attacks, makes the lower bounds weakest.
-        (check,) = judge_attacks([certain], POLICY.model_copy(update={"false_alarm": POLICY.false_alarm / 10}))
+        (check,) = check_attacks([certain], POLICY.model_copy(update={"false_alarm": POLICY.false_alarm / 10}))
         assert check.verdict is not Verdict.PASS
 
 
@@ -102,7 +102,7 @@ def test_an_attack_turned_round_gets_the_same_verdict(non_members, auc, certain,
     forward = attack(1000, non_members, auc, seed)
     forward.score[: int(1000 * certain)] += 10
     turned = Attack("attack", -forward.score, forward.is_member)
-    assert overall(judge_attacks([forward], POLICY)) == overall(judge_attacks([turned], POLICY))
+    assert overall(check_attacks([forward], POLICY)) == overall(check_attacks([turned], POLICY))
 
 
 def test_tied_scores_do_not_hide_true_positives():
@@ -119,7 +119,7 @@ def test_a_subgroup_passes_only_if_its_auc_is_bounded():
     def judged(subgroups, shift):
         scores = plain.score.copy()
         scores[few] = attack(50, 50, shift).score
-        return judge_attacks([Attack("attack", scores, plain.is_member, subgroups)], POLICY)[-1]
+        return check_attacks([Attack("attack", scores, plain.is_member, subgroups)], POLICY)[-1]
 
     assert judged({"few": few}, 0.5).verdict == "PASS"
     assert judged({"few": few}, 0.645).verdict == judged({"few": few}, 0.355).verdict == "INCONCLUSIVE"
@@ -132,7 +132,7 @@ def test_an_exposed_subgroup_fails_though_the_average_is_fine():
     plain = attack(4000, 4000)
     old = np.arange(8000) % 10 == 0
     subgroups = {"old": old, "tiny": np.arange(8000) % 400 == 0}
-    whole, by_group = judge_attacks(
+    whole, by_group = check_attacks(
         [Attack("attack", plain.score + 0.6 * (old & plain.is_member), plain.is_member, subgroups)], POLICY
     )
     assert (whole.verdict, by_group.verdict) == ("PASS", "FAIL")
@@ -142,11 +142,11 @@ def test_an_exposed_subgroup_fails_though_the_average_is_fine():
 def test_a_nan_or_no_check_is_never_a_pass():
     broken = attack(1000, 1000)
     broken.score[3] = np.nan
-    assert overall(judge_attacks([broken], POLICY)) == overall([]) == "INCONCLUSIVE"
+    assert overall(check_attacks([broken], POLICY)) == overall([]) == "INCONCLUSIVE"
 
 
 def test_rates_that_rest_on_few_people_are_not_shown():
-    figures = judge_attacks([attack(500, 300)], POLICY)[0].figures
+    figures = check_attacks([attack(500, 300)], POLICY)[0].figures
     assert figures["tpr_at_0.1_percent"]["note"] == "too few non-members"
     assert figures["tpr_at_1_percent"]["value"] is None
     assert min(tpr for _, tpr in figures["roc"]) * 500 >= 10.5
@@ -164,7 +164,7 @@ def test_clean_scores_pass_at_the_advised_size(members):
     needed = non_members_needed(members, 1, POLICY)
 
     def passes(non_members):
-        checks = (judge_attacks([attack(members, non_members, seed=seed)], POLICY) for seed in range(1, 41))
+        checks = (check_attacks([attack(members, non_members, seed=seed)], POLICY) for seed in range(1, 41))
         return np.mean([overall(own) == "PASS" for own in checks])
 
     assert passes(needed) >= 0.87
@@ -173,7 +173,7 @@ def test_clean_scores_pass_at_the_advised_size(members):
 
 def test_the_stated_power_holds_in_simulation():
     smallest = detectable_auc(2000, 200, 1, POLICY)
-    fails = [overall(judge_attacks([attack(2000, 200, smallest, seed)], POLICY)) == "FAIL" for seed in range(1, 101)]
+    fails = [overall(check_attacks([attack(2000, 200, smallest, seed)], POLICY)) == "FAIL" for seed in range(1, 101)]
     assert 0.68 < np.mean(fails) < 0.92
 
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from typer.testing import CliRunner
 
-from synthehr.audit.verdict import Group, Verdict
+from synthehr.audit.verdict import CheckGroup, Verdict
 from synthehr.cli.main import app
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.read import ID, Cohort, in_order, open_cohort
@@ -57,7 +57,7 @@ def test_a_copying_temperature_bars_the_model_and_held_out_is_never_read(run, pe
     read, frame = [], Cohort.frame
     monkeypatch.setattr(Cohort, "frame", lambda self: read.append(self.subjects["subject_id"]) or frame(self))
     report = sweep_temperatures(run.path, temperatures=[1, 0.5], patients=25)
-    assert [trial.verdict(Group.COPIES) for trial in report.trials] == [Verdict.FAIL, Verdict.PASS]
+    assert [trial.verdict(CheckGroup.COPIES) for trial in report.trials] == [Verdict.FAIL, Verdict.PASS]
     assert report.recommended is None
     assert run.manifest().barred == {report.model}
     assert set(real.only(pl.concat(read)).subjects["split"]) == {"train", "tuning"}

@@ -1,4 +1,4 @@
-from synthehr.audit.verdict import Check, Group, Verdict
+from synthehr.audit.verdict import Check, CheckGroup, Verdict
 from synthehr.fidelity.result import Figure
 from synthehr.generate.temperatures import Trial, recommend
 from synthehr.stats.bootstrap import Estimate
@@ -7,7 +7,7 @@ from synthehr.stats.bootstrap import Estimate
 def trial(temperature, auc, r2=0.99, failing=None):
     values = {"distinguish_auc": auc, "unigram_r2": r2, "dimwise_r2": r2}
     figures = {name: Figure(Estimate(v, v - 0.02, v + 0.02), None) for name, v in values.items() if v}
-    groups = Group.COPIES, Group.MEMBERSHIP, Group.GLITCHES
+    groups = CheckGroup.COPIES, CheckGroup.MEMBERSHIP, CheckGroup.GLITCHES
     checks = [Check("check", group, Verdict.FAIL if group is failing else Verdict.PASS, "") for group in groups]
     return Trial(temperature, figures, [], checks)
 
@@ -19,13 +19,13 @@ def test_the_classifier_decides_and_the_other_figures_settle_a_near_tie():
 
 
 def test_a_leak_at_one_temperature_rules_out_every_other():
-    chosen, reason = recommend([trial(0.7, 0.5, failing=Group.COPIES), trial(1.0, 0.9)])
+    chosen, reason = recommend([trial(0.7, 0.5, failing=CheckGroup.COPIES), trial(1.0, 0.9)])
     assert chosen is None
     assert "fails at 0.7" in reason
-    assert recommend([trial(1.0, 0.5, failing=Group.MEMBERSHIP)], grammar=False)[0] is None
+    assert recommend([trial(1.0, 0.5, failing=CheckGroup.MEMBERSHIP)], grammar=False)[0] is None
 
 
 def test_glitches_rule_a_temperature_out_unless_the_grammar_was_off():
-    trials = [trial(1.0, 0.8), trial(1.1, 0.6, failing=Group.GLITCHES)]
+    trials = [trial(1.0, 0.8), trial(1.1, 0.6, failing=CheckGroup.GLITCHES)]
     assert (recommend(trials)[0], recommend(trials, grammar=False)[0]) == (1.0, 1.1)
     assert recommend(trials[1:])[0] is None

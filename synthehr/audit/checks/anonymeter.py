@@ -21,7 +21,7 @@ from sklearn.neighbors import NearestNeighbors
 from synthehr.audit.checks.anonymeter_risk import Successes, judge_risk, too_few_holders, too_few_people
 from synthehr.audit.evidence import CANDIDATE, PLANTED, Evidence
 from synthehr.audit.table import FEATURES
-from synthehr.audit.verdict import Check, Group, Verdict, control, not_tested, smallest_count
+from synthehr.audit.verdict import Check, CheckGroup, Verdict, control, min_reported_count, not_tested
 from synthehr.stats.rates import stratified_rate
 
 _TARGETS = 500  # members, and non-members, in each attack
@@ -162,16 +162,16 @@ class Attacker:
         """Plan the attack on a secret. A text in its place says why there is none."""
         title, policy = self._title(f"inference of {name}"), self._evidence.policy
         if isinstance(secret, str):
-            return not_tested(title, Group.ANONYMETER, secret)
+            return not_tested(title, CheckGroup.ANONYMETER, secret)
         # An attack on a few people who have a sensitive code would pass whatever the release.
         if sensitive and self._evidence.too_few(self._targets & self._real.select(secret).to_series().to_numpy()):
             return too_few_holders(title, policy)
         tables = self._tables(secret)
-        if len(tables.members) < smallest_count(policy):
+        if len(tables.members) < min_reported_count(policy):
             return too_few_people(title, self._non_members, policy)
         if len(tables.weights) == 1:
             why = "It is the same for all members, or for all non-members, so there is nothing to guess."
-            return not_tested(title, Group.ANONYMETER, why)
+            return not_tested(title, CheckGroup.ANONYMETER, why)
         return partial(self._infer, title, secret, tables)
 
     def _secrets(self) -> Iterator[tuple[str, pl.Expr | str]]:
@@ -198,7 +198,9 @@ class Attacker:
         if spelled_otherwise.any() and not codes.str.starts_with(prefix).any():
             finding = "No code starts so, but some have it in a later part or in other letter case."
             remedy = "Spell it in the policy's sensitive_codes as the data does, from the start of the code."
-            return Check(self._title(f"inference of {name}"), Group.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
+            return Check(
+                self._title(f"inference of {name}"), CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy
+            )
         secret = pl.col(column) if self._released[column].any() else "No released patient has this code."
         return self._plan_inference(name, secret, sensitive=True)
 
@@ -206,7 +208,7 @@ class Attacker:
         """Yield singling out, linkability, and then the inference of each secret."""
         policy, tables = self._evidence.policy, self._tables()
         for name, attack in {"singling out": _singling_out, "linkability": _linkability}.items():
-            if len(tables.members) < smallest_count(policy):
+            if len(tables.members) < min_reported_count(policy):
                 yield too_few_people(self._title(name), self._non_members, policy)
             else:
                 yield partial(self._judge, self._title(name), attack, tables)

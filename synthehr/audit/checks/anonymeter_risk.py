@@ -6,20 +6,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from anonymeter.stats.confidence import EvaluationResults
 
-from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.checks.power import hold_out, more_needed
 from synthehr.audit.policy import Policy
+from synthehr.audit.remedies import RETRAIN
 from synthehr.audit.verdict import (
     TOO_FEW,
     UNSETTLED,
     Check,
-    Group,
+    CheckGroup,
     Verdict,
     by_bounds,
+    min_reported_count,
     not_tested,
     round_up,
     share_in_words,
-    smallest_count,
 )
 from synthehr.stats.rates import Rate, attack_risk, compare_rates, difference, growth_needed
 from synthehr.stats.roc import Interval
@@ -47,14 +47,14 @@ class Successes(NamedTuple):
 
 
 def too_few_people(name: str, non_members: int, policy: Policy) -> Check:
-    return Check(name, Group.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW, more_needed(0, non_members, 1, policy))
+    return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW, more_needed(0, non_members, 1, policy))
 
 
 def too_few_holders(name: str, policy: Policy) -> Check:
-    least = smallest_count(policy)
+    least = min_reported_count(policy)
     finding = f"Fewer than {least} members, or fewer than {least} non-members, have this code."
     remedy = f"Hold out enough people for {least} of them to have it, or leave it out of the data with --exclude-code."
-    return Check(name, Group.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
+    return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
 
 
 def _by_risk(successes: Successes, level: float, policy: Policy) -> tuple[Verdict, Interval]:
@@ -77,7 +77,7 @@ def _queries_too_few(successes: Successes, level: float, policy: Policy) -> bool
     if successes.queried is None:
         return False
     turned = Successes(successes.size, successes.non_members, successes.members)
-    fewest = max(policy.max_risk * successes.size, smallest_count(policy))
+    fewest = max(policy.max_risk * successes.size, min_reported_count(policy))
     return successes.queried <= fewest or _by_risk(turned, level, policy)[0] is Verdict.FAIL
 
 
@@ -95,11 +95,11 @@ def judge_risk(name: str, successes: Successes, non_members: int, level: float, 
     if verdict is not Verdict.FAIL and _queries_too_few(successes, level, policy):
         finding = "The release has too few distinct patients for the attack's queries to show a leak."
         remedy = f"Sample about {round_up(2 * successes.size):,} patients or more, at a temperature near 1."
-        return Check(name, Group.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
+        return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
     figures = _figures(successes, interval, policy)
     finding = f"Works on members: {figures['members']}. On non-members: {figures['non_members']}."
     if verdict is not Verdict.INCONCLUSIVE:
-        return Check(name, Group.ANONYMETER, verdict, finding, RETRAIN, figures)
+        return Check(name, CheckGroup.ANONYMETER, verdict, finding, RETRAIN, figures)
 
     rates = successes.members, successes.non_members
     hardly_missed = successes.non_members.share > _NEARLY_ALL
@@ -108,9 +108,9 @@ def judge_risk(name: str, successes: Successes, non_members: int, level: float, 
             "The attack works on nearly all non-members too, which leaves no room to measure a risk. "
             f"Its success on members is higher by less than {policy.max_excess_bound:.0%} of them."
         )
-        return not_tested(name, Group.ANONYMETER, why)
+        return not_tested(name, CheckGroup.ANONYMETER, why)
     growth = growth_needed(attack_risk, *rates, policy.max_risk_bound)
     if hardly_missed:
         growth = min(growth, growth_needed(difference, *rates, policy.max_excess_bound))
     remedy = hold_out(growth * non_members, non_members, policy)
-    return Check(name, Group.ANONYMETER, verdict, f"{finding} {UNSETTLED}", remedy, figures)
+    return Check(name, CheckGroup.ANONYMETER, verdict, f"{finding} {UNSETTLED}", remedy, figures)

@@ -10,8 +10,8 @@ import polars as pl
 import pyarrow.parquet as pq
 from flexible_schema import SchemaValidationError, TableValidationError
 
-from synthehr.audit.evidence import Evidence, sampling_of
-from synthehr.audit.verdict import Check, Group, fail_if
+from synthehr.audit.evidence import Evidence, sampling_metadata
+from synthehr.audit.verdict import Check, CheckGroup, fail_if
 from synthehr.cohort.layout import CODES_FILE, METADATA_FILES, SPLITS_FILE
 from synthehr.cohort.read import CODE, SCHEMA, SPLITS, Cohort, is_in_order, reading
 from synthehr.conventions import MADE_UP_YEARS, POOLED_AGE, YEAR
@@ -66,7 +66,7 @@ def rare_codes_in_metadata(evidence: Evidence) -> pl.Series:
     return pl.concat([listed.filter(~listed.is_in(common.implode())), pl.Series(named, dtype=pl.String)])
 
 
-def _check(name: str, found: object, what: str, remedy: str, group: Group = Group.RARE) -> Check:
+def _check(name: str, found: object, what: str, remedy: str, group: CheckGroup = CheckGroup.RARE) -> Check:
     return Check(name, group, fail_if(found), f"The files hold {'' if found else 'no '}{what}.", remedy)
 
 
@@ -144,9 +144,9 @@ def check_own_candidate(evidence: Evidence) -> list[Check]:
         with reading(file):
             foreign |= bool((pq.read_metadata(file).metadata or {}).keys() - {b"ARROW:schema"})
     invalid = not _is_valid_meds(cohort, evidence.synthetic_codes)
-    ungrammatical = sampling_of(cohort).get("grammar") is False
+    ungrammatical = sampling_metadata(cohort).get("grammar") is False
     return [
         _check("foreign metadata", foreign, "metadata that synthehr does not write", _RESAMPLE),
-        _check("valid MEDS", invalid, "breaches of the MEDS standard", _RESAMPLE, Group.GLITCHES),
-        _check("grammar", ungrammatical, "records sampled without the grammar", _RESAMPLE, Group.GLITCHES),
+        _check("valid MEDS", invalid, "breaches of the MEDS standard", _RESAMPLE, CheckGroup.GLITCHES),
+        _check("grammar", ungrammatical, "records sampled without the grammar", _RESAMPLE, CheckGroup.GLITCHES),
     ]

@@ -7,13 +7,13 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit import canaries
-from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.checks.near_copies import SHARES, check_near_copies, smallest_shares
 from synthehr.audit.checks.power import ANEW
 from synthehr.audit.checks.rare import excess_check
 from synthehr.audit.evidence import CANDIDATE, Evidence
 from synthehr.audit.overlap.ngrams import RECORDS
-from synthehr.audit.verdict import Check, Group, Verdict, count_in_words, doubt_if, fail_if, not_tested, round_up
+from synthehr.audit.remedies import RETRAIN
+from synthehr.audit.verdict import Check, CheckGroup, Verdict, count_in_words, doubt_if, fail_if, not_tested, round_up
 from synthehr.stats.roc import POWER
 
 _SHORTEST_EXACT_COPY = 8  # events
@@ -111,13 +111,15 @@ def check_copies(evidence: Evidence) -> list[Check]:
     return [
         Check(
             "copied records",
-            Group.COPIES,
+            CheckGroup.COPIES,
             fail_if(copied),
             finding if copied else "No synthetic patient shares more with a training person than chance explains.",
             f"{RETRAIN} private/matches.csv says who matched whom.",
             {"copied": count, "thresholds": limits},
         ),
-        excess_check(evidence, "exact short records", Group.COPIES, exact, np.ones(len(exact)), CANDIDATE, RETRAIN),
+        excess_check(
+            evidence, "exact short records", CheckGroup.COPIES, exact, np.ones(len(exact)), CANDIDATE, RETRAIN
+        ),
         check_near_copies(evidence),
     ]
 
@@ -204,20 +206,22 @@ def _control(evidence: Evidence, kind: str, caught: float, share: float | None) 
     name = f"planted copies: {kind}"
     least = _CAUGHT[kind]
     if caught >= least:
-        return Check(name, Group.CONTROLS, Verdict.PASS, f"At least {least:.0%} of the planted copies were caught.")
+        return Check(
+            name, CheckGroup.CONTROLS, Verdict.PASS, f"At least {least:.0%} of the planted copies were caught."
+        )
     singly = f"Less than {least:.0%} of the planted copies were caught one at a time"
     if share:
         finding = f"{singly}, but copies of {_percent(share)} of the training people were caught together."
-        return Check(name, Group.CONTROLS, Verdict.PASS, finding, figures={"smallest_share": share})
+        return Check(name, CheckGroup.CONTROLS, Verdict.PASS, finding, figures={"smallest_share": share})
     if kind in _UNORDERED and _alike_without_order(evidence):
         why = "Without their order and times, these records are too alike for a copy to point at anyone."
-        return not_tested(name, Group.CONTROLS, why)
+        return not_tested(name, CheckGroup.CONTROLS, why)
     finding = f"{singly}, and copies of {_percent(SHARES[-1])} of the training people were missed together."
     remedy = (
         "Copies of records this short or alike show only against many non-members. "
         f"{ANEW}, with more people held out. If records repeat, remove the duplicates or give --person-map."
     )
-    return Check(name, Group.CONTROLS, Verdict.INCONCLUSIVE, finding, remedy)
+    return Check(name, CheckGroup.CONTROLS, Verdict.INCONCLUSIVE, finding, remedy)
 
 
 def control_copies(evidence: Evidence) -> list[Check]:
@@ -240,21 +244,21 @@ def control_non_members(evidence: Evidence) -> list[Check]:
     return [
         Check(
             "no overlap by id",
-            Group.CONTROLS,
+            CheckGroup.CONTROLS,
             doubt_if(torn),
             "Some people have subjects in two splits." if torn else "No person is in two splits.",
             f"{ANEW}, split by person: --person-map with --resplit.",
         ),
         Check(
             "no overlap by content",
-            Group.CONTROLS,
+            CheckGroup.CONTROLS,
             doubt_if(overlap),
             f"Non-members whose record repeats a member's: {repeated}.",
             f"Group each person's records with --person-map, or remove duplicates. {ANEW}, with --resplit.",
         ),
         Check(
             "held-out people unseen",
-            Group.CONTROLS,
+            CheckGroup.CONTROLS,
             doubt_if(seen),
             f"People outside the training split whom the candidate copies: {count_in_words(seen, policy, held_out)}.",
             "The generator has seen people outside `train`. Correct the splits; private/matches.csv says who.",

@@ -8,16 +8,16 @@ from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import Policy
 from synthehr.audit.verdict import (
     Check,
-    Group,
+    CheckGroup,
     Verdict,
     by_bounds,
     control,
     doubt_if,
     fail_if,
+    min_reported_count,
     not_tested,
     round_up,
     share_in_words,
-    smallest_count,
 )
 from synthehr.cohort.profile import Profile, Stay, has_role
 from synthehr.cohort.read import CODE, HELD_OUT, ID, TIME, TRAIN, VALUE, Cohort, in_order
@@ -146,14 +146,14 @@ def _compare(name: str, synthetic: pl.Series, real: pl.DataFrame, tests: int, ev
     baseline = real.filter("comparable", split=HELD_OUT if name in LEARNED else TRAIN)
     count, real_count, people = int(synthetic.sum()), int(baseline[name].sum()), baseline["person"].n_unique()
     figures = {"synthetic": share_in_words(count, len(synthetic), policy), "real": "too few people"}
-    if people >= smallest_count(policy):
+    if people >= min_reported_count(policy):
         affected = baseline.filter(name)["person"].n_unique()
         figures["real"] = share_in_words(real_count, baseline.height, policy, (affected, people - affected))
     finding = f"Synthetic patients: {figures['synthetic']}. Real patients: {figures['real']}."
     rates = Rate(count / len(synthetic), len(synthetic)), Rate(real_count / max(baseline.height, 1), baseline.height)
     if name in NEVER and not training[name].any():
         verdict = fail_if(count)
-    elif people < smallest_count(policy):  # the real share may be anything, down to none
+    elif people < min_reported_count(policy):  # the real share may be anything, down to none
         verdict = doubt_if(rates[0].share > min(policy.max_glitch_excess, policy.max_glitch_excess_bound))
     else:
         verdict = judge_glitch(*rates, policy.level(tests), policy)
@@ -162,7 +162,7 @@ def _compare(name: str, synthetic: pl.Series, real: pl.DataFrame, tests: int, ev
         remedy = "The generator writes malformed records. Sample at temperature 1 or below, or train for longer."
     elif verdict is Verdict.INCONCLUSIVE:
         remedy = _more_patients(name, *rates, policy)
-    return Check(name, Group.GLITCHES, verdict, finding, remedy, figures)
+    return Check(name, CheckGroup.GLITCHES, verdict, finding, remedy, figures)
 
 
 def _untestable(codebook: pl.DataFrame, profile: Profile) -> dict[str, str]:
@@ -200,11 +200,15 @@ def _controls(evidence: Evidence, real: pl.DataFrame, tests: int) -> list[Check]
     for name in NEVER:
         title = f"planted glitch: {name}"
         if name in untestable:
-            checks.append(not_tested(title, Group.CONTROLS, untestable[name]))
+            checks.append(not_tested(title, CheckGroup.CONTROLS, untestable[name]))
         elif spoiled[name].is_empty():
-            checks.append(not_tested(title, Group.CONTROLS, "The synthetic patients have no dated event to spoil."))
+            checks.append(
+                not_tested(title, CheckGroup.CONTROLS, "The synthetic patients have no dated event to spoil.")
+            )
         elif real[name].sum() >= real.height / 2:
-            checks.append(not_tested(title, Group.CONTROLS, "Most real patients have it, so no excess can be planted."))
+            checks.append(
+                not_tested(title, CheckGroup.CONTROLS, "Most real patients have it, so no excess can be planted.")
+            )
         else:
             flagged = find_glitches(in_order(spoiled[name]), evidence.codebook, profile)[name]
             checks.append(control(title, _compare(name, flagged, real, tests, evidence)))
@@ -220,7 +224,7 @@ def check_glitches(evidence: Evidence) -> list[Check]:
     names = synthetic.drop("subject_id").columns
     untestable = _untestable(evidence.codebook, evidence.profile)
     checks = [
-        not_tested(name, Group.GLITCHES, untestable[name])
+        not_tested(name, CheckGroup.GLITCHES, untestable[name])
         if name in untestable and not synthetic[name].any()
         else _compare(name, synthetic[name], real, len(names), evidence)
         for name in names

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from synthehr.audit.verdict import Check, Group, control, fail_if
+from synthehr.audit.verdict import Check, CheckGroup, control, fail_if
 from synthehr.cohort.identifiers import exact
 from synthehr.cohort.identifiers.decide import decisions
 from synthehr.cohort.identifiers.find import checked_spelling
@@ -52,7 +52,7 @@ class Identifiers:
 def _check(name: str, found: pl.DataFrame, sought: str) -> Check:
     kinds = found["kind"].unique().sort().to_list()
     finding = f"The files hold {'; '.join(kinds)}." if kinds else f"The files hold no {sought}."
-    return Check(name, Group.RARE, fail_if(kinds), finding, _REMEDY, {"kinds": kinds})
+    return Check(name, CheckGroup.RARE, fail_if(kinds), finding, _REMEDY, {"kinds": kinds})
 
 
 def _highest_values(events: pl.DataFrame) -> pl.DataFrame:

@@ -9,13 +9,13 @@ from scipy.stats import norm
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 
-from synthehr.audit.checks.attack import Attack, judge_attacks
+from synthehr.audit.checks.attack_scores import Attack, check_attacks
 from synthehr.audit.checks.copies import copy_scores
 from synthehr.audit.checks.power import ANEW, more_needed
 from synthehr.audit.evidence import CANDIDATE, PLANTED, TOGETHER, Evidence
 from synthehr.audit.overlap import ngrams
 from synthehr.audit.table import ranked
-from synthehr.audit.verdict import ENOUGH, TOO_FEW, Check, Group, Verdict, control, count_in_words, doubt_if
+from synthehr.audit.verdict import ENOUGH, TOO_FEW, Check, CheckGroup, Verdict, control, count_in_words, doubt_if
 from synthehr.cohort.read import HELD_OUT
 from synthehr.stats.auc import auc_with_error
 
@@ -81,7 +81,7 @@ def check_membership(evidence: Evidence) -> list[Check]:
     rest = evidence.targets(TOGETHER) & ~evidence.targets(CANDIDATE)
     on_rest = attacks_on(evidence, CANDIDATE, rest) if rest.any() else []
     aside = [replace(attack, subgroups={_REST: np.ones_like(attack.is_member)}) for attack in on_rest]
-    return judge_attacks(attacks, evidence.policy, aside)
+    return check_attacks(attacks, evidence.policy, aside)
 
 
 def _alike(evidence: Evidence) -> Check:
@@ -89,7 +89,7 @@ def _alike(evidence: Evidence) -> Check:
     name, policy = "members and non-members alike", evidence.policy
     targets = _some(evidence, evidence.targets(CANDIDATE))
     if evidence.too_few(targets):
-        return Check(name, Group.CONTROLS, Verdict.INCONCLUSIVE, TOO_FEW)
+        return Check(name, CheckGroup.CONTROLS, Verdict.INCONCLUSIVE, TOO_FEW)
     people, member = evidence.person_table.filter(targets), evidence.mask("member")[targets]
     unusual = evidence.sharing.shared[ngrams.CODE_TRIPLES].held[targets] / people["events"].to_numpy()
     ranks = np.column_stack([ranked(people, people), pl.Series(unusual).rank().to_numpy() / len(unusual)]) - 0.5
@@ -102,7 +102,7 @@ def _alike(evidence: Evidence) -> Check:
     unlike = auc > policy.max_auc and norm.sf((auc - 0.5) / error) < policy.level(1) if error else False
     finding = f"Without the release, a classifier tells them apart with AUC {auc:.2f}."
     remedy = f"The held-out people differ from the training people. {ANEW}, with --resplit to split at random."
-    return Check(name, Group.CONTROLS, doubt_if(unlike), finding, remedy, {"auc": round(auc, 2)})
+    return Check(name, CheckGroup.CONTROLS, doubt_if(unlike), finding, remedy, {"auc": round(auc, 2)})
 
 
 def _enough(evidence: Evidence) -> Check:
@@ -113,12 +113,12 @@ def _enough(evidence: Evidence) -> Check:
     remedy = more_needed(members, non_members, ATTACKS * len(evidence.releases), policy)
     if evidence.steered:
         remedy += " Only people in the cohort's strata count, so wider strata would help too."
-    return Check(ENOUGH, Group.CONTROLS, doubt_if(non_members < policy.min_non_members), finding, remedy)
+    return Check(ENOUGH, CheckGroup.CONTROLS, doubt_if(non_members < policy.min_non_members), finding, remedy)
 
 
 def control_membership(evidence: Evidence) -> list[Check]:
     """Release some members' records beside the candidate. Each kind of attack is judged on its own."""
     attacks = [Attack(a.name, a.score, a.is_member) for a in attacks_on(evidence, PLANTED, evidence.targets(PLANTED))]
-    on_grams, on_tables = (checks := judge_attacks(attacks, evidence.policy))[:-1], checks[-1]
+    on_grams, on_tables = (checks := check_attacks(attacks, evidence.policy))[:-1], checks[-1]
     planted = [control("planted members: n-gram attacks", *on_grams), control("planted members: nearest", on_tables)]
     return [_enough(evidence), _alike(evidence), *planted]

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.evidence import CANDIDATE, Evidence
 from synthehr.audit.overlap.ngrams import COPY_FAMILIES, RECORDS, SET_FAMILIES
 from synthehr.audit.policy import Policy
-from synthehr.audit.verdict import TOO_FEW, Check, Group, Verdict, fail_if
+from synthehr.audit.remedies import RETRAIN
+from synthehr.audit.verdict import TOO_FEW, Check, CheckGroup, Verdict, fail_if
 from synthehr.stats.roc import POWER
 from synthehr.stats.significance import excess_p
 
@@ -86,12 +86,12 @@ def check_near_copies(evidence: Evidence) -> Check:
     """Fail if members have a close match in the candidate far more often than non-members do."""
     tests = _tests(evidence)
     if tests is None:
-        return Check(NEAR_COPIES, Group.COPIES, Verdict.INCONCLUSIVE, TOO_FEW)
+        return Check(NEAR_COPIES, CheckGroup.COPIES, Verdict.INCONCLUSIVE, TOO_FEW)
     failed = (tests.matched >= tests.limits).any()
     finding = "Close matches in the candidate give no sign of copied short records."
     if failed:
         finding = "Members have a close match in the candidate far more often than non-members do."
-    return Check(NEAR_COPIES, Group.COPIES, fail_if(failed), finding, RETRAIN)
+    return Check(NEAR_COPIES, CheckGroup.COPIES, fail_if(failed), finding, RETRAIN)
 
 
 def smallest_shares(evidence: Evidence, kinds: tuple[str, ...]) -> dict[str, float | None]:

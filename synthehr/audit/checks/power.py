@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from synthehr.audit.policy import Policy
-from synthehr.audit.verdict import round_up, smallest_count
+from synthehr.audit.verdict import min_reported_count, round_up
 from synthehr.cohort.people.split import WANTED_HELD_OUT
 from synthehr.stats.auc import chance_error
 from synthehr.stats.roc import LOW_FPR, POWER, UNCORRECTED, WANTED_CHANCE, most_false_positives, tpr_upper_bound
@@ -24,7 +24,7 @@ def _chance_of_passing(members: int, non_members: int, attacks: int, policy: Pol
 
     # The number of members who outscore all but a given number of non-members is beta-binomial.
     counts = np.arange(int(members * policy.max_tpr_bound) + 1)
-    passing = counts[tpr_upper_bound(counts, members, smallest_count(policy)) < policy.max_tpr_bound]
+    passing = counts[tpr_upper_bound(counts, members, min_reported_count(policy)) < policy.max_tpr_bound]
     false = most_false_positives(non_members, LOW_FPR)
     tpr_passes = stats.betabinom.pmf(passing, members, false + 1, non_members - false).sum()
     return float((auc_passes * tpr_passes**2) ** attacks)  # the true-positive rate is judged both ways round
@@ -44,7 +44,7 @@ def non_members_needed(members: int, attacks: int, policy: Policy) -> int:
 def hold_out(needed: float, non_members: int, policy: Policy) -> str:
     """Word the remedy for a check that takes about `needed` non-members."""
     total = round_up(max(needed, policy.min_non_members, 1.5 * non_members))
-    more = f" ({round_up(total - non_members):,} more)" if non_members >= smallest_count(policy) else ""
+    more = f" ({round_up(total - non_members):,} more)" if non_members >= min_reported_count(policy) else ""
     how = "with --resplit" if total <= WANTED_HELD_OUT else "with that many in the data's held_out split"
     return (
         f"A PASS needs at least {policy.min_non_members} non-members, and about {total:,}{more} should settle this. "

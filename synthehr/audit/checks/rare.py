@@ -4,16 +4,16 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit import canaries
-from synthehr.audit.checks.attack import RETRAIN
 from synthehr.audit.checks.power import hold_out, more_needed
 from synthehr.audit.evidence import CANDIDATE, PLANTED, Evidence
 from synthehr.audit.overlap.ngrams import EXACT_VALUES
 from synthehr.audit.policy import Policy
+from synthehr.audit.remedies import RETRAIN
 from synthehr.audit.verdict import (
     TOO_FEW,
     UNSETTLED,
     Check,
-    Group,
+    CheckGroup,
     Verdict,
     by_bounds,
     control,
@@ -34,7 +34,7 @@ def _code_check(codes: pl.Series, evidence: Evidence) -> Check:
     finding = f"codes that fewer than {evidence.policy.min_people} training people have."
     return Check(
         "rare codes",
-        Group.RARE,
+        CheckGroup.RARE,
         fail_if(found),
         f"The candidate holds {finding}" if found else f"The candidate holds no {finding}",
         "private/rare_codes.txt lists those codes, which the generator must withhold. "
@@ -68,7 +68,7 @@ def judge_excess(
 
 
 def excess_check(
-    evidence: Evidence, name: str, group: Group, found: np.ndarray, held: np.ndarray, release: str, remedy: str
+    evidence: Evidence, name: str, group: CheckGroup, found: np.ndarray, held: np.ndarray, release: str, remedy: str
 ) -> Check:
     """Check whether, of the rare items that people hold, members' are released more often than non-members'."""
     policy, targets = evidence.policy, evidence.targets(release)
@@ -96,7 +96,7 @@ def _value_check(evidence: Evidence, release: str) -> Check:
     held, found = evidence.sharing.shared[EXACT_VALUES]
     name = RARE_VALUES if release == CANDIDATE else f"{RARE_VALUES}, {release}"
     remedy = "The generator repeats values that it was trained on. It should draw rare ones from a smooth density."
-    return excess_check(evidence, name, Group.RARE, found[release], held, release, f"{remedy} {RETRAIN}")
+    return excess_check(evidence, name, CheckGroup.RARE, found[release], held, release, f"{remedy} {RETRAIN}")
 
 
 def check_rare(evidence: Evidence) -> list[Check]:
@@ -116,5 +116,5 @@ def control_rare(evidence: Evidence) -> list[Check]:
     name = "planted rare values"
     if withheld.sum() * min(members.sum() / max(len(withheld), 1), 1) < _FEWEST_TO_PLANT:
         why = "Too few people have a rare value that chance does not release, so there is no such leak to plant."
-        return [*checks, not_tested(name, Group.CONTROLS, why)]
+        return [*checks, not_tested(name, CheckGroup.CONTROLS, why)]
     return [*checks, control(name, _value_check(evidence, PLANTED))]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from synthehr.audit.verdict import Check, Group, Verdict, doubt_if
+from synthehr.audit.verdict import Check, CheckGroup, Verdict, doubt_if
 from synthehr.run.manifest import Manifest, SiteVerdict
 
 _NAME = "contributing sites"
@@ -13,7 +13,7 @@ def _check_packs(packs: Mapping[str, str], clearances: list[SiteVerdict], files:
     failed = sorted({packs[own.pack] for own in clearances if own.verdict == Verdict.FAIL})
     if failed:
         finding = f"A cohort of this model failed its audit at: {', '.join(failed)}."
-        return Check(_NAME, Group.MEMBERSHIP, Verdict.FAIL, finding, "Have those sites train and pack again.")
+        return Check(_NAME, CheckGroup.MEMBERSHIP, Verdict.FAIL, finding, "Have those sites train and pack again.")
     passed = {own.pack for own in clearances if own.files == files and own.verdict == Verdict.PASS}
     waiting = sorted(site for pack, site in packs.items() if pack not in passed)
     finding = f"Each of {len(packs)} contributing site(s) has passed this cohort against its own patients."
@@ -22,7 +22,7 @@ def _check_packs(packs: Mapping[str, str], clearances: list[SiteVerdict], files:
         "that sampled it with `synthehr federate accept`. Then audit that run again."
     )
     unseen = f"The patients of these sites are behind the model, and have not been audited: {', '.join(waiting)}."
-    return Check(_NAME, Group.MEMBERSHIP, doubt_if(waiting), unseen if waiting else finding, remedy)
+    return Check(_NAME, CheckGroup.MEMBERSHIP, doubt_if(waiting), unseen if waiting else finding, remedy)
 
 
 def check_sites(manifest: Manifest, sampling: Mapping[str, Any], files: Mapping[str, str]) -> list[Check]:
@@ -33,5 +33,5 @@ def check_sites(manifest: Manifest, sampling: Mapping[str, Any], files: Mapping[
     if manifest.sources.unaudited:
         finding = "The model was trained on a synthetic cohort that no audit released, and may have its leaks."
         remedy = "Give --synthetic only releases that `synthehr verify` accepts, or packs, and train again."
-        checks.append(Check("synthetic training data", Group.MEMBERSHIP, Verdict.INCONCLUSIVE, finding, remedy))
+        checks.append(Check("synthetic training data", CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, finding, remedy))
     return checks

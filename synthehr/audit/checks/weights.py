@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from synthehr.audit.checks.attack import Attack, judge_attacks
+from synthehr.audit.checks.attack_scores import Attack, check_attacks
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import Policy
-from synthehr.audit.verdict import Check, Group, Verdict
+from synthehr.audit.verdict import Check, CheckGroup, Verdict
 from synthehr.cohort.read import HELD_OUT, ID, TRAIN, Cohort, reading
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest
@@ -20,12 +20,14 @@ def check_weights(losses: pl.DataFrame, real: Cohort, policy: Policy) -> list[Ch
     )
     loss, reference = (people[name].to_numpy() for name in ("loss", "reference"))
     member = (people["split"] == TRAIN).to_numpy()
-    return judge_attacks([Attack("calibrated loss", reference - loss, member), Attack("loss", -loss, member)], policy)
+    return check_attacks([Attack("calibrated loss", reference - loss, member), Attack("loss", -loss, member)], policy)
 
 
-def check_model(run: Run, real: Cohort, policy: Policy) -> list[Check]:
+def check_model_weights(run: Run, real: Cohort, policy: Policy) -> list[Check]:
     if not (path := run.model / "losses.parquet").exists():
-        return [Check("calibrated loss", Group.MEMBERSHIP, Verdict.INCONCLUSIVE, "The model's losses are missing.")]
+        return [
+            Check("calibrated loss", CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, "The model's losses are missing.")
+        ]
     with reading(path):
         losses = pl.read_parquet(path, glob=False)
     return check_weights(losses, real, policy)
@@ -39,4 +41,4 @@ def check_reach(evidence: Evidence, manifest: Manifest) -> list[Check]:
         finding = "A steered cohort, or one under half the training data's size, does not show what the model recites."
     else:
         return []
-    return [Check("reach of the audit", Group.MEMBERSHIP, Verdict.INCONCLUSIVE, finding)]
+    return [Check("reach of the audit", CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, finding)]

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import f1_score, precision_recall_curve
 
-from synthehr.audit.checks.attack import Attack, judge_attacks
+from synthehr.audit.checks.attack_scores import Attack, check_attacks
 from synthehr.audit.policy import load_policy
 from synthehr.audit.verdict import Check, overall
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
@@ -104,7 +104,7 @@ def membership_checks(
     attacks = [Attack("loss", own, is_member, groups)]
     if reference:
         attacks.append(Attack("calibrated loss", own - confidence(reference), is_member, groups))
-    return [replace(check, remedy=_REMEDY) for check in judge_attacks(attacks, load_policy())]
+    return [replace(check, remedy=_REMEDY) for check in check_attacks(attacks, load_policy())]
 
 
 def membership_json(checks: list[Check]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from synthehr.audit import release
-from synthehr.audit.attempts import Occasion, run_audit
+from synthehr.audit.attempts import AuditContext, run_audit
 from synthehr.audit.checks.sites import check_sites
-from synthehr.audit.policies import policy_for
+from synthehr.audit.policy import policy_for
 from synthehr.audit.verdict import Verdict
 from synthehr.errors import InputError
 from synthehr.messages import read_message
@@ -35,7 +35,7 @@ def accept_clearances(clearances: Sequence[str | Path], run: str | Path = DEFAUL
         packs = manifest.sources.packs
         if not packs or not opened.candidate.exists():
             raise InputError(f"{opened.path} has no candidate that other sites stand behind.")
-        files = release.hashes(opened.candidate)
+        files = release.file_hashes(opened.candidate)
         kept = list(manifest.clearances)
         for path in map(Path, clearances):
             own = read_message(path, Clearance, "clearance")
@@ -47,6 +47,6 @@ def accept_clearances(clearances: Sequence[str | Path], run: str | Path = DEFAUL
             opened.record(clearances=kept)
             if own.verdict is Verdict.FAIL:
                 failed = check_sites(opened.manifest(), {}, files)
-                run_audit(opened, Occasion("accept", own.model, policy_for(manifest)), None, further=failed)
+                run_audit(opened, AuditContext("accept", own.model, policy_for(manifest)), None, further=failed)
     passed = {entry.pack for entry in kept if entry.files == files and entry.verdict == Verdict.PASS}
     return sorted(site for pack, site in packs.items() if pack not in passed)

@@ -9,7 +9,7 @@ from pathlib import Path
 import polars as pl
 import torch
 
-from synthehr.audit.evidence import sampling_of
+from synthehr.audit.evidence import sampling_metadata
 from synthehr.audit.release import REPORT, is_withdrawn, verify_release
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import open_cohort
@@ -48,7 +48,7 @@ def _models_behind(source: Path) -> set[str]:
     if is_pack(source):
         label = read_label(source)
         return {label.files[WEIGHTS], *(part.model for part in label.contributions)}
-    sampling = sampling_of(open_cohort(source, use_splits=False))
+    sampling = sampling_metadata(open_cohort(source, use_splits=False))
     return {str(model) for model in (sampling.get("model"), *sampling.get("packs", ())) if model}
 
 
@@ -104,7 +104,7 @@ class ExternalInputs:
                         _copy_pack(source, folder / str(number))
                         continue
                     cohort = open_cohort(source, use_splits=False)
-                    about = {"released": _released(source), "synthehr": sampling_of(cohort)}
+                    about = {"released": _released(source), "synthehr": sampling_metadata(cohort)}
                     write_cohort(folder / str(number), cohort.batches(), about)
 
     def synthetic_batches(self, seed: int, device: torch.device) -> Iterator[pl.DataFrame]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from synthehr.audit.policies import given_policy
-from synthehr.audit.verdict import smallest_count
+from synthehr.audit.policy import as_policy
+from synthehr.audit.verdict import min_reported_count
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import Screening
@@ -55,7 +55,7 @@ def fingerprint(training: Training) -> dict[str, Any]:
         elif name in CODE_LISTS:
             options[name] = sorted(set(value))
         elif name == "policy":
-            options["min_people"] = smallest_count(given_policy(value))
+            options["min_people"] = min_reported_count(as_policy(value))
         else:
             options[name] = str(value) if name == "size" else value
     return options

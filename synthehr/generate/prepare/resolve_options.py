@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from synthehr.audit.policies import changed_keys, given_policy
+from synthehr.audit.policy import as_policy, non_default_keys
 from synthehr.cohort.identifiers.screening import Screening
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
@@ -138,7 +138,7 @@ def resolve_training(run: Run, training: Training, seed: int, afresh: bool = Fal
     elif afresh or asks_for_another(run, training):
         _begin(run, training, seed)
     if training.policy is not None:
-        run.record(policy=changed_keys(given_policy(training.policy)))
+        run.record(policy=non_default_keys(as_policy(training.policy)))
 
 
 @contextmanager

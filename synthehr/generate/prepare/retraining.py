@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from synthehr.audit.policies import policy_for
+from synthehr.audit.policy import policy_for
 from synthehr.cohort.layout import PEOPLE_FILE
 from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.read import ID, open_cohort

@@ -4,12 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from synthehr.audit import release
-from synthehr.audit.attempts import Occasion, check_bar, run_audit
-from synthehr.audit.checks.files import check_files
-from synthehr.audit.evidence import sampling_of
-from synthehr.audit.examine import STEPS
-from synthehr.audit.gather import evidence_in
-from synthehr.audit.policies import GivenPolicy, never_looser, policy_for
+from synthehr.audit.attempts import AuditContext, check_not_barred, run_audit
+from synthehr.audit.checklist import CHECKLIST, check_files
+from synthehr.audit.evidence import evidence_for_run, sampling_metadata
+from synthehr.audit.policy import GivenPolicy, never_looser, policy_for
 from synthehr.audit.verdict import Check, Verdict, overall
 from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
@@ -17,7 +15,7 @@ from synthehr.federate.synthesis.site_verdict import Clearance
 from synthehr.messages import require_vacant, write_message
 from synthehr.run.folder import DEFAULT_RUN, open_run
 
-LEAK_STEPS = [name for name in STEPS if name != "glitches"]  # glitches expose no one
+LEAK_STEPS = [name for name in CHECKLIST if name != "glitches"]  # glitches expose no one
 
 
 def clear_cohort(
@@ -25,23 +23,23 @@ def clear_cohort(
 ) -> tuple[Clearance, list[Check]]:
     """Audit a cohort that this site's pack stands behind, and write the verdict for the site that sampled it."""
     out = require_vacant(out)
-    sampling = sampling_of(open_cohort(cohort, use_splits=False))
+    sampling = sampling_metadata(open_cohort(cohort, use_splits=False))
     with open_run(run) as opened, release.snapshot(opened, Path(cohort)) as audited:
         manifest = opened.manifest()
         if not (own := sorted(manifest.packed.keys() & set(sampling.get("packs", ())))):
             raise InputError(f"No generator that {opened.path} has packed is behind {cohort}; check --run.")
         model = str(sampling.get("model"))
-        files = release.hashes(audited)
+        files = release.file_hashes(audited)
         rules = never_looser(policy_for(manifest, policy))
-        evidence = evidence_in(opened, open_cohort(audited, use_splits=False), rules, files)
+        evidence = evidence_for_run(opened, open_cohort(audited, use_splits=False), rules, files)
         # This site withheld its rare codes from its summary and its pack, so any that are here came from elsewhere.
-        evidence = replace(evidence, vouched=evidence.synthetic_codes.to_list())
+        evidence = replace(evidence, rare_code_allow_list=evidence.synthetic_codes.to_list())
         further = check_files(evidence, open_cohort(opened.real), manifest.options.allow_code)
-        further += [check_bar(manifest, pack) for pack in own if pack in manifest.barred]
-        checks = run_audit(opened, Occasion("clear", model, rules, files), evidence, LEAK_STEPS, further)
+        further += [check_not_barred(manifest, pack) for pack in own if pack in manifest.barred]
+        checks = run_audit(opened, AuditContext("clear", model, rules, files), evidence, LEAK_STEPS, further)
         verdict = overall(checks)
         if verdict is Verdict.PASS:
-            release.remember(opened, audited, files)
+            release.keep_private_copy(opened, audited, files)
     clearance = Clearance(manifest.packed[own[0]], own[0], model, files, verdict, [c.as_json() for c in checks])
     write_message(out, clearance)
     return clearance, checks

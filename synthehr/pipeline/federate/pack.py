@@ -5,14 +5,12 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from synthehr.audit.attempts import Occasion, run_audit
-from synthehr.audit.checks.files import check_files
-from synthehr.audit.checks.weights import check_model
-from synthehr.audit.examine import guarded
-from synthehr.audit.gather import evidence_in
-from synthehr.audit.policies import GivenPolicy, never_looser, policy_for
-from synthehr.audit.policy import Policy
-from synthehr.audit.verdict import Check, Group, Verdict, overall
+from synthehr.audit.attempts import AuditContext, run_audit
+from synthehr.audit.checklist import check_files, inconclusive_on_crash
+from synthehr.audit.checks.weights import check_model_weights
+from synthehr.audit.evidence import evidence_for_run
+from synthehr.audit.policy import GivenPolicy, Policy, never_looser, policy_for
+from synthehr.audit.verdict import Check, CheckGroup, Verdict, overall
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import WEIGHTS, load_checkpoint
@@ -54,15 +52,17 @@ def _check_packable(run: Run, manifest: Manifest) -> None:
 def _audit_generator(run: Run, policy: Policy, device: str) -> list[Check]:
     """Attack the weights and, if they hold up, a large sample."""
     manifest = run.manifest()
-    occasion = Occasion("pack", manifest.model_id, policy)
+    occasion = AuditContext("pack", manifest.model_id, policy)
     real = run.cohort()
-    on_weights = guarded("the weights", Group.MEMBERSHIP, partial(check_model, run, real, policy))
+    on_weights = inconclusive_on_crash(
+        "the weights", CheckGroup.MEMBERSHIP, partial(check_model_weights, run, real, policy)
+    )
     if overall(on_weights) is not Verdict.PASS or manifest.model_id in manifest.barred:
         return run_audit(run, occasion, None, on_weights=on_weights)
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
         sample = Path(scratch) / "sample"
         write_synthetic(run, sample, Request(patients=OVERSAMPLING * len(real.split(TRAIN)), device=device))
-        evidence = evidence_in(run, open_cohort(sample), policy)
+        evidence = evidence_for_run(run, open_cohort(sample), policy)
         further = check_files(evidence, open_cohort(run.real), manifest.options.allow_code)
         return run_audit(run, occasion, evidence, _STEPS, further, on_weights)
 

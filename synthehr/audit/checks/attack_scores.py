@@ -9,11 +9,21 @@ from scipy import stats
 
 from synthehr.audit.checks.power import more_needed
 from synthehr.audit.policy import Policy
-from synthehr.audit.verdict import TOO_FEW, UNSETTLED, Check, Group, Verdict, by_bounds, doubt_if, smallest_count, worst
+from synthehr.audit.remedies import RETRAIN
+from synthehr.audit.verdict import (
+    TOO_FEW,
+    UNSETTLED,
+    Check,
+    CheckGroup,
+    Verdict,
+    by_bounds,
+    doubt_if,
+    min_reported_count,
+    worst,
+)
 from synthehr.stats.auc import auc_with_error, chance_error
 from synthehr.stats.roc import LOW_FPR, POWER, UNCORRECTED, Interval, tpr_at, true_positives
 
-RETRAIN = "Train a new model (`synthehr train --retrain`): for less time, smaller, or with --epsilon."
 FALSE_POSITIVE_RATES = {"tpr_at_1_percent": 0.01, "tpr_at_0.1_percent": 0.001}
 _CURVE_POINTS = 40
 
@@ -48,7 +58,7 @@ def _judge_auc(
 
 def _judge_tpr(members: np.ndarray, non_members: np.ndarray, level: float, policy: Policy) -> Verdict:
     """Judge the true-positive rate at few false positives. A PASS rests on the upper bound that the report shows."""
-    shown = tpr_at(members, non_members, LOW_FPR, level, smallest_count(policy))
+    shown = tpr_at(members, non_members, LOW_FPR, level, min_reported_count(policy))
     rate = tpr_at(members, non_members, LOW_FPR, level)._replace(high=shown.high)
     return by_bounds(rate, policy.max_tpr, policy.max_tpr_bound, significant=rate.low > LOW_FPR)
 
@@ -63,15 +73,15 @@ def _rates(members: np.ndarray, non_members: np.ndarray, level: float, policy: P
         if len(non_members) * fpr < 1:
             figures[key] = {"value": None, "low": None, "high": None, "note": "too few non-members"}
             continue
-        rate = tpr_at(members, non_members, fpr, level, smallest_count(policy))
-        few = f"{'all but ' if rate.low > 0.5 else ''}fewer than {smallest_count(policy)} people"
+        rate = tpr_at(members, non_members, fpr, level, min_reported_count(policy))
+        few = f"{'all but ' if rate.low > 0.5 else ''}fewer than {min_reported_count(policy)} people"
         figures[key] = _rounded(rate) | {"note": few if np.isnan(rate.value) else ""}
     return figures
 
 
 def _curve(members: np.ndarray, non_members: np.ndarray, policy: Policy) -> list[list[float]]:
     """Return coarse points of the ROC curve, leaving out those that rest on a few members."""
-    allowed, least = np.geomspace(1, len(non_members), _CURVE_POINTS).astype(int), smallest_count(policy)
+    allowed, least = np.geomspace(1, len(non_members), _CURVE_POINTS).astype(int), min_reported_count(policy)
     false = np.unique(true_positives(non_members, non_members, allowed))  # fewer than allowed where scores tie
     true = true_positives(members, non_members, false)
     shown = (false > 0) & (true >= least) & ((true <= len(members) - least) | (true == len(members)))
@@ -82,11 +92,11 @@ def _curve(members: np.ndarray, non_members: np.ndarray, policy: Policy) -> list
 def _judge(attack: Attack, tests: int, policy: Policy) -> Check:
     members, non_members = attack.sides()
     sizes = (len(members), len(non_members), tests, policy)
-    if min(len(members), len(non_members)) < smallest_count(policy):
-        return Check(attack.name, Group.MEMBERSHIP, Verdict.INCONCLUSIVE, TOO_FEW, more_needed(*sizes))
+    if min(len(members), len(non_members)) < min_reported_count(policy):
+        return Check(attack.name, CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, TOO_FEW, more_needed(*sizes))
     if np.isnan(attack.score).any():
         remedy = "Check the input for missing numbers; if there are none, report this as a bug."
-        return Check(attack.name, Group.MEMBERSHIP, Verdict.INCONCLUSIVE, "The attack gave no number.", remedy)
+        return Check(attack.name, CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, "The attack gave no number.", remedy)
     level = policy.level(tests)
     by_auc, auc = _judge_auc(members, non_members, level, policy.max_auc_bound, policy)
     by_tpr = worst(_judge_tpr(sign * members, sign * non_members, level, policy) for sign in (1.0, -1.0))
@@ -107,12 +117,12 @@ def _judge(attack: Attack, tests: int, policy: Policy) -> Check:
     remedy = more_needed(*sizes, auc.value) if verdict is Verdict.INCONCLUSIVE else RETRAIN
     figures = {"auc": _rounded(auc), **_rates(members, non_members, level, policy)}
     figures["roc"] = _curve(members, non_members, policy)
-    return Check(attack.name, Group.MEMBERSHIP, verdict, finding, remedy, figures)
+    return Check(attack.name, CheckGroup.MEMBERSHIP, verdict, finding, remedy, figures)
 
 
 def _subgroup_row(name: str, attacks: Sequence[Attack], level: float, policy: Policy) -> dict[str, Any]:
     """Judge every attack within one subgroup, and describe the strongest."""
-    least = max(policy.min_subgroup, smallest_count(policy))
+    least = max(policy.min_subgroup, min_reported_count(policy))
     sides = {attack.name: attack.sides(attack.subgroups[name]) for attack in attacks if name in attack.subgroups}
     judged = {
         attack: _judge_auc(*pair, level, policy.max_subgroup_auc_bound, policy)
@@ -148,10 +158,10 @@ def _judge_subgroups(attacks: Sequence[Attack], policy: Policy) -> Check:
         remedy = more_needed(len(members), len(non_members), len(attacks), policy)
     if named(None):
         finding += f" Too small to test: {named(None)}."
-    return Check("subgroups", Group.MEMBERSHIP, verdict, finding, remedy, {"subgroups": rows})
+    return Check("subgroups", CheckGroup.MEMBERSHIP, verdict, finding, remedy, {"subgroups": rows})
 
 
-def judge_attacks(attacks: Sequence[Attack], policy: Policy, aside: Sequence[Attack] = ()) -> list[Check]:
+def check_attacks(attacks: Sequence[Attack], policy: Policy, aside: Sequence[Attack] = ()) -> list[Check]:
     """Return a check for each attack, and one for all subgroups. The attacks are corrected for as one family.
 
     Attacks that are `aside` are judged on their subgroups only.
