@@ -16,7 +16,7 @@ from synthehr.audit.result import AuditReport
 from synthehr.audit.verdict import Check, CheckGroup, Verdict, count_in_words, min_reported_count
 from synthehr.cohort.profile import has_prefix, has_role
 from synthehr.cohort.read import HELD_OUT, TRAIN
-from synthehr.fidelity.published import headline
+from synthehr.fidelity.metrics.r2 import headline_r2
 from synthehr.run.manifest import Manifest
 
 
@@ -47,7 +47,7 @@ def _fidelity(evidence: Evidence) -> dict[str, float | None]:
     members = evidence.comparable.split(TRAIN)
     if members.people < min_reported_count(evidence.policy):
         return {}
-    figures = headline(members, evidence.synthetic)
+    figures = headline_r2(members, evidence.synthetic)
     return {name: round(value, 4) if math.isfinite(value) else None for name, value in figures.items()}
 
 

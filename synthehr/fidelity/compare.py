@@ -12,22 +12,22 @@ from synthehr.cohort.read import Cohort
 from synthehr.conventions import HOUR, MIN_PEOPLE
 from synthehr.durations import parse_duration
 from synthehr.errors import InputError
-from synthehr.fidelity import curves, frequencies
-from synthehr.fidelity.classifier import FEWEST_A_SIDE, Contest, contest, reliance
-from synthehr.fidelity.cohort_stats import Portrait, Yardstick, fit_yardstick
-from synthehr.fidelity.distances import each_ks
+from synthehr.fidelity.cohort_stats import CohortStats, FittedMetrics, fit_yardstick
+from synthehr.fidelity.metrics import curves, frequencies
+from synthehr.fidelity.metrics.classifier import FEWEST_A_SIDE, Contest, contest, reliance
+from synthehr.fidelity.metrics.distances import each_ks
+from synthehr.fidelity.metrics.usefulness import auc_loss, trained_scores
 from synthehr.fidelity.result import (
-    FEW,
     FIGURES,
-    Classifier,
+    TOO_FEW,
+    ClassifierFindings,
     FidelityReport,
     Figure,
-    Stratum,
-    Usefulness,
+    OutcomeTest,
+    StratumFigures,
     ValueDistance,
-    blurred,
+    rounded_count,
 )
-from synthehr.fidelity.usefulness import auc_loss, trained_scores
 from synthehr.progress import track
 from synthehr.stats.auc import auc
 from synthehr.stats.bootstrap import Estimate, bootstrap_interval
@@ -42,9 +42,9 @@ _TOO_GOOD = 0.02  # AUC beyond what a perfect generator scores
 class Reference:
     """The real side of a comparison. Prepare it once to score several cohorts."""
 
-    yardstick: Yardstick
-    training: Portrait
-    unseen: Portrait | None
+    yardstick: FittedMetrics
+    training: CohortStats
+    unseen: CohortStats | None
     outcome: str
 
     @cached_property
@@ -59,12 +59,12 @@ class Reference:
         return trained_scores(self.training.cases, self.unseen.cases) if self.unseen and testable else None
 
     @property
-    def opponent(self) -> Portrait:
+    def opponent(self) -> CohortStats:
         """Whom the classifier tells synthetic patients from. Copying earns nothing against unseen patients."""
         return self.unseen if self.unseen and self.unseen.cohort.people >= UNSEEN_TO_CONTEST else self.training
 
 
-def prepare(
+def prepare_reference(
     training: Cohort,
     unseen: Cohort | None,
     *,
@@ -79,14 +79,14 @@ def prepare(
     return Reference(yardstick, portrait, others, outcome or "death")
 
 
-def _contest(first: Portrait, second: Portrait) -> Contest | None:
+def _contest(first: CohortStats, second: CohortStats) -> Contest | None:
     return contest([side.features.to_numpy() for side in (first, second)], [first.people, second.people])
 
 
 @dataclass(frozen=True)
 class _Comparison:
     reference: Reference
-    synthetic: Portrait
+    synthetic: CohortStats
     played: Contest | None
     scores: np.ndarray | None  # the unseen patients' risks, from a model of the synthetic patients
 
@@ -109,22 +109,22 @@ class _Comparison:
             figures["auc_loss"] = Figure(lost, None)
         return figures
 
-    def stratum(self, name: str) -> Stratum:
+    def stratum(self, name: str) -> StratumFigures:
         real, synthetic = self.reference.training.strata[name], self.synthetic.strata[name]
-        shares = blurred(real.sum()) / blurred(len(real)), float(synthetic.mean())
-        return Stratum(name, round(shares[0], 2), round(shares[1], 2), self.figures(STRATUM_MEASURES, name))
+        shares = rounded_count(real.sum()) / rounded_count(len(real)), float(synthetic.mean())
+        return StratumFigures(name, round(shares[0], 2), round(shares[1], 2), self.figures(STRATUM_MEASURES, name))
 
-    def classifier(self, figure: Figure | None) -> Classifier | None:
+    def classifier(self, figure: Figure | None) -> ClassifierFindings | None:
         if not (self.played and figure):
             return None
         names = self.synthetic.features.columns
         kinds, sources = zip(*(name.split(": ", 1) for name in names), strict=True)
         side = "training" if self.reference.opponent is self.reference.training else "unseen"
         if not figure.synthetic or figure.synthetic.low <= 0.5:  # a classifier that is guessing relies on noise
-            return Classifier(side, [], [])
-        return Classifier(side, reliance(self.played, names, kinds), reliance(self.played, names, sources))
+            return ClassifierFindings(side, [], [])
+        return ClassifierFindings(side, reliance(self.played, names, kinds), reliance(self.played, names, sources))
 
-    def usefulness(self) -> Usefulness | None:
+    def usefulness(self) -> OutcomeTest | None:
         reference = self.reference
         if not reference.unseen or reference.real_scores is None:
             return None
@@ -135,7 +135,7 @@ class _Comparison:
 
         hours = reference.yardstick.after.total_seconds() / HOUR
         synthetic = None if self.scores is None else tested(self.scores)
-        return Usefulness(reference.outcome, hours, tested(reference.real_scores), synthetic)
+        return OutcomeTest(reference.outcome, hours, tested(reference.real_scores), synthetic)
 
     def values(self) -> list[ValueDistance]:
         training, unseen = self.reference.training, self.reference.unseen
@@ -149,7 +149,7 @@ class _Comparison:
         return sorted(rows, key=lambda row: -row.value_ks)
 
 
-def _ks_by_code(name: str, training: Portrait, other: Portrait, real: Sequence[Portrait]) -> dict[str, float]:
+def _ks_by_code(name: str, training: CohortStats, other: CohortStats, real: Sequence[CohortStats]) -> dict[str, float]:
     """Leave out a code that too few people of a `real` cohort bear on."""
     if name not in training.amounts:
         return {}
@@ -162,14 +162,18 @@ def _ks_by_code(name: str, training: Portrait, other: Portrait, real: Sequence[P
 def _notes(comparison: _Comparison, figures: dict[str, Figure]) -> list[str]:
     reference, notes = comparison.reference, []
     if not reference.unseen:
-        notes.append(f"There are {FEW} unseen real people, so no figure has a real one beside it or an outcome test.")
+        notes.append(
+            f"There are {TOO_FEW} unseen real people, so no figure has a real one beside it or an outcome test."
+        )
     elif reference.real_scores is None:
         notes.append(
-            f"No outcome test: among training or unseen people still followed at the prediction time, {FEW} go on to "
+            f"No outcome test: among training or unseen people still followed at the prediction time, {TOO_FEW} go on to "
             f"have the outcome ({reference.outcome}), or to lack it. Try another --outcome or --after."
         )
     elif comparison.scores is None:
-        notes.append(f"No outcome model can be learnt from the synthetic cohort: {FEW} have the outcome, or lack it.")
+        notes.append(
+            f"No outcome model can be learnt from the synthetic cohort: {TOO_FEW} have the outcome, or lack it."
+        )
     if not comparison.played:
         notes.append(f"No real-or-synthetic classifier: it needs {FEWEST_A_SIDE} people on each side.")
     for name in ("distinguish_auc", "auc_loss"):
@@ -208,8 +212,8 @@ def compare(reference: Reference, cohort: Cohort, brief: bool = False) -> Fideli
         token_groups=frequencies.token_groups(training.census.tokens, synthetic.census.tokens),
         figures={name: figures[name] for name in FIGURES if name in figures},
         patients={
-            "training": blurred(len(training.cohort)),
-            "unseen": blurred(len(unseen.cohort)) if unseen else FEW,
+            "training": rounded_count(len(training.cohort)),
+            "unseen": rounded_count(len(unseen.cohort)) if unseen else TOO_FEW,
             "synthetic": len(cohort),
         },
         unit=training.cohort.unit,

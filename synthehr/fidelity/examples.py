@@ -17,7 +17,7 @@ LANES = 16
 
 
 @dataclass(frozen=True)
-class Example:
+class ExampleTimeline:
     title: str
     lanes: dict[str, list[float]]  # code: hours from the start
 
@@ -32,14 +32,14 @@ def is_released(run: Run) -> bool:
     return bool(released) and released == hashes(run.candidate)
 
 
-def examples(cohort: Cohort, profile: Profile) -> list[Example]:
+def example_timelines(cohort: Cohort, profile: Profile) -> list[ExampleTimeline]:
     """Return a short, a middling and a long record."""
     by_length = cohort.subjects.sort("events", ID)["subject_id"]
     chosen = dict.fromkeys(by_length[int(quantile * len(cohort))] for quantile in LENGTH_QUANTILES)
     return [_example(cohort.only([subject]).frame(), profile) for subject in chosen]
 
 
-def _example(events: pl.DataFrame, profile: Profile) -> Example:
+def _example(events: pl.DataFrame, profile: Profile) -> ExampleTimeline:
     start, age = record_starts(events, profile).select("start", "age").row(0)
     about = events.filter(has_role(profile.sex) | has_role(profile.race))["code"].to_list()
     if age is not None:
@@ -53,4 +53,4 @@ def _example(events: pl.DataFrame, profile: Profile) -> Example:
     shown = dict(lanes.head(LANES).sort(hours.list.first(), CODE).iter_rows())
     if lanes.height > LANES:
         shown[f"{lanes.height - LANES} other codes"] = lanes["hours"][LANES:].explode().to_list()
-    return Example(", ".join([*about, f"{events.height:,} events"]), shown)
+    return ExampleTimeline(", ".join([*about, f"{events.height:,} events"]), shown)

@@ -11,14 +11,14 @@ import polars as pl
 from synthehr.cohort.histories import WHEN, histories_in_parts
 from synthehr.cohort.profile import Profile
 from synthehr.conventions import HOUR
-from synthehr.fidelity.records import Codes, Draws, Records, read_records
+from synthehr.fidelity.patient_arrays import CommonCodes, Observations, PatientArrays, patient_arrays
 
 MOST_COUNTED = 300
 RECORD = "record"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _of_record(records: Records) -> dict[str, np.ndarray]:
+def _of_record(records: PatientArrays) -> dict[str, np.ndarray]:
     n, gaps = len(records), records.gaps
     instants = np.bincount(gaps.row, minlength=n) + 1
     return {
@@ -28,18 +28,18 @@ def _of_record(records: Records) -> dict[str, np.ndarray]:
         "events per instant": records.events / instants,
         "duration": records.span,
         "time of day": records.start_hour,
-        "typical gap": Draws(gaps.row, np.log(gaps.value.clip(1e-9))).mean(n),
+        "typical gap": Observations(gaps.row, np.log(gaps.value.clip(1e-9))).mean(n),
         "longest gap": gaps.each(np.maximum, n),
         "shortest gap": gaps.each(np.minimum, n),
         "repeated gaps": _unchanged(gaps.changes(), n),
     }
 
 
-def _unchanged(changes: Draws, patients: int) -> np.ndarray:
-    return Draws(changes.row, (changes.value == 0).astype(float)).mean(patients)
+def _unchanged(changes: Observations, patients: int) -> np.ndarray:
+    return Observations(changes.row, (changes.value == 0).astype(float)).mean(patients)
 
 
-def _of_values(values: Draws, patients: int) -> dict[str, np.ndarray]:
+def _of_values(values: Observations, patients: int) -> dict[str, np.ndarray]:
     changes, last = values.changes(), np.full(patients, np.nan)
     ends = np.flatnonzero(np.diff(values.row, append=-1))
     last[values.row[ends]] = values.value[ends]
@@ -49,12 +49,12 @@ def _of_values(values: Draws, patients: int) -> dict[str, np.ndarray]:
         "highest value": values.each(np.maximum, patients),
         "last value": last,
         "drift": changes.each(np.add, patients),
-        "size of change": Draws(changes.row, np.abs(changes.value)).mean(patients),
+        "size of change": Observations(changes.row, np.abs(changes.value)).mean(patients),
         "repeated values": _unchanged(changes, patients),
     }
 
 
-def _columns(records: Records) -> Iterator[tuple[str, str, np.ndarray]]:
+def _columns(records: PatientArrays) -> Iterator[tuple[str, str, np.ndarray]]:
     for kind, column in _of_record(records).items():
         yield kind, RECORD, column
     counted = records.codes.common[:MOST_COUNTED]
@@ -65,7 +65,7 @@ def _columns(records: Records) -> Iterator[tuple[str, str, np.ndarray]]:
             yield kind, code, column
 
 
-def feature_table(records: Records) -> pl.DataFrame:
+def feature_table(records: PatientArrays) -> pl.DataFrame:
     """Return Float32 features, a row for each of `records.patients`. The columns depend on `records.codes` alone."""
     return pl.DataFrame(
         {
@@ -75,11 +75,11 @@ def feature_table(records: Records) -> pl.DataFrame:
     )
 
 
-def history_features(events: pl.DataFrame, at: pl.DataFrame, codes: Codes, profile: Profile) -> pl.DataFrame:
+def history_features(events: pl.DataFrame, at: pl.DataFrame, codes: CommonCodes, profile: Profile) -> pl.DataFrame:
     """Return features for each row of `at` (subject_id, prediction_time), in order, from what was known by then."""
     tables, elapsed = [], ((WHEN - pl.col("start")).dt.total_seconds() / HOUR).cast(pl.Float32)
     for part, known in histories_in_parts(events, at, profile):
-        records = read_records(known, codes, profile)
+        records = patient_arrays(known, codes, profile)
         found = records.patients.select("start", row="subject_id").hstack(feature_table(records))
         table = part.select(WHEN, row=pl.int_range(pl.len())).join(found, on="row", how="left", maintain_order="left")
         tables.append(table.select(pl.exclude("row", "prediction_time", "start"), elapsed.alias(f"elapsed: {RECORD}")))

@@ -10,7 +10,7 @@ from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort
 from synthehr.cohort.strata import matching
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare
+from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare_reference
 from synthehr.fidelity.result import FidelityReport
 
 
@@ -37,7 +37,9 @@ def measure_fidelity(
     sides = trained, held_out if held_out.people >= MIN_PEOPLE else others.split(HELD_OUT, TUNING)
     training, unseen = (matching(side, synthetic, profile) for side in sides)
     made = synthetic.metadata().get("synthehr", {})
-    reference = prepare(training, unseen, outcome=outcome, after=after, profile=profile, conditions=conditions)
+    reference = prepare_reference(
+        training, unseen, outcome=outcome, after=after, profile=profile, conditions=conditions
+    )
     report = compare(reference, synthetic)
     notes = report.notes
     if made.get("where") or made.get("mix"):

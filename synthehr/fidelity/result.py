@@ -8,7 +8,7 @@ from synthehr.stats.bootstrap import Estimate
 
 FORMAT_VERSION = 1
 COUNT_STEP = 20
-FEW = f"fewer than {MIN_PEOPLE}"
+TOO_FEW = f"fewer than {MIN_PEOPLE}"
 OUTSIDE_BUDGET = "These figures are computed from real patients, outside the run's privacy budget."
 
 # name: (label, the value for a perfect match)
@@ -34,7 +34,7 @@ FIGURES = {
 }
 
 
-def blurred(count: float) -> int:
+def rounded_count(count: float) -> int:
     """Round a real count, so that subtracting one published count from another cannot give a small one."""
     return max(COUNT_STEP, COUNT_STEP * round(count / COUNT_STEP))
 
@@ -97,14 +97,14 @@ class ValueDistance:
 
 
 @dataclass(frozen=True)
-class Survival:
+class SurvivalCurves:
     days: list[float]
     real: list[float]
     synthetic: list[float]
 
 
 @dataclass(frozen=True)
-class Reliance:
+class FeatureImportance:
     """Features that the real-or-synthetic classifier uses, and the one of them that tells most by itself."""
 
     name: str
@@ -115,14 +115,14 @@ class Reliance:
 
 
 @dataclass(frozen=True)
-class Classifier:
+class ClassifierFindings:
     real_side: str  # "unseen" or "training"
-    by_kind: list[Reliance]
-    by_source: list[Reliance]
+    by_kind: list[FeatureImportance]
+    by_source: list[FeatureImportance]
 
 
 @dataclass(frozen=True)
-class Usefulness:
+class OutcomeTest:
     outcome: str
     after_hours: float
     trained_on_real: Estimate
@@ -130,7 +130,7 @@ class Usefulness:
 
 
 @dataclass(frozen=True)
-class Stratum:
+class StratumFigures:
     name: str
     real_share: float  # from blurred counts
     synthetic_share: float
@@ -149,10 +149,10 @@ class FidelityReport:
     values: list[ValueDistance]
     distributions: list[Histogram]
     value_distributions: list[Histogram]
-    survival: Survival | None
-    classifier: Classifier | None
-    usefulness: Usefulness | None
-    strata: list[Stratum]
+    survival: SurvivalCurves | None
+    classifier: ClassifierFindings | None
+    usefulness: OutcomeTest | None
+    strata: list[StratumFigures]
     notes: list[str]
     demo: bool = False
     released: bool = False  # these very bytes have passed the audit

@@ -10,15 +10,15 @@ from synthehr.cohort.profile import Profile, has_prefix, has_role
 from synthehr.cohort.read import CODE
 from synthehr.cohort.strata import age_range
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.fidelity.distances import people_behind
-from synthehr.fidelity.records import Records
+from synthehr.fidelity.metrics.distances import people_behind
+from synthehr.fidelity.patient_arrays import PatientArrays
 
 AGE_BANDS = ("age=0-17", "age=18-39", "age=40-59", "age=60-79", "age=80+")
 MOST_RACES = 5
-Members = Callable[[Records], np.ndarray]
+Members = Callable[[PatientArrays], np.ndarray]
 
 
-def _aged(band: str, records: Records) -> np.ndarray:
+def _aged(band: str, records: PatientArrays) -> np.ndarray:
     first, beyond = age_range(band) or (0, np.inf)
     age = records.patients["age"].to_numpy()
     return (first <= age) & (age < beyond)
@@ -28,7 +28,9 @@ def _having(selector: pl.Expr) -> Members:
     return lambda records: records.having(selector)
 
 
-def choose_strata(real: Records, people: np.ndarray, profile: Profile, conditions: Sequence[str]) -> dict[str, Members]:
+def choose_strata(
+    real: PatientArrays, people: np.ndarray, profile: Profile, conditions: Sequence[str]
+) -> dict[str, Members]:
     """Return the sexes, ages, races, outcomes and conditions with enough training people both inside and outside."""
     races = pl.DataFrame({"code": real.codes.common}, {"code": pl.String}).filter(has_role(profile.race))["code"]
     strata: dict[str, Members] = {

@@ -14,7 +14,7 @@ from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.strata import record_starts
 from synthehr.conventions import DAY, HOUR, MINUTE
-from synthehr.fidelity.published import COUNT, code_counts, with_share
+from synthehr.fidelity.metrics.r2 import COUNT, code_counts, with_share
 from synthehr.progress import ProgressUpdate
 from synthehr.stats.bootstrap import GroupTotals, random_groups
 from synthehr.timeline.published import INTERVAL_SECONDS, QUANTILES
@@ -104,7 +104,7 @@ def _binned(tokens: pl.LazyFrame, groups: list[str]) -> pl.DataFrame:
 
 
 @dataclass(frozen=True)
-class Tally:
+class KeyCounts:
     """How often each key occurs, within the random groups of people that intervals resample."""
 
     table: pl.DataFrame  # dealt, key, count, share (within a patient, summed), patients, people
@@ -122,12 +122,12 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Census:
-    codes: Tally
-    tokens: Tally
+class TokenCounts:
+    codes: KeyCounts
+    tokens: KeyCounts
 
 
-def take_census(cohort: Cohort, scheme: Scheme, update: ProgressUpdate) -> Census:
+def take_census(cohort: Cohort, scheme: Scheme, update: ProgressUpdate) -> TokenCounts:
     """Count every patient's codes and tokens. `update` is told how many events are done."""
     subjects = cohort.subjects.select(
         ID, "person", dealt=pl.Series(random_groups(cohort.subjects["person"].to_numpy()))
@@ -144,4 +144,6 @@ def take_census(cohort: Cohort, scheme: Scheme, update: ProgressUpdate) -> Censu
             tables[name] = [pl.concat([*tables[name], added]).group_by("dealt", KEY).sum()]
         update(done := done + events.height)
     patients = np.bincount(subjects["dealt"].to_numpy())
-    return Census(**{name: Tally(table.cast({"key": pl.String}), patients) for name, (table,) in tables.items()})
+    return TokenCounts(
+        **{name: KeyCounts(table.cast({"key": pl.String}), patients) for name, (table,) in tables.items()}
+    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from synthehr.generate.checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint,
 from synthehr.messages import read_message, write_message
 from synthehr.storage import atomic_folder, sha256
 
-LABEL = "pack.json"
-FILES = (WEIGHTS, TOKENIZER, CONFIG)
-GLOBAL = "Global Generator"  # stands in for a site's name
+LABEL_FILE = "pack.json"
+CHECKPOINT_FILES = (WEIGHTS, TOKENIZER, CONFIG)
+GLOBAL_SITE = "Global Generator"  # stands in for a site's name
 _OF_A_CHECK = ("name", "group", "verdict")  # its findings and figures may count patients
 
 
@@ -31,7 +31,8 @@ class Contribution:
 
 
 @dataclass(frozen=True)
-class Label:
+class PackLabel:
+    KIND: ClassVar[str] = "Label"
     site: str
     tokenizer: str  # the id of the shared tokenizer
     contributions: list[Contribution]  # whose real patients are behind the weights
@@ -47,7 +48,7 @@ def _rounded_shares(shares: dict[int, float], parts: int) -> dict[int, float]:
     return {cell: float(count / parts) for cell, count in zip(shares, whole, strict=True) if count}
 
 
-def write_pack(out: Path, trained: Checkpoint, label: Label) -> None:
+def write_pack(out: Path, trained: Checkpoint, label: PackLabel) -> None:
     """Write a pack in which, as in a summary, every count of patients is a multiple of the tokenizer's `min_people`.
 
     That goes for the count that a cell's share stands for too, so no difference of two counts is small.
@@ -66,14 +67,14 @@ def write_pack(out: Path, trained: Checkpoint, label: Label) -> None:
     contributions = [cleared(own) for own in label.contributions]
     with atomic_folder(out) as folder:
         Checkpoint(trained.model, replace(trained.tokenizer, descriptions={}), patients, cells).save(folder)
-        files = {name: sha256(folder / name) for name in FILES}
-        write_message(folder / LABEL, replace(label, contributions=contributions, files=files))
+        files = {name: sha256(folder / name) for name in CHECKPOINT_FILES}
+        write_message(folder / LABEL_FILE, replace(label, contributions=contributions, files=files))
 
 
-def read_label(folder: Path) -> Label:
+def read_label(folder: Path) -> PackLabel:
     """Check a whole pack, and return what it says of itself."""
-    label = read_message(folder / LABEL, Label, "pack")
-    for name in FILES:
+    label = read_message(folder / LABEL_FILE, PackLabel, "pack")
+    for name in CHECKPOINT_FILES:
         if not (folder / name).is_file() or sha256(folder / name) != label.files.get(name):
             raise InputError(f"The pack of site {label.site} ({folder}) has a damaged {name}; ask for it again.")
     if not label.contributions or any(part.verdict is not Verdict.PASS for part in label.contributions):

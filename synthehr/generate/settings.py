@@ -9,29 +9,29 @@ from synthehr.audit.policy import Policy
 from synthehr.errors import InputError
 
 MAX_PATIENTS = 100_000_000
-TEMPERATURES = (0.01, 10.0)
+TEMPERATURE_RANGE = (0.01, 10.0)
 MAX_SIZE = 24
 DEMO_MINUTES, DEFAULT_MINUTES = 0.75, 10.0
-BASES = ("tokenizer", "start_from", "generator")
-CODE_LISTS = ("condition_on", "exclude_code", "allow_code")
+STARTING_POINT_OPTIONS = ("tokenizer", "start_from", "generator")
+CODE_LIST_OPTIONS = ("condition_on", "exclude_code", "allow_code")
 _CLASHES = {
     # What comes from outside may have been made from this site's patients, with no budget.
-    "epsilon": (*BASES, "synthetic", "bins"),
+    "epsilon": (*STARTING_POINT_OPTIONS, "synthetic", "bins"),
     "tokenizer": ("start_from", "generator", "bins"),
     "start_from": ("generator", "bins", "size"),
     "generator": ("synthetic", "bins", "size", "condition_on", "train_minutes"),
 }
 
 
-def flag(name: str) -> str:
+def option_flag(name: str) -> str:
     """Spell the command-line option that sets `name`."""
     return "The policy's min_people" if name == "min_people" else f"--{name.replace('_', '-')}"
 
 
-def check_together(given: set[str]) -> None:
+def validate_combination(given: set[str]) -> None:
     for name, others in _CLASHES.items():
         if name in given and (clashing := given.intersection(others)):
-            raise InputError(f"{flag(name)} cannot be combined with {flag(min(clashing))}.")
+            raise InputError(f"{option_flag(name)} cannot be combined with {option_flag(min(clashing))}.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Training:
     policy: str | Path | Policy | None = None  # the run's audits use it, and the model obeys its `min_people`
 
     def __post_init__(self) -> None:
-        check_together({name for name, value in vars(self).items() if value not in (None, ())})
+        validate_combination({name for name, value in vars(self).items() if value not in (None, ())})
         if isinstance(self.synthetic, str | Path):
             raise InputError("`synthetic` takes a list of cohorts or packs.")
         if self.train_minutes is not None and not 0 < self.train_minutes < math.inf:
@@ -68,10 +68,10 @@ class Training:
             raise InputError(f"--bins must be fitted or published, not `{self.bins}`.")
         if self.size is not None and str(self.size) not in ("published", *map(str, range(1, MAX_SIZE + 1))):
             raise InputError(f"--size must be a whole number from 1 to {MAX_SIZE}, or published.")
-        for name in CODE_LISTS:
+        for name in CODE_LIST_OPTIONS:
             codes = getattr(self, name)
             if isinstance(codes, str) or "" in (codes or ()):
-                raise InputError(f"{flag(name)} takes a list of code prefixes, none of them empty.")
+                raise InputError(f"{option_flag(name)} takes a list of code prefixes, none of them empty.")
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Request:
     device: str = "auto"
 
     def __post_init__(self) -> None:
-        if not TEMPERATURES[0] <= self.temperature <= TEMPERATURES[1]:
-            raise InputError(f"--temp must be a number from {TEMPERATURES[0]} to {TEMPERATURES[1]:.0f}.")
+        if not TEMPERATURE_RANGE[0] <= self.temperature <= TEMPERATURE_RANGE[1]:
+            raise InputError(f"--temp must be a number from {TEMPERATURE_RANGE[0]} to {TEMPERATURE_RANGE[1]:.0f}.")
         if self.patients is not None and not 1 <= self.patients <= MAX_PATIENTS:
             raise InputError(f"--patients must be from 1 to {MAX_PATIENTS:,}.")
         if self.seed < 0:

@@ -12,11 +12,11 @@ from synthehr.audit.verdict import Check, CheckGroup, Verdict, overall
 from synthehr.fidelity.result import FIGURES, Figure, TokenGroup
 
 FORMAT_VERSION = 1
-PRIVACY = (CheckGroup.COPIES, CheckGroup.MEMBERSHIP)
+PRIVACY_GROUPS = (CheckGroup.COPIES, CheckGroup.MEMBERSHIP)
 
 
 @dataclass(frozen=True)
-class Trial:
+class TemperatureTrial:
     temperature: float
     figures: dict[str, Figure]
     token_groups: list[TokenGroup]
@@ -32,7 +32,7 @@ class Trial:
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {
             **{name: self.value(name) for name in ("unigram_r2", "dimwise_r2")},
-            "privacy": self.verdict(*PRIVACY).value,
+            "privacy": self.verdict(*PRIVACY_GROUPS).value,
             "glitches": self.verdict(CheckGroup.GLITCHES).value,
             "checks": [check.as_json() for check in self.checks],
         }
@@ -40,7 +40,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class SweepReport:
-    trials: list[Trial]
+    trials: list[TemperatureTrial]
     recommended: float | None
     reason: str
     model: str  # its id
@@ -54,7 +54,7 @@ class SweepReport:
         return {"format_version": FORMAT_VERSION, **vars(self), "trials": [trial.to_json() for trial in self.trials]}
 
 
-def _hardest_to_tell(trials: Sequence[Trial]) -> list[Trial]:
+def _hardest_to_tell(trials: Sequence[TemperatureTrial]) -> list[TemperatureTrial]:
     """Keep the trial with the lowest real-or-synthetic AUC, and those within its interval."""
     told = [figure.synthetic if (figure := trial.figures.get("distinguish_auc")) else None for trial in trials]
     if not all(told):
@@ -63,7 +63,7 @@ def _hardest_to_tell(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial, auc in zip(trials, told, strict=True) if auc and auc.value <= best.high]
 
 
-def _mean_ranks(trials: Sequence[Trial]) -> np.ndarray:
+def _mean_ranks(trials: Sequence[TemperatureTrial]) -> np.ndarray:
     """Rank the trials on each figure, best first; one that lacks a figure comes last on it."""
     shortfalls = [
         [np.inf if (value := trial.value(name)) is None else -value if ideal == 1 else value for trial in trials]
@@ -72,13 +72,13 @@ def _mean_ranks(trials: Sequence[Trial]) -> np.ndarray:
     return rankdata(shortfalls, axis=1).mean(0)
 
 
-def recommend(trials: Sequence[Trial], grammar: bool = True) -> tuple[float | None, str]:
+def recommend(trials: Sequence[TemperatureTrial], grammar: bool = True) -> tuple[float | None, str]:
     """Return the most faithful temperature among those that fail no check, and the reason in words.
 
     A leak at any temperature bars the model, so then there is none.
     Without the grammar glitches are to be expected, so they rule nothing out.
     """
-    if leaking := [f"{trial.temperature:g}" for trial in trials if trial.verdict(*PRIVACY) is Verdict.FAIL]:
+    if leaking := [f"{trial.temperature:g}" for trial in trials if trial.verdict(*PRIVACY_GROUPS) is Verdict.FAIL]:
         return None, f"A privacy check fails at {', '.join(leaking)}, so this model is barred from release. {RETRAIN}"
     sound = [trial for trial in trials if not grammar or trial.verdict(CheckGroup.GLITCHES) is not Verdict.FAIL]
     if not sound:
@@ -92,6 +92,6 @@ def recommend(trials: Sequence[Trial], grammar: bool = True) -> tuple[float | No
     else:
         why = f"ranks best over all figures, among the {len(close)} that are about equally hard to tell from real"
     reason = f"Temperature {best.temperature:g} {why}."
-    if best.verdict(*PRIVACY) is Verdict.INCONCLUSIVE:
+    if best.verdict(*PRIVACY_GROUPS) is Verdict.INCONCLUSIVE:
         reason += " The privacy checks were inconclusive."
     return best.temperature, reason

@@ -10,7 +10,7 @@ from synthehr.cohort.read import open_cohort
 from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER
-from synthehr.fidelity.examples import examples, is_released
+from synthehr.fidelity.examples import example_timelines, is_released
 from synthehr.fidelity.job import measure_fidelity
 from synthehr.fidelity.result import OUTSIDE_BUDGET, FidelityReport
 from synthehr.report.fidelity import write_fidelity_page
@@ -53,5 +53,7 @@ def score_fidelity(
         notes = [*report.notes, *([OUTSIDE_BUDGET] if folder.manifest().privacy else [])]
         report = replace(report, notes=notes, released=not given and is_released(folder))
         write_json(folder.report / "fidelity.json", report.to_json())
-        write_fidelity_page(folder.report / "fidelity.html", report, examples(cohort, roles) if report.released else [])
+        write_fidelity_page(
+            folder.report / "fidelity.html", report, example_timelines(cohort, roles) if report.released else []
+        )
     return report

@@ -20,11 +20,11 @@ from synthehr.audit.verdict import Check, CheckGroup
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
-from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare
+from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare_reference
 from synthehr.fidelity.result import OUTSIDE_BUDGET
 from synthehr.generate.sample.cohort import write_synthetic
-from synthehr.generate.settings import TEMPERATURES, Request
-from synthehr.generate.temperatures import PRIVACY, SweepReport, Trial, recommend
+from synthehr.generate.settings import TEMPERATURE_RANGE, Request
+from synthehr.generate.temperatures import PRIVACY_GROUPS, SweepReport, TemperatureTrial, recommend
 from synthehr.report.sweep import write_sweep_page
 from synthehr.run.folder import DEFAULT_RUN, Run, open_run
 from synthehr.storage import write_json
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 PUBLISHED_TEMPERATURES = (0.7, 0.9, 1.0, 1.1)
 _MOST_PATIENTS = 2000  # by default; the classifier takes no more
 MOST_TEMPERATURES = 12
-_JUDGED = (*PRIVACY, CheckGroup.GLITCHES)
+_JUDGED = (*PRIVACY_GROUPS, CheckGroup.GLITCHES)
 
 
 def _temperatures(given: str | Iterable[float]) -> list[float]:
@@ -42,7 +42,7 @@ def _temperatures(given: str | Iterable[float]) -> list[float]:
         numbers = sorted({float(part) for part in (given.split(",") if isinstance(given, str) else given)})
     except ValueError:
         numbers = []
-    low, high = TEMPERATURES
+    low, high = TEMPERATURE_RANGE
     if not (0 < len(numbers) <= MOST_TEMPERATURES and all(low <= number <= high for number in numbers)):
         raise InputError(f"--temps takes 1 to {MOST_TEMPERATURES} numbers from {low:g} to {high:g}, such as 0.9,1.0.")
     return numbers
@@ -91,7 +91,9 @@ def sweep_temperatures(
         real = folder.cohort()
         profile = folder.profile()
         patients = patients or min(_MOST_PATIENTS, len(real.split(TRAIN)))
-        reference = prepare(real.split(TRAIN), real.split(TUNING), outcome=outcome, after=after, profile=profile)
+        reference = prepare_reference(
+            real.split(TRAIN), real.split(TUNING), outcome=outcome, after=after, profile=profile
+        )
         trials, notes = [], [OUTSIDE_BUDGET] if manifest.privacy else []
         for number, request in enumerate(requests, 1):
             log.info("Temperature %g (%d of %d).", request.temperature, number, len(requests))
@@ -101,7 +103,7 @@ def sweep_temperatures(
                 cohort = open_cohort(scratch / "cohort")
                 scored = compare(reference, cohort, brief=True)
                 checks = _checks(folder, cohort, rules)
-            trials.append(Trial(request.temperature, scored.figures, scored.token_groups, checks))
+            trials.append(TemperatureTrial(request.temperature, scored.figures, scored.token_groups, checks))
             notes += [note for note in scored.notes if note not in notes]
         recommended, reason = recommend(trials, grammar)
         reason = adapt_remedy(manifest, reason)

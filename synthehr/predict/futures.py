@@ -20,9 +20,10 @@ import torch
 from synthehr.conventions import DAY, HOUR
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.sample.engine import KEY_STRIDE, Finished, Prompts, sample
+from synthehr.generate.sample.draws import splitmix64
+from synthehr.generate.sample.engine import KEY_STRIDE, Continuations, Prompts, sample
 from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON
-from synthehr.generate.sample.step import SamplingParams, scramble
+from synthehr.generate.sample.step import SamplingParams
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import Drawn, near
 from synthehr.predict.history import Histories
@@ -62,9 +63,9 @@ class SimulationConfig:
 
 def keys_of(seed: int, *columns: np.ndarray) -> np.ndarray:
     """Give each row its own stream of random numbers, which only the seed and these integers decide."""
-    keys = scramble(torch.tensor(seed + 1))
+    keys = splitmix64(torch.tensor(seed + 1))
     for column in columns:
-        keys = scramble(keys + torch.tensor(column))
+        keys = splitmix64(keys + torch.tensor(column))
     return keys.numpy()
 
 
@@ -93,7 +94,7 @@ def start_column(question: EncodedTask) -> str:
     return f"start of {question.task.name}"
 
 
-def _before(amounts: np.ndarray, shard: Finished) -> np.ndarray:
+def _before(amounts: np.ndarray, shard: Continuations) -> np.ndarray:
     """Return, for each step, the sum of `amounts` over the earlier steps of its future."""
     running = np.concatenate([[0], np.cumsum(amounts, dtype=np.float64)])
     return running[:-1] - np.repeat(running[shard.timelines.offsets[:-1]], shard.timelines.records["steps"])
@@ -101,7 +102,7 @@ def _before(amounts: np.ndarray, shard: Finished) -> np.ndarray:
 
 def _judge(
     question: EncodedTask,
-    shard: Finished,
+    shard: Continuations,
     chances: np.ndarray,
     clocks: _Clocks,
     estimator: Estimator,
@@ -167,7 +168,7 @@ def _rules(
     ]
     return SamplingParams(
         max_steps=simulation.max_events,
-        settle=np.logical_and.reduce(settles),
+        stop_after_timestamp=np.logical_and.reduce(settles),
         avoid=questions[0].outcome if estimator == "reach" else None,
         watch=None if estimator == "count" else np.hstack([q.answers for q in questions]),
         exact=True,
@@ -198,13 +199,13 @@ def simulate(
         prompts = Prompts(
             histories.timelines[rows],
             copies=copies,
-            hide=True,
+            drop_controls=True,
             after=histories.now[rows],
             horizon=horizon[rows],
             keys=keys[rows] + done * KEY_STRIDE,
         )
         progress = (lambda finished: None) if done else (lambda finished: tick(finished / simulation.futures))
-        for shard in sample(trained.model, [prompts], rules, simulation.seed, tick=progress):
+        for shard in sample(trained.model, [prompts], rules, simulation.seed, on_progress=progress):
             prompt, copy = np.divmod(shard.timelines.records["id"], copies)
             chances = np.split(shard.chances, columns, axis=1)
             for question, own, times, drawn in zip(questions, chances, clocks, results, strict=True):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.fidelity.examples import Example
+from synthehr.fidelity.examples import ExampleTimeline
 from synthehr.fidelity.result import COUNT_STEP, FidelityReport
 from synthehr.report import fidelity_plots as plots
 from synthehr.report import fidelity_tables as tables
@@ -12,7 +12,7 @@ from synthehr.report.page import write_page
 from synthehr.report.plots import plain_style
 
 
-def write_fidelity_page(path: Path, report: FidelityReport, examples: Sequence[Example]) -> None:
+def write_fidelity_page(path: Path, report: FidelityReport, examples: Sequence[ExampleTimeline]) -> None:
     with plain_style():
         pictures = {
             "scatter": report.codes and plots.scatter(report.codes),

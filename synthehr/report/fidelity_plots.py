@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import NullLocator
 
-from synthehr.fidelity.examples import Example
-from synthehr.fidelity.result import CodeShare, Histogram, Survival
+from synthehr.fidelity.examples import ExampleTimeline
+from synthehr.fidelity.result import CodeShare, Histogram, SurvivalCurves
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url
 from synthehr.report.plots import panels
 
@@ -55,14 +55,14 @@ def _histogram(axes: Axes, histogram: Histogram) -> None:
         _plain_ticks(axes.xaxis)
 
 
-def _survival(axes: Axes, survival: Survival) -> None:
+def _survival(axes: Axes, survival: SurvivalCurves) -> None:
     axes.plot(survival.days, survival.real, "o-", markersize=3, color=REAL_COLOUR)
     axes.plot(survival.days, survival.synthetic, "o-", markersize=3, color=SYNTHETIC_COLOUR)
     axes.set(title="Survival (Kaplan-Meier) by day", xscale="log")
     _plain_ticks(axes.xaxis)
 
 
-def distributions(histograms: Sequence[Histogram], survival: Survival | None, columns: int) -> str:
+def distributions(histograms: Sequence[Histogram], survival: SurvivalCurves | None, columns: int) -> str:
     figure, axes = panels(len(histograms) + bool(survival), columns, 7.5 / columns)
     # Fitting the layout to the labels would draw every panel twice, and most of a drawing's time goes to its ticks.
     figure.set_layout_engine("none")
@@ -82,7 +82,7 @@ def _elapsed(hours: float) -> str:
     return f"{hours / size:.3g} {unit}"
 
 
-def _timeline(axes: Axes, example: Example) -> None:
+def _timeline(axes: Axes, example: ExampleTimeline) -> None:
     instants = np.unique(np.concatenate([[0], *example.lanes.values()]))
     places = np.cumsum(np.log1p(np.diff(instants, prepend=0)))
     for lane, hours in enumerate(example.lanes.values()):
@@ -96,7 +96,7 @@ def _timeline(axes: Axes, example: Example) -> None:
     axes.grid(color="#e6e9ee")
 
 
-def timelines(examples: Sequence[Example]) -> str:
+def timelines(examples: Sequence[ExampleTimeline]) -> str:
     figure, axes = panels(len(examples), 1, 3.4)
     for panel, example in zip(axes, examples, strict=True):
         _timeline(panel, example)

@@ -1,6 +1,6 @@
 """The fidelity report as tables of text."""
 
-from synthehr.fidelity.result import FIGURES, FidelityReport, Figure, Reliance
+from synthehr.fidelity.result import FIGURES, FeatureImportance, FidelityReport, Figure
 from synthehr.report.tables import BLANK, Table, format_count, format_interval, format_number, format_percent
 
 _WORST_CODES = 15
@@ -70,7 +70,7 @@ def values_table(report: FidelityReport) -> Table:
     return Table("Codes whose values differ most (KS)", columns, rows)
 
 
-def reliance_table(title: str, ranked: list[Reliance]) -> Table:
+def reliance_table(title: str, ranked: list[FeatureImportance]) -> Table:
     rows = [[row.name, f"{row.share:.0%}", row.feature, row.synthetic_is, f"{row.auc_alone:.2f}"] for row in ranked]
     return Table(title, ["Features", "Reliance", "Most telling one", "Synthetic is", "AUC alone"], rows)
 

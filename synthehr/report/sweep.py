@@ -5,7 +5,7 @@ from pathlib import Path
 
 from synthehr.audit.verdict import Check, CheckGroup, Verdict
 from synthehr.fidelity.result import FIGURES, TokenGroup
-from synthehr.generate.temperatures import PRIVACY, SweepReport, Trial
+from synthehr.generate.temperatures import PRIVACY_GROUPS, SweepReport, TemperatureTrial
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url, write_page
 from synthehr.report.plots import panels, plain_style
 from synthehr.report.tables import BLANK, Table, format_count, format_interval, format_number, format_percent
@@ -65,7 +65,7 @@ def _check_rows(
     return {name: [cell(checks.get(name)) for checks in by_name] for each in by_name for name in each}
 
 
-def _verdicts(trials: list[Trial], *groups: CheckGroup) -> list[str]:
+def _verdicts(trials: list[TemperatureTrial], *groups: CheckGroup) -> list[str]:
     return [trial.verdict(*groups).value for trial in trials]
 
 
@@ -83,8 +83,8 @@ def privacy_table(report: SweepReport) -> Table:
         auc = check.figures.get("auc")
         return f"AUC {auc['value']:.2f}" if auc else check.figures.get("copied", "")
 
-    rows = [[name, *cells] for name, cells in _check_rows(report, PRIVACY, shown).items()]
-    overall = ["all privacy checks", *_verdicts(report.trials, *PRIVACY)]
+    rows = [[name, *cells] for name, cells in _check_rows(report, PRIVACY_GROUPS, shown).items()]
+    overall = ["all privacy checks", *_verdicts(report.trials, *PRIVACY_GROUPS)]
     return Table("Privacy", ["Check", *_headings(report)], [*rows, overall])
 
 

@@ -9,7 +9,7 @@ from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.fidelity.compare import prepare
+from synthehr.fidelity.compare import prepare_reference
 from tests.extracts import Extract, inside
 
 PROFILE = load_profile()
@@ -58,7 +58,7 @@ def test_the_control_notices_a_blind_check(real, monkeypatch):
 
 
 def test_fidelity_screens_outside_data(real):
-    reference = prepare(real.split("train"), real.split("held_out"))
+    reference = prepare_reference(real.split("train"), real.split("held_out"))
     for portrait in (reference.training, reference.unseen):
         events = portrait.cohort.frame()
         assert not {"A", "TEAM//Dr Placeholder"} & set(events["code"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from synthehr.fidelity.classifier import contest
+from synthehr.fidelity.metrics.classifier import contest
 
 EVERYONE = np.ones(200, bool)
 

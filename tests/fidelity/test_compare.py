@@ -6,10 +6,10 @@ import pytest
 from synthehr.cohort.hospital import GLUCOSE, RARE_CODES
 from synthehr.cohort.read import CODE, ID, TIME, VALUE, in_order, open_cohort
 from synthehr.errors import InputError
-from synthehr.fidelity import records
-from synthehr.fidelity.compare import compare, prepare
+from synthehr.fidelity import patient_arrays
+from synthehr.fidelity.compare import compare, prepare_reference
 from synthehr.fidelity.job import measure_fidelity
-from synthehr.fidelity.published import headline
+from synthehr.fidelity.metrics.r2 import headline_r2
 from synthehr.fidelity.result import FIGURES
 
 THIRDS = pl.when(ID % 3 > 0).then(pl.lit("train")).otherwise(pl.lit("held_out"))
@@ -18,7 +18,7 @@ THIRDS = pl.when(ID % 3 > 0).then(pl.lit("train")).otherwise(pl.lit("held_out"))
 @pytest.fixture(scope="module")
 def reference(hospital):
     real = open_cohort(hospital)
-    return prepare(real.split("train"), real.split("held_out"), outcome="ICU_ADMISSION")
+    return prepare_reference(real.split("train"), real.split("held_out"), outcome="ICU_ADMISSION")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_a_perfect_generator_scores_as_unseen_patients_do(reference, stored, per
     assert all(f.synthetic.low <= f.synthetic.value <= f.synthetic.high for f in report.figures.values())
     assert report.figures["distinguish_auc"].synthetic.value == pytest.approx(0.5, abs=0.08)
     assert not report.classifier.by_source
-    exact = headline(reference.training.cohort, cohort)
+    exact = headline_r2(reference.training.cohort, cohort)
     assert (report.unigram_r2, report.dimwise_r2) == pytest.approx(tuple(exact.values()), abs=1e-6)
 
 
@@ -113,10 +113,10 @@ def test_bare_data_gives_a_report_on_either_side(stored, perfect, strip):
 
 
 def test_counts_stay_exact_when_the_other_figures_use_a_sample(stored, perfect, monkeypatch):
-    monkeypatch.setattr(records, "SAMPLE_PATIENTS", 25)
+    monkeypatch.setattr(patient_arrays, "SAMPLE_PATIENTS", 25)
     real, synthetic = stored(perfect), stored(in_order(perfect.filter(ID % 2 == 0)))
     report = measure_fidelity(real, synthetic)
-    assert report.unigram_r2 == headline(real, synthetic)["unigram_r2"]
+    assert report.unigram_r2 == headline_r2(real, synthetic)["unigram_r2"]
     assert report.token_groups[0].synthetic == 300
     assert "random sample" in report.notes[-1]
 
@@ -124,8 +124,8 @@ def test_counts_stay_exact_when_the_other_figures_use_a_sample(stored, perfect, 
 def test_too_few_people_and_unknown_outcomes_are_refused(reference, stored, perfect):
     few = stored(perfect.filter(ID < 10**6 + 10))
     with pytest.raises(InputError, match="11 training people"):
-        prepare(few, None)
+        prepare_reference(few, None)
     with pytest.raises(InputError, match="11 synthetic patients"):
         compare(reference, few)
     with pytest.raises(InputError, match="did you mean MEDS_DEATH"):
-        prepare(reference.training.cohort, None, outcome="MEDS_DEAHT")
+        prepare_reference(reference.training.cohort, None, outcome="MEDS_DEAHT")

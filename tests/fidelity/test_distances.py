@@ -9,9 +9,9 @@ from scipy import stats
 from synthehr.cohort.hospital import GLUCOSE, simulate
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME, VALUE
-from synthehr.fidelity import curves, distances
-from synthehr.fidelity.published import r2
-from synthehr.fidelity.records import Codes, Draws, common_codes, read_records
+from synthehr.fidelity.metrics import curves, distances
+from synthehr.fidelity.metrics.r2 import r2
+from synthehr.fidelity.patient_arrays import CommonCodes, Observations, common_codes, patient_arrays
 from synthehr.stats.bootstrap import GroupTotals, bootstrap_comparison, statistic_at_size
 
 PROFILE = load_profile()
@@ -24,7 +24,7 @@ def real():
 
 def figure(name, real, other, codes=None):
     codes = codes or common_codes(real, real.select(ID.unique()).with_columns(person=ID))
-    ours, theirs = (read_records(events, codes, PROFILE) for events in (real, other))
+    ours, theirs = (patient_arrays(events, codes, PROFILE) for events in (real, other))
     measure = distances.fit_measures(ours, np.arange(len(ours)))[name]
     return measure.statistic(*(measure.amounts(side).astype(float).mean(axis=0) for side in (ours, theirs)))
 
@@ -32,7 +32,7 @@ def figure(name, real, other, codes=None):
 def test_ks_agrees_with_scipy(real, perfect):
     raised = perfect.with_columns(VALUE + 10)
     exact = stats.ks_2samp(*(e.filter(code=GLUCOSE)["numeric_value"] for e in (real, raised))).statistic
-    assert figure("value_ks", real, raised, Codes((GLUCOSE,), (GLUCOSE,))) == pytest.approx(exact, abs=0.01)
+    assert figure("value_ks", real, raised, CommonCodes((GLUCOSE,), (GLUCOSE,))) == pytest.approx(exact, abs=0.01)
     shorter = perfect.filter(pl.int_range(pl.len()) % 4 > 0)
     exact = stats.ks_2samp(*(e.group_by(ID).len()["len"] for e in (real, shorter))).statistic
     assert figure("events_ks", real, shorter) == pytest.approx(exact, abs=0.01)
@@ -59,7 +59,7 @@ def test_cooccurrence_notices_codes_dealt_to_the_wrong_patients(real, perfect):
 
 
 def test_survival_agrees_with_scipy(real):
-    records = read_records(real, Codes((), ()), PROFILE)
+    records = patient_arrays(real, CommonCodes((), ()), PROFILE)
     leaving, died = distances.exits(records)
     expected = stats.ecdf(stats.CensoredData.right_censored(leaving.value, ~died)).sf
     curve = curves.survival(records, records, np.arange(len(records)))
@@ -71,7 +71,7 @@ def test_survival_agrees_with_scipy(real):
 
 def test_a_histogram_hides_bins_of_few_people_however_many_values_they_hold():
     rows = np.concatenate([np.arange(40), np.zeros(500, int), np.arange(20), [3]])
-    draws = Draws(rows, np.repeat([0.5, 1.5, 2.5, 9.5], [40, 500, 20, 1]))
+    draws = Observations(rows, np.repeat([0.5, 1.5, 2.5, 9.5], [40, 500, 20, 1]))
     shown = curves.histogram("x", np.arange(11.0), draws, draws, np.arange(40))
     assert (shown.edges, shown.real, shown.synthetic) == ([0, 1, 2, 3], *[[0.667, None, 0.333]] * 2)
 

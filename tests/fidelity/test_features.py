@@ -11,13 +11,13 @@ from synthehr.cohort.profile import is_code, load_profile
 from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 from synthehr.fidelity.features import feature_table, history_features
-from synthehr.fidelity.records import Codes, common_codes, read_records
-from synthehr.fidelity.usefulness import find_cases
+from synthehr.fidelity.metrics.usefulness import find_cases
+from synthehr.fidelity.patient_arrays import CommonCodes, common_codes, patient_arrays
 from synthehr.stats.auc import auc
 from synthehr.stats.bootstrap import bootstrap_interval
 
 PROFILE = load_profile()
-CODES = Codes(common=("HR", "DRUG", "BAD"), measured=("HR",))
+CODES = CommonCodes(common=("HR", "DRUG", "BAD"), measured=("HR",))
 ROWS = [(1, 0, "HR", 80), (1, 1, "HR", 80), (1, 3, "HR", 70), (1, 3, "DRUG", None), (2, 5, "DRUG", None)]
 
 
@@ -27,7 +27,7 @@ def at(*pairs):
 
 
 def test_features_of_a_worked_record(events_of):
-    first, second = feature_table(read_records(events_of(ROWS), CODES, PROFILE)).to_dicts()
+    first, second = feature_table(patient_arrays(events_of(ROWS), CODES, PROFILE)).to_dicts()
     expected = {"events: record": 4, "duration: record": 3, "longest gap: record": 2, "count: HR": 3}
     expected |= {"last value: HR": 70, "drift: HR": -10, "size of change: HR": 5, "repeated values: HR": 0.5}
     assert {name: first[name] for name in expected} == expected
@@ -56,7 +56,7 @@ def test_history_features_never_see_the_future(events_of, rows, hours):
 
 
 def test_a_death_with_no_time_is_no_history(events_of):
-    codes, living = Codes(("MEDS_DEATH", "HR"), ()), [(1, 0, "HR", None)]
+    codes, living = CommonCodes(("MEDS_DEATH", "HR"), ()), [(1, 0, "HR", None)]
     cohorts = events_of(living), events_of([*living, (1, None, "MEDS_DEATH", None)])
     first, second = (history_features(events, at((1, 24)), codes, PROFILE) for events in cohorts)
     assert first.equals(second)
@@ -69,14 +69,14 @@ def test_codes_are_common_by_people_not_by_subjects(events_of):
     subjects = pl.DataFrame({"subject_id": range(20), "person": range(20)})
     assert common_codes(events, subjects).common == ("ALL", "HALF")
     paired = subjects.with_columns(pl.col("person").clip(2))
-    assert common_codes(events, paired) == Codes(("ALL",), ("ALL",))
+    assert common_codes(events, paired) == CommonCodes(("ALL",), ("ALL",))
 
 
 def test_cases_leave_out_outcomes_already_seen_and_records_already_over(events_of):
     ends = {1: (30, "BAD"), 2: (30, "DRUG"), 3: (10, "DRUG"), 4: (30, "DRUG"), 5: (40, "BAD//WORSE")}
     rows = [row for s, (hours, code) in ends.items() for row in [(s, 0, "HR", 1), (s, hours, code, None)]]
     events = events_of([*rows, (4, 24, "BAD", None)])
-    records = read_records(events, CODES, PROFILE)
+    records = patient_arrays(events, CODES, PROFILE)
     cases = find_cases(events, records, np.arange(1, 6), is_code("BAD"), parse_duration("24h"), PROFILE)
     assert dict(zip(cases.people, cases.labels, strict=True)) == {1: True, 2: False, 5: True}
 

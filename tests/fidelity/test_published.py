@@ -8,7 +8,7 @@ from sklearn.metrics import r2_score
 
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import Cohort
-from synthehr.fidelity.published import code_counts, headline, r2
+from synthehr.fidelity.metrics.r2 import code_counts, headline_r2, r2
 from synthehr.fidelity.tokens import GROUP, Scheme, fit_deciles, take_census
 
 
@@ -20,12 +20,12 @@ def test_r2_matches_a_worked_example(stored, events_of):
     real, synthetic = (stored(events_of(spelt(side))) for side in (["AAAAAB", "BC"], ["AAB", "ABBBC"]))
     # Unigram shares, in eighths: 5, 2, 1 against 3, 4, 1. The mean is 8/3, so R² = 1 − 8 / (78/9).
     # DimWise shares, in 60ths: 25, 20, 15 against 26, 28, 6, so R² = 1 − 146 / 50.
-    assert headline(real, synthetic) == pytest.approx({"unigram_r2": 1 - 72 / 78, "dimwise_r2": -1.92}, abs=1e-6)
+    assert headline_r2(real, synthetic) == pytest.approx({"unigram_r2": 1 - 72 / 78, "dimwise_r2": -1.92}, abs=1e-6)
 
 
 def test_a_code_that_only_the_synthetic_cohort_has_counts_against_it(stored, events_of):
     real, synthetic = (stored(events_of(spelt([codes]))) for codes in ("AAAB", "AAAZ"))
-    assert headline(real, synthetic)["unigram_r2"] == pytest.approx(r2_score([3, 1, 0], [3, 0, 1]), abs=1e-6)
+    assert headline_r2(real, synthetic)["unigram_r2"] == pytest.approx(r2_score([3, 1, 0], [3, 0, 1]), abs=1e-6)
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=2, max_size=8))

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from synthehr.audit.verdict import Verdict
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.pack import Contribution, Label, read_label, read_pack, write_pack
-from synthehr.generate.sample.headers import _AN_OUTCOME, POOLED, cell_shares
+from synthehr.generate.pack import Contribution, PackLabel, read_label, read_pack, write_pack
+from synthehr.generate.sample.cells import CELLS_PER_OUTCOME, POOLED_CELL, cell_shares
 from synthehr.generate.train.model_size import config_of_size
 from synthehr.model.generator import Generator
 from synthehr.timeline.grammar import vocab_arrays_of
 from tests.records import frame, tokenizer_of
 
-DIED = _AN_OUTCOME
+DIED = CELLS_PER_OUTCOME
 
 
 def counts_of(people, min_people=11):
@@ -30,8 +30,8 @@ def counts_of(people, min_people=11):
 
 def test_a_small_cell_loses_its_outcome_and_then_is_pooled():
     people = {1: 50, DIED + 1: 15, 2: 6, DIED + 2: 7, 5: 4, DIED + 6: 8}
-    assert counts_of(people) == {1: 50, DIED + 1: 15, 2: 13, POOLED: 12}
-    assert counts_of(people, min_people=20) == {1: 65, POOLED: 25}
+    assert counts_of(people) == {1: 50, DIED + 1: 15, 2: 13, POOLED_CELL: 12}
+    assert counts_of(people, min_people=20) == {1: 65, POOLED_CELL: 25}
 
 
 def test_a_small_pool_joins_the_largest_cell():
@@ -66,7 +66,7 @@ def test_every_count_in_a_pack_is_a_multiple_of_the_threshold(untrained, tmp_pat
         "north", "id", patients, Verdict.PASS, [check | {"finding": f"{patients} members", "n": patients}]
     )
     write_pack(
-        out, Checkpoint(model, replace(tokenizer, min_people=step), patients, shares), Label("north", "", [own], {})
+        out, Checkpoint(model, replace(tokenizer, min_people=step), patients, shares), PackLabel("north", "", [own], {})
     )
 
     config = json.loads((out / "config.json").read_text())

@@ -1,6 +1,6 @@
 from synthehr.audit.verdict import Check, CheckGroup, Verdict
 from synthehr.fidelity.result import Figure
-from synthehr.generate.temperatures import Trial, recommend
+from synthehr.generate.temperatures import TemperatureTrial, recommend
 from synthehr.stats.bootstrap import Estimate
 
 
@@ -9,7 +9,7 @@ def trial(temperature, auc, r2=0.99, failing=None):
     figures = {name: Figure(Estimate(v, v - 0.02, v + 0.02), None) for name, v in values.items() if v}
     groups = CheckGroup.COPIES, CheckGroup.MEMBERSHIP, CheckGroup.GLITCHES
     checks = [Check("check", group, Verdict.FAIL if group is failing else Verdict.PASS, "") for group in groups]
-    return Trial(temperature, figures, [], checks)
+    return TemperatureTrial(temperature, figures, [], checks)
 
 
 def test_the_classifier_decides_and_the_other_figures_settle_a_near_tie():

@@ -48,7 +48,9 @@ def test_counting_agrees_with_the_true_labels_of_the_same_futures_decoded(traine
     tasks = [*map(load_task, ["hospital-mortality", "icu-admission", "composite"]), LONG_OR_ICU, WARD_DAYS]
     known, results = draw(tasks, "count", SimulationConfig(10))
     keys, rows = keys_of(0, np.arange(6)), np.arange(6).repeat(10)
-    prompts = Prompts(known.timelines, copies=10, hide=True, after=known.now, horizon=known.now + 900 * DAY, keys=keys)
+    prompts = Prompts(
+        known.timelines, copies=10, drop_controls=True, after=known.now, horizon=known.now + 900 * DAY, keys=keys
+    )
     rest = concatenate(
         [s.timelines for s in sample(trained.model, [prompts], SamplingParams(exact=True, keyed=True), 0)]
     )

@@ -13,7 +13,7 @@ from synthehr.cli.main import app
 from synthehr.cohort.hospital import simulate
 from synthehr.cohort.read import ID, PEOPLE_FILE, TIME, open_cohort
 from synthehr.errors import InputError
-from synthehr.fidelity.result import blurred
+from synthehr.fidelity.result import rounded_count
 from synthehr.pipeline.generate import train_generator
 from synthehr.pipeline.predict import predict_outcomes
 from synthehr.predict.cases import read_labels, seen_in_training
@@ -122,7 +122,7 @@ def test_a_label_file_keeps_its_rows_order_and_answers_and_only_unseen_patients_
     assert dead.height and dead[RISK].max() == 0
     assert result.table[RISK].is_between(0, 1).all()
     scored = result.report.tasks[0].everyone
-    assert scored.cases == blurred(labels.join(cohort.split("held_out").subjects, on="subject_id").height)
+    assert scored.cases == rounded_count(labels.join(cohort.split("held_out").subjects, on="subject_id").height)
     assert "boosting" in scored.scores
 
 

@@ -26,7 +26,9 @@ def triaged(trained, few):
     at = prediction_times(few, load_task("ed-admission"), profile).head(6)
     known = encode_histories(histories(few, at, profile), at, trained.tokenizer)
     keys = keys_of(0, np.arange(len(known)))
-    return Prompts(known.timelines, copies=8, hide=True, after=known.now, horizon=known.now + 9 * DAY, keys=keys)
+    return Prompts(
+        known.timelines, copies=8, drop_controls=True, after=known.now, horizon=known.now + 9 * DAY, keys=keys
+    )
 
 
 def continued(trained, prompts, rules=KEYED, **options):
@@ -76,7 +78,7 @@ def test_a_settled_future_finishes_its_instant_and_goes_no_further(trained, tria
     labs = code_mask(["LAB"], trained.tokenizer)
     whole, (settled, shards) = (
         continued(trained, triaged)[0],
-        continued(trained, triaged, replace(KEYED, settle=labs)),
+        continued(trained, triaged, replace(KEYED, stop_after_timestamp=labs)),
     )
     first_lab = np.full(len(whole), 2**60)
     np.minimum.at(first_lab, whole.owners[labs[whole.steps["code"]]], whole.steps["clock"][labs[whole.steps["code"]]])

@@ -16,7 +16,7 @@ from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.outcome.plan import FederatedPlan, Federation
 from synthehr.generate.checkpoint import Checkpoint, load_checkpoint
-from synthehr.generate.pack import LABEL, read_pack
+from synthehr.generate.pack import LABEL_FILE, read_pack
 from synthehr.generate.prepare.real_data import batches_without_codes, log_screening
 from synthehr.predict.task import Task, code_task, load_task
 from synthehr.run.folder import Run
@@ -48,7 +48,7 @@ def pooled_tokenizer(cohort: Cohort, profile: Profile, exclude_code: Sequence[st
 
 def _generator(path: Path, leaves: bool) -> Checkpoint:
     cpu = torch.device("cpu")
-    if (path / LABEL).exists():
+    if (path / LABEL_FILE).exists():
         return read_pack(path, cpu)
     if not Run(path).model.is_dir():
         raise InputError(f"{path} is neither a pack nor a run folder with a trained generator.")

@@ -12,7 +12,7 @@ import torch
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.summary import check_distinct
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.pack import GLOBAL, Label, read_label, read_pack, write_pack
+from synthehr.generate.pack import GLOBAL_SITE, PackLabel, read_label, read_pack, write_pack
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.settings import DEFAULT_MINUTES, Training
 from synthehr.generate.train.corpora import encode_batches
@@ -92,7 +92,7 @@ def distil(
     labels = sorted(((read_label(Path(path)), Path(path)) for path in packs), key=lambda pair: pair[0].site)
     check_distinct((label.site for label, _ in labels), "packs")
     for label, path in labels:
-        if label.site == GLOBAL:
+        if label.site == GLOBAL_SITE:
             raise InputError(f"{path} is a Global Generator; give the sites' own packs.")
         if label.tokenizer != tokenizer_id(shared):
             raise InputError(
@@ -104,5 +104,5 @@ def distil(
     with TemporaryDirectory(prefix=".scratch-", dir=out.parent) as scratch:
         trained = global_generator(sites, shared, minutes, Path(scratch), size, scale, seed)
     contributions = [part for label, _ in labels for part in label.contributions]
-    write_pack(out, trained, Label(GLOBAL, tokenizer_id(shared), contributions, {}))
+    write_pack(out, trained, PackLabel(GLOBAL_SITE, tokenizer_id(shared), contributions, {}))
     return out

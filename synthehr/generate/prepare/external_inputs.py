@@ -17,7 +17,7 @@ from synthehr.cohort.write import write_cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import TOKENIZER, WEIGHTS
-from synthehr.generate.pack import FILES, LABEL, read_label, read_pack
+from synthehr.generate.pack import CHECKPOINT_FILES, LABEL_FILE, read_label, read_pack
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.settings import Training
 from synthehr.run.folder import Run
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def is_pack(path: Path) -> bool:
-    return any((path / name).exists() for name in (LABEL, *FILES))
+    return any((path / name).exists() for name in (LABEL_FILE, *CHECKPOINT_FILES))
 
 
 def _released(path: Path) -> bool:
@@ -39,7 +39,7 @@ def _released(path: Path) -> bool:
 
 def _copy_pack(source: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
-    for name in (LABEL, *FILES):
+    for name in (LABEL_FILE, *CHECKPOINT_FILES):
         shutil.copyfile(source / name, target / name)
 
 
@@ -118,9 +118,9 @@ class ExternalInputs:
 
     def sources(self) -> ExternalSources:
         """Return the manifest's account of whose patients, besides the run's own, stand behind the model."""
-        labels = [read_label(path) for path in (self.base, *self.synthetic) if (path / LABEL).exists()]
+        labels = [read_label(path) for path in (self.base, *self.synthetic) if (path / LABEL_FILE).exists()]
         cohorts = [open_cohort(path).metadata() for path in self.synthetic if not is_pack(path)]
-        from_pack = (self.base / LABEL).exists()
+        from_pack = (self.base / LABEL_FILE).exists()
         brought = {*self.tokenizer().codes, self.tokenizer().birth} if from_pack else set()
         barred = self.run.manifest().barred  # a model may have been barred since its cohort was taken in
         leaky = any(_models_behind(source) & barred for source in self.synthetic)

@@ -20,8 +20,8 @@ from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
-from synthehr.generate.pack import LABEL
-from synthehr.generate.settings import BASES, CODE_LISTS, Training
+from synthehr.generate.pack import LABEL_FILE
+from synthehr.generate.settings import CODE_LIST_OPTIONS, STARTING_POINT_OPTIONS, Training
 from synthehr.run.folder import Run
 from synthehr.run.manifest import DataSource
 from synthehr.storage import atomic_folder, sha256
@@ -38,7 +38,7 @@ def _hashes(path: Path) -> dict[str, str]:
         raise InputError(f"{path} does not exist.")
     if path.is_file():
         return {"file": sha256(path)}
-    files = [*parquet_files(path / "data"), *path.glob("metadata/*_splits.parquet"), path / LABEL]
+    files = [*parquet_files(path / "data"), *path.glob("metadata/*_splits.parquet"), path / LABEL_FILE]
     return {file.relative_to(path).as_posix(): sha256(file) for file in sorted(filter(Path.is_file, files))}
 
 
@@ -48,11 +48,11 @@ def fingerprint(training: Training) -> dict[str, Any]:
     for name, value in vars(training).items():
         if value is None:
             continue
-        if name in ("data", "person_map", "exclude_patients", "profile", *BASES):
+        if name in ("data", "person_map", "exclude_patients", "profile", *STARTING_POINT_OPTIONS):
             options[name] = _hashes(Path(value))
         elif name == "synthetic":
             options[name] = [_hashes(Path(path)) for path in value]
-        elif name in CODE_LISTS:
+        elif name in CODE_LIST_OPTIONS:
             options[name] = sorted(set(value))
         elif name == "policy":
             options["min_people"] = min_reported_count(as_policy(value))

@@ -12,7 +12,14 @@ from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
 from synthehr.generate.prepare.external_inputs import ExternalInputs, validate_external_inputs
 from synthehr.generate.prepare.real_data import DATA_OPTIONS, fingerprint, ingest_real_data
-from synthehr.generate.settings import BASES, DEFAULT_MINUTES, DEMO_MINUTES, Training, check_together, flag
+from synthehr.generate.settings import (
+    DEFAULT_MINUTES,
+    DEMO_MINUTES,
+    STARTING_POINT_OPTIONS,
+    Training,
+    option_flag,
+    validate_combination,
+)
 from synthehr.privacy.accounting import DEFAULT_DELTA, check_budget
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest, Options, TrainingEntry
@@ -35,7 +42,7 @@ def _check_same_data(run: Run, asked: dict[str, Any]) -> None:
     if audited or (manifest.options.data is not None and "data" not in asked):
         raise InputError(f"{run.path} holds other data, or data prepared otherwise; use a new --run folder.")
     if dropped := [name for name in DATA_OPTIONS if getattr(manifest.options, name) and name not in asked]:
-        raise InputError(f"{run.path} was begun with {flag(dropped[0])}; repeat it, or use a new --run folder.")
+        raise InputError(f"{run.path} was begun with {option_flag(dropped[0])}; repeat it, or use a new --run folder.")
 
 
 def _check_privacy(run: Run, options: Options, new_data: bool) -> None:
@@ -57,14 +64,16 @@ def _check_privacy(run: Run, options: Options, new_data: bool) -> None:
 
 def _merged(kept: Options, asked: dict[str, Any]) -> Options:
     """Lay the asked options over those kept. A new tokenizer or pack takes the place of the old one."""
-    replaced = {*BASES, "size"} if asked.keys() & {*BASES} else set()
+    replaced = {*STARTING_POINT_OPTIONS, "size"} if asked.keys() & {*STARTING_POINT_OPTIONS} else set()
     options = kept.model_dump(exclude=replaced, exclude_defaults=True) | asked
     given = Options(**options).model_dump(exclude_defaults=True).keys()
     if kept.generator and not replaced and given & {"synthetic", "bins", "size", "condition_on", "epsilon"}:
         raise InputError("This run uses a pack as it is; pass --start-from PACK to train it further.")
-    check_together(given - {"train_minutes"})
+    validate_combination(given - {"train_minutes"})
     if "data" not in options and (borrowing := options.keys() & {"start_from", "generator", "synthetic"}):
-        raise InputError(f"{flag(min(borrowing))} needs --data: your own patients, to train on and to audit against.")
+        raise InputError(
+            f"{option_flag(min(borrowing))} needs --data: your own patients, to train on and to audit against."
+        )
     options.setdefault("train_minutes", DEFAULT_MINUTES if "data" in options else DEMO_MINUTES)
     if "epsilon" in options:
         options.setdefault("delta", DEFAULT_DELTA)
@@ -96,7 +105,7 @@ def _check_fits_model(run: Run, training: Training) -> None:
         can_retrain = not manifest.privacy and differing[0] not in DATA_OPTIONS
         other_way = "give it to `synthehr train --retrain`" if can_retrain else "use a new --run folder"
         raise InputError(
-            f"{flag(differing[0])} differs from what the model in {run.path} was trained with; "
+            f"{option_flag(differing[0])} differs from what the model in {run.path} was trained with; "
             f"leave it out, or {other_way}."
         )
 

@@ -10,9 +10,9 @@ import polars as pl
 from synthehr.cohort.read import TRAIN
 from synthehr.cohort.write import write_metadata, write_shard
 from synthehr.generate.checkpoint import load_checkpoint
-from synthehr.generate.sample.dp_strata import check_private_strata
+from synthehr.generate.sample.dp_strata import validate_dp_strata
 from synthehr.generate.sample.patients import SamplingCounts, sample_patients
-from synthehr.generate.sample.quotas import check_strata, plan_cohort
+from synthehr.generate.sample.quotas import plan_cohort, validate_strata
 from synthehr.generate.settings import Request
 from synthehr.model.device import all_reduce_sum, on_rank_zero, pick_device, rank, ranks
 from synthehr.progress import track
@@ -49,9 +49,9 @@ def write_synthetic(run: Run, folder: Path, request: Request) -> Sampled:
     trained = load_checkpoint(run.model, pick_device(request.device))
     tokenizer, patients = trained.tokenizer, request.patients or trained.patients
     if manifest.privacy:
-        check_private_strata(request, trained)
+        validate_dp_strata(request, trained)
     else:
-        check_strata(request, tokenizer, real.split(TRAIN))
+        validate_strata(request, tokenizer, real.split(TRAIN))
     began = time.monotonic()
     plan = plan_cohort(trained, request, patients)
     shares = [plan.counts // ranks() + (plan.counts % ranks() > other) for other in range(ranks())]

@@ -10,7 +10,7 @@ from synthehr.cohort.strata import age_range
 from synthehr.conventions import POOLED_AGE
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.sample.headers import POOLED
+from synthehr.generate.sample.cells import POOLED_CELL
 from synthehr.generate.sample.quotas import stratum_codes
 from synthehr.generate.settings import Request
 from synthehr.timeline.tokenizer import Tokenizer
@@ -45,8 +45,11 @@ def _holds_a_code(stratum: str, inside: bool, tokenizer: Tokenizer) -> bool:
     return inside or any(groups == {group} for group in rivals)
 
 
-def check_private_strata(request: Request, trained: Checkpoint) -> None:
-    tokenizer, cells = trained.tokenizer, np.array([cell for cell in trained.cells if cell != POOLED], dtype=np.int64)
+def validate_dp_strata(request: Request, trained: Checkpoint) -> None:
+    tokenizer, cells = (
+        trained.tokenizer,
+        np.array([cell for cell in trained.cells if cell != POOLED_CELL], dtype=np.int64),
+    )
     where = [(stratum, True) for stratum in sorted(set(request.where))]
     sides = [(s, inside) for s, share in request.mix.items() for inside in (True, False) if share != (not inside)]
     for group in filter(None, [where, *([*where, side] for side in sides)]):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from synthehr.generate.sample.rows import RUNNING, Rows, bytes_per_row, prefill, reach
-from synthehr.generate.sample.step import SamplingParams, Stepper, Written
+from synthehr.generate.sample.step import SamplingParams, StepOutput, Stepper
 from synthehr.model.corpus import corpus_of
 from synthehr.model.device import free_memory, mixed_precision
 from synthehr.model.generator import Generator
@@ -27,7 +27,7 @@ _IDLE = -1
 class Prompts:
     timelines: Timelines
     copies: int = 1  # continuations of each prompt, which is read once
-    hide: bool = False  # read the prompts without their hindsight
+    drop_controls: bool = False  # read the prompts without their hindsight
     after: np.ndarray | None = None  # a clock up to which nothing more happened
     horizon: np.ndarray | None = None  # a clock at which to stop
     max_steps: np.ndarray | None = None  # in place of Rules.max_steps
@@ -35,7 +35,7 @@ class Prompts:
 
 
 @dataclass(frozen=True)
-class Finished:
+class Continuations:
     """Continuations, without their prompts. A record's id is its ticket: its place among all prompts' copies."""
 
     timelines: Timelines
@@ -67,7 +67,7 @@ class _Queue:
         longest = min(int(corpus.records["steps"].max(initial=1)), reach(model))
         size = int(np.clip(min(32 * self.batch // longest, 2**13 * self.batch // longest**2), 1, self.batch))
         for chosen in np.split(np.arange(count), range(size, count, size)) if count else []:
-            rows = prefill(model, corpus, chosen, prompts.hide)
+            rows = prefill(model, corpus, chosen, prompts.drop_controls)
             steps = self.stepper.rules.max_steps if prompts.max_steps is None else prompts.max_steps[chosen]
             rows.last_position.copy_(rows.moment.position + torch.as_tensor(steps, device=model.device))
             rows.horizon.copy_(torch.as_tensor(2 * MAX_CLOCK if prompts.horizon is None else prompts.horizon[chosen]))
@@ -101,7 +101,7 @@ class _Outbox:
         self.done: list[np.ndarray] = []  # [rows, 3] ticket, status, state
         self.fresh = 0
 
-    def add(self, tickets: np.ndarray, written: Written, done: np.ndarray) -> None:
+    def add(self, tickets: np.ndarray, written: StepOutput, done: np.ndarray) -> None:
         self.done.append(done)
         busy = tickets != _IDLE
         live, *tokens, chances = (column.numpy()[busy] for column in written)
@@ -111,7 +111,7 @@ class _Outbox:
         self.bursts.append((tickets[busy], live, steps, chances))
         self.fresh += live.size + chances.size // 8
 
-    def collect(self) -> Finished:
+    def collect(self) -> Continuations:
         done = np.concatenate(self.done)
         done = done[np.argsort(done[:, 0])]
         tickets, live, chances = (np.concatenate([burst[part] for burst in self.bursts]) for part in (0, 1, 3))
@@ -126,16 +126,16 @@ class _Outbox:
         records, live = np.zeros(len(done), RECORD), live[order]
         records["id"] = done[:, 0]
         records["steps"] = np.bincount(np.searchsorted(done[:, 0], tickets[order]), live.sum(1), len(done))
-        return Finished(
+        return Continuations(
             Timelines(take(take(steps, order), live), records), done[:, 1], done[:, 2], chances[order][live]
         )
 
 
-def _bursts(step: Callable[[Rows], Written], rows: Rows) -> Callable[[], Written]:
+def _bursts(step: Callable[[Rows], StepOutput], rows: Rows) -> Callable[[], StepOutput]:
     """Return a function that takes BURST steps and gives [rows, BURST] arrays. On a GPU it replays a graph."""
 
-    def burst() -> Written:
-        return Written(*(torch.stack(column, 1) for column in zip(*[step(rows) for _ in range(BURST)], strict=True)))
+    def burst() -> StepOutput:
+        return StepOutput(*(torch.stack(column, 1) for column in zip(*[step(rows) for _ in range(BURST)], strict=True)))
 
     if not rows.gap.is_cuda:
         return burst
@@ -150,7 +150,9 @@ def _worth_shrinking(busy: int, rows: int, device: torch.device) -> bool:
     return 64 < busy <= rows / 2 if device.type == "cuda" else busy <= 0.9 * rows
 
 
-def _run(stepper: Stepper, queue: _Queue, compiled: bool, tick: Callable[[int], object]) -> Iterator[Finished]:
+def _run(
+    stepper: Stepper, queue: _Queue, compiled: bool, on_progress: Callable[[int], object]
+) -> Iterator[Continuations]:
     first = list(queue.pop(queue.batch))
     if not first:
         return
@@ -161,7 +163,7 @@ def _run(stepper: Stepper, queue: _Queue, compiled: bool, tick: Callable[[int], 
     burst, finished = _bursts(step, rows), 0
     written = burst()
     while len(tickets):
-        landed, owners = Written(*(column.cpu() for column in written)), tickets.copy()
+        landed, owners = StepOutput(*(column.cpu() for column in written)), tickets.copy()
         status, state = rows.status.cpu().numpy(), rows.moment.state.cpu().numpy()
         free = np.flatnonzero((status != RUNNING) & (tickets != _IDLE))
         done = np.column_stack([tickets[free], status[free], state[free]])
@@ -179,7 +181,7 @@ def _run(stepper: Stepper, queue: _Queue, compiled: bool, tick: Callable[[int], 
         if len(tickets):
             written = burst()  # a GPU works on it while the host files the last one
         outbox.add(owners, landed, done)
-        tick(finished)
+        on_progress(finished)
         if not len(tickets) or outbox.fresh >= SHARD_STEPS:
             yield outbox.collect()
 
@@ -191,11 +193,11 @@ def sample(
     seed: int,
     batch: int | None = None,
     compiled: bool = False,
-    tick: Callable[[int], object] = lambda finished: None,
-) -> Iterator[Finished]:
+    on_progress: Callable[[int], object] = lambda finished: None,
+) -> Iterator[Continuations]:
     """Yield continuations in shards, as they finish. `compiled` pays off only for very long jobs."""
     stepper, device = Stepper(model, rules), model.device
-    shards = _run(stepper, _Queue(stepper, prompts, batch or batch_size(model)), compiled, tick)
+    shards = _run(stepper, _Queue(stepper, prompts, batch or batch_size(model)), compiled, on_progress)
     seeds = np.random.default_rng(seed)
     while True:
         # The caller's code runs between shards, and must neither see nor disturb these settings.

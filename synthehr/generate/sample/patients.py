@@ -11,7 +11,7 @@ from synthehr.conventions import DAY, MADE_UP_YEARS
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.censoring import Censor, Censored
-from synthehr.generate.sample.engine import Finished, Prompts, sample
+from synthehr.generate.sample.engine import Continuations, Prompts, sample
 from synthehr.generate.sample.quotas import CohortPlan
 from synthehr.generate.sample.rows import CAPPED
 from synthehr.generate.sample.step import SamplingParams
@@ -64,10 +64,10 @@ def _groups(plan: CohortPlan, counts: np.ndarray, rng: np.random.Generator) -> I
     while left.any():
         some = rng.multivariate_hypergeometric(left, min(_GROUP, left.sum()))
         left -= some
-        yield plan.choose(some, rng)
+        yield plan.draw_headers(some, rng)
 
 
-def _failed(whole: Timelines, shard: Finished, unfinished_bits: int, strict: bool) -> np.ndarray:
+def _failed(whole: Timelines, shard: Continuations, unfinished_bits: int, strict: bool) -> np.ndarray:
     """Mark timelines that owe a condition or a discharge, have no event to count an age at, or stray in length."""
     records = whole.records
     failed = (shard.state & unfinished_bits != 0) | (shard.timelines.records["steps"] == 0) & ~np.isnan(records["age"])
@@ -76,14 +76,14 @@ def _failed(whole: Timelines, shard: Finished, unfinished_bits: int, strict: boo
 
 
 @dataclass(frozen=True)
-class Tried:
+class CheckedShard:
     kept: Timelines
     headers: np.ndarray  # of those kept
     capped: np.ndarray  # marks those kept that were cut at the length cap
     failed: np.ndarray  # the headers of the others
 
 
-def attempt(
+def sample_from_headers(
     model: Generator,
     headers: Timelines,
     groups: Iterable[np.ndarray],
@@ -91,16 +91,18 @@ def attempt(
     rng: np.random.Generator,
     strict: bool = True,
     compiled: bool = False,
-    tick: Callable[[int], object] = lambda finished: None,
-) -> Iterator[Tried]:
+    on_progress: Callable[[int], object] = lambda finished: None,
+) -> Iterator[CheckedShard]:
     """Continue each chosen header once. Unless `strict`, a timeline may stray from its header's length."""
     tickets = _Tickets(headers, _SLACK if strict else 2 * _SLACK)
-    for shard in sample(model, tickets.issue(groups), rules, int(rng.integers(2**63)), compiled=compiled, tick=tick):
+    for shard in sample(
+        model, tickets.issue(groups), rules, int(rng.integers(2**63)), compiled=compiled, on_progress=on_progress
+    ):
         chosen = tickets.claim(shard.timelines.records["id"])
         timelines = headers[chosen].followed_by(shard.timelines)
         failed = _failed(timelines, shard, model.lexicon.end_banned_by * rules.grammar, strict and rules.grammar)
         kept = np.flatnonzero(~failed)
-        yield Tried(timelines[kept], chosen[kept], shard.status[kept] == CAPPED, chosen[failed])
+        yield CheckedShard(timelines[kept], chosen[kept], shard.status[kept] == CAPPED, chosen[failed])
 
 
 def _uncensored(timelines: Timelines) -> Censored:
@@ -115,7 +117,7 @@ def sample_patients(
     request: Request,
     first_id: int,
     tally: SamplingCounts,
-    tick: Callable[[int], object],
+    on_progress: Callable[[int], object],
     *,
     censored: bool = True,
 ) -> Iterator[Timelines]:
@@ -139,9 +141,11 @@ def sample_patients(
         again, replaced = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
 
         def progress(finished: int, before: int = tally.patients) -> None:
-            tick(before + finished)
+            on_progress(before + finished)
 
-        for tried in attempt(model, plan.headers, groups, rules, rng, strict, compiled and not number, progress):
+        for tried in sample_from_headers(
+            model, plan.headers, groups, rules, rng, strict, compiled and not number, progress
+        ):
             followed = censor(tried.kept)
             kept = np.flatnonzero(~followed.spoiled)
             (again if strict else replaced).append(tried.failed)

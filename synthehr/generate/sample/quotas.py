@@ -11,7 +11,8 @@ from synthehr.cohort.read import Cohort
 from synthehr.cohort.strata import age_range, memberships, rake
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.sample.headers import header_weights, sample_headers
+from synthehr.generate.sample.cells import header_weights
+from synthehr.generate.sample.headers import sample_headers
 from synthehr.generate.settings import Request
 from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import Timelines, concatenate
@@ -52,7 +53,7 @@ def _sides(request: Request) -> Iterator[tuple[str, bool]]:
         yield from ((stratum, side) for side, part in ((True, share), (False, 1 - share)) if part > 0)
 
 
-def check_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> None:
+def validate_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> None:
     """Refuse strata that the model does not know, or that too few training people are in."""
     strata = sorted({*request.where, *request.mix})
     if not strata:
@@ -112,7 +113,7 @@ class CohortPlan:
     pattern: np.ndarray
     counts: np.ndarray
 
-    def choose(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def draw_headers(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draw headers at random, so that no cell's count is the real one."""
         chosen = [np.empty(0, np.int64)]
         for pattern in np.flatnonzero(counts):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from synthehr.generate.sample.draws import draw_categorical, splitmix64
 from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON, RUNNING, STOPPED, Rows
 from synthehr.model.clock import next_beat, until_grids
 from synthehr.model.device import has_bfloat16
@@ -29,14 +30,14 @@ class SamplingParams:
     max_steps: int = 100_000  # new steps a timeline
     grammar: bool = True  # without it the model may break the rules about stays, sex, age and conditions
     stop: np.ndarray | None = None  # [codes] a row ends after one of these
-    settle: np.ndarray | None = None  # [codes] a row ends with the instant in which one of these comes
+    stop_after_timestamp: np.ndarray | None = None  # [codes] a row ends with the instant in which one of these comes
     avoid: np.ndarray | None = None  # [codes] are never written
     watch: np.ndarray | None = None  # [codes, sets] each step reports each set's chance, before `avoid`
     exact: bool = False  # compute in float32 even where bfloat16 is faster
     keyed: bool = False  # draw from Prompts.keys, so that a row does not depend on the others in its batch
 
 
-class Written(NamedTuple):
+class StepOutput(NamedTuple):
     """One step of every row."""
 
     live: Tensor
@@ -46,25 +47,6 @@ class Written(NamedTuple):
     repeat: Tensor
     clock: Tensor
     chances: Tensor  # [rows, sets]
-
-
-def scramble(counter: Tensor) -> Tensor:
-    """Turn consecutive 64-bit integers into unrelated ones (SplitMix64). Products wrap around."""
-    bits = counter * -0x61C8864680B583EB
-    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)):
-        bits = (bits ^ bits >> shift & (1 << 64 - shift) - 1) * factor
-    return bits
-
-
-def pick(logits: Tensor, uniform: Tensor | None = None) -> Tensor:
-    """Draw from the whole distribution of each row, by the given numbers in [0, 1) or by fresh ones."""
-    if uniform is not None:
-        running = logits.double().softmax(-1).cumsum(-1)
-        return torch.searchsorted(running, uniform[:, None] * running[:, -1:], right=True)[:, 0]
-    if logits.is_cuda:  # a parallel running sum is not monotonic, and could land on a banned token
-        return (logits - torch.rand_like(logits).neg().log1p().neg().clamp(min=3e-8).log()).argmax(-1)
-    running = logits.softmax(-1).cumsum(-1)
-    return torch.searchsorted(running, torch.rand(len(logits), 1) * running[:, -1:] * (1 - 2e-7), right=True)[:, 0]
 
 
 def _gumbels(spare: int) -> Tensor:
@@ -92,7 +74,7 @@ class Stepper:
 
         nothing = np.zeros(lexicon.codes, bool)
         self.stop = tensor(nothing if rules.stop is None else rules.stop)
-        self.settle = None if rules.settle is None else tensor(rules.settle)
+        self.stop_after_timestamp = None if rules.stop_after_timestamp is None else tensor(rules.stop_after_timestamp)
         self.noise = _gumbels(max(lexicon.codes, lexicon.gaps)).to(device) if rules.keyed else None
         self.avoid = None if rules.avoid is None else tensor(rules.avoid)
         self.watch = None if rules.watch is None else tensor(rules.watch).float()
@@ -110,14 +92,14 @@ class Stepper:
         """Take each row's next keyed random numbers, if it has its own."""
         if not self.rules.keyed:
             return [None] * count
-        bits = scramble(rows.key + torch.arange(count, device=rows.key.device)[:, None])
+        bits = splitmix64(rows.key + torch.arange(count, device=rows.key.device)[:, None])
         rows.key.add_(count)
         return (((bits & 2**23 - 1) + 0.5) / 2**23).unbind()
 
     def _race(self, logits: Tensor, uniform: Tensor | None) -> Tensor:
         """Draw like `pick`, but so that similar logits with the same keyed number mostly give the same token."""
         if uniform is None or self.noise is None:
-            return pick(logits)
+            return draw_categorical(logits)
         return (logits + self.noise.unfold(0, logits.shape[1], 1)[(uniform * _NOISE).long()]).argmax(-1)
 
     def _permitted(self, rows: Rows, clock: Tensor) -> Tensor:
@@ -159,7 +141,7 @@ class Stepper:
             too_few = (after[:, None] - moment.clock[:, None] - until[:, self.tables.gap_grid]) // self.periods + 1
             passed = torch.searchsorted(ticks, too_few.T.contiguous(), right=True).T / draws
             passed[:, SAME_INSTANT], passed[:, END] = self.tables.may_wait[moment.code].float(), 0
-            gap = pick(logits + (1 - passed).log().clamp(min=BANNED / self.rules.temperature), for_gap)
+            gap = draw_categorical(logits + (1 - passed).log().clamp(min=BANNED / self.rules.temperature), for_gap)
             uniform = torch.lerp(passed.gather(1, gap[:, None])[:, 0], torch.ones_like(uniform), uniform)
         count = ticks[gap, (uniform * draws).long().clamp(max=draws - 1)]
         wait = until.gather(1, self.tables.gap_grid[gap, None])[:, 0] + (count - 1) * self.periods[gap]
@@ -185,14 +167,14 @@ class Stepper:
         self, values: Values, code: Tensor, last_bin: Tensor, uniforms: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor]:
         temperature, (for_kind, for_component, for_score) = self.rules.temperature, uniforms
-        kind = pick(values.kinds / temperature, for_kind)
-        component = pick(values.weights / temperature, for_component)[:, None]
+        kind = draw_categorical(values.kinds / temperature, for_kind)
+        component = draw_categorical(values.weights / temperature, for_component)[:, None]
         centre, scale = (part.gather(1, component)[:, 0] for part in (values.centres, values.scales))
         score = centre + scale * temperature * (torch.rand_like(scale) if for_score is None else for_score).logit(1e-7)
         fresh = torch.bucketize(code * _SCORE_RANGE + score.clamp(-9, 9).double(), self.bin_keys, right=True)
         return torch.where(kind == BARE, NO_BIN, torch.where(kind == REPEAT, last_bin, fresh)), kind == REPEAT
 
-    def step(self, rows: Rows) -> Written:
+    def step(self, rows: Rows) -> StepOutput:
         """Write the step whose gap is drawn, read it, and draw the next gap. Finished rows idle until refilled."""
         model, tables, moment, past = self.model, self.tables, rows.moment, rows.past
         live, gap, clock = rows.status == RUNNING, rows.gap.clone(), rows.arrival.clone()
@@ -224,7 +206,7 @@ class Stepper:
         inputs = when + what + model.embedding.value(code, bin, recalled, tables) + rows.summary
         rows.hidden.copy_(model.transformer.step(inputs, moment.position, rows.caches))
         rows.status.copy_(torch.where(live & self.stop[code], STOPPED, rows.status))
-        if self.settle is not None:
-            rows.horizon.copy_(torch.where(self.settle[code], clock, rows.horizon))
+        if self.stop_after_timestamp is not None:
+            rows.horizon.copy_(torch.where(self.stop_after_timestamp[code], clock, rows.horizon))
         self.draw_gap(rows)
-        return Written(live, gap, code, bin, repeat, clock, chances)
+        return StepOutput(live, gap, code, bin, repeat, clock, chances)

@@ -13,7 +13,7 @@ import torch
 from scipy import sparse
 
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.sample.patients import attempt
+from synthehr.generate.sample.patients import sample_from_headers
 from synthehr.generate.sample.quotas import CohortPlan, plan_cohort
 from synthehr.generate.sample.step import SamplingParams
 from synthehr.generate.settings import Request
@@ -77,9 +77,12 @@ def _sampled(
         if time.monotonic() > end:
             raise TimeoutError
 
-    chosen = plan.choose(np.array([patients]), rng)
+    chosen = plan.draw_headers(np.array([patients]), rng)
     sample = concatenate(
-        [tried.kept for tried in attempt(model, plan.headers, [chosen], SamplingParams(), rng, tick=in_time)]
+        [
+            tried.kept
+            for tried in sample_from_headers(model, plan.headers, [chosen], SamplingParams(), rng, on_progress=in_time)
+        ]
     )
     lengths, asked = np.unique(plan.headers.records["length"][chosen], return_counts=True)
     own = np.searchsorted(lengths, sample.records["length"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.sample.headers import cell_shares, cells_of
+from synthehr.generate.sample.cells import cell_shares, cells_of
 from synthehr.generate.train.calibration import tilt, tilting_minutes
 from synthehr.generate.train.moments import moments_of
 from synthehr.generate.train.next_event import MAX_EPOCHS, pretrain

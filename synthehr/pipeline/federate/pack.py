@@ -14,7 +14,7 @@ from synthehr.audit.verdict import Check, CheckGroup, Verdict, overall
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import WEIGHTS, load_checkpoint
-from synthehr.generate.pack import Contribution, Label, write_pack
+from synthehr.generate.pack import Contribution, PackLabel, write_pack
 from synthehr.generate.sample.cohort import write_synthetic
 from synthehr.generate.settings import Request
 from synthehr.messages import require_vacant, validate_site_name
@@ -94,5 +94,5 @@ def pack_generator(
             return PackResult(checks, None)
         opened.record(packed=manifest.packed | {manifest.model_id: site})
         own = Contribution(site, manifest.model_id, trained.patients, Verdict.PASS, [c.as_json() for c in checks])
-        write_pack(out, trained, Label(site, str(manifest.sources.tokenizer), [own], {}))
+        write_pack(out, trained, PackLabel(site, str(manifest.sources.tokenizer), [own], {}))
     return PackResult(checks, out)

@@ -24,7 +24,7 @@ from synthehr.federate.synthesis.study_sites import BIG, LITTLE, SMALL, split_in
 from synthehr.federate.synthesis.study_tasks import HeldOutTasks
 from synthehr.federate.synthesis.summary import SiteSummary
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.pack import Label, write_pack
+from synthehr.generate.pack import PackLabel, write_pack
 from synthehr.generate.prepare.real_data import ingest_real_data, screen_identifiers
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.settings import Training
@@ -94,7 +94,7 @@ class _Lab:
         return open_cohort(self.scratch / f"{name} cohort")
 
     def packed_bytes(self, name: str, trained: Checkpoint) -> int:
-        write_pack(folder := self.scratch / f"{name} pack", trained, Label(name, "", [], {}))
+        write_pack(folder := self.scratch / f"{name} pack", trained, PackLabel(name, "", [], {}))
         return sum(file.stat().st_size for file in folder.iterdir())
 
 

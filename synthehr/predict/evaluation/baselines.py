@@ -14,9 +14,9 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import ID, Cohort
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.fidelity.classifier import TREES, fit_boosting
 from synthehr.fidelity.features import history_features
-from synthehr.fidelity.records import Codes, bounded, common_codes
+from synthehr.fidelity.metrics.classifier import BOOSTING_PARAMS, fit_boosting
+from synthehr.fidelity.patient_arrays import CommonCodes, bounded_sample, common_codes
 from synthehr.predict.cases import cases_in
 from synthehr.predict.task import Task
 from synthehr.stats.bootstrap import random_groups
@@ -68,14 +68,14 @@ def _fit_and_predict(
         return {LINEAR: pl.Series(linear), BOOSTING: pl.Series(expit(fit_boosting(train, labels)(test)))}
     known = ~np.isnan(train).all(0)
     if task.answer == "number":
-        trees = HistGradientBoostingRegressor(loss="absolute_error", **TREES)
+        trees = HistGradientBoostingRegressor(loss="absolute_error", **BOOSTING_PARAMS)
         linear = RidgeCV(np.logspace(0, 5, 11)).fit(scaled, labels).predict(scaled_test)
         return {
             LINEAR: pl.Series(linear),
             BOOSTING: pl.Series(trees.fit(train[:, known], labels).predict(test[:, known])),
         }
     rounds = int(np.clip(_CLASS_TREES // len(np.unique(labels)), 10, 100))
-    trees = HistGradientBoostingClassifier(max_iter=rounds, l2_regularization=1, **TREES)
+    trees = HistGradientBoostingClassifier(max_iter=rounds, l2_regularization=1, **BOOSTING_PARAMS)
     return {
         LINEAR: _top(_logistic(scaled, labels, people), scaled_test),
         BOOSTING: _top(trees.fit(train[:, known], labels), test[:, known]),
@@ -90,10 +90,10 @@ class Baselines:
 
     @cached_property
     def _events(self) -> pl.DataFrame:
-        return bounded(self.training).frame()
+        return bounded_sample(self.training).frame()
 
     @cached_property
-    def _codes(self) -> Codes:
+    def _codes(self) -> CommonCodes:
         return common_codes(self._events, self.training.subjects)
 
     def _features(self, cohort: Cohort, cases: pl.DataFrame) -> np.ndarray:

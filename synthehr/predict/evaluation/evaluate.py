@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.fidelity.result import FEW, blurred
+from synthehr.fidelity.result import TOO_FEW, rounded_count
 from synthehr.predict.estimates import NUMBER, RISK
 from synthehr.predict.task import Task
 from synthehr.stats.bootstrap import Estimate, bootstrap_interval, has_enough_of_each_label
@@ -89,7 +89,9 @@ def _class_scores(truth: pl.Series, ranked: pl.Series, people: np.ndarray) -> Sc
     scores: Scores = {}
     for k, (name, estimate) in zip(TOP_K, class_metrics(ranks, people).items(), strict=True):
         right, wrong = (0 < len(np.unique(people[side])) < MIN_PEOPLE for side in (ranks < k, ranks >= k))
-        scores[name] = f"{FEW} people" if right else f"all but {FEW} people" if wrong else _three_places(estimate)
+        scores[name] = (
+            f"{TOO_FEW} people" if right else f"all but {TOO_FEW} people" if wrong else _three_places(estimate)
+        )
     return scores
 
 
@@ -104,7 +106,7 @@ def _group(name: str, cases: pl.DataFrame, task: Task, models: Sequence[str], br
             only = {"names": ["auroc"]} if brief and model != ZERO_SHOT else {}
             scores[model] = {**probability_metrics(truth.to_numpy(), cases[model].to_numpy(), people, **only)}
     observed = None if task.answer == "class" else _rough(truth.to_numpy().mean(dtype=float))
-    return Subgroup(name, blurred(cases.height), observed, scores)
+    return Subgroup(name, rounded_count(cases.height), observed, scores)
 
 
 def _shown(cases: pl.DataFrame, column: str, names: Collection[str], task: Task) -> Iterator[tuple[str, pl.DataFrame]]:
@@ -131,7 +133,7 @@ def calibration(cases: pl.DataFrame, task: Task) -> list[CalibrationBin]:
         if _enough(inside, task) and (above.is_empty() or _enough(above, task)):
             observed = bootstrap_interval(np.mean, inside[task.column].to_numpy(), people=inside["person"].to_numpy())
             rate = Estimate(*map(_rough, astuple(observed)))
-            bins.append(CalibrationBin(blurred(inside.height), _rough(inside[ZERO_SHOT].to_numpy().mean()), rate))
+            bins.append(CalibrationBin(rounded_count(inside.height), _rough(inside[ZERO_SHOT].to_numpy().mean()), rate))
             first = last + 1
     return bins
 
@@ -143,7 +145,7 @@ def evaluate(
     about = task.name, task.description, task.answer
     if cases is None:
         short = "have, or lack, the outcome" if task.answer == "probability" else "have a known answer"
-        return Evaluation(*about, None, notes=[f"Not scored: {FEW} of the evaluated people {short}."])
+        return Evaluation(*about, None, notes=[f"Not scored: {TOO_FEW} of the evaluated people {short}."])
     ours = pl.col({"probability": RISK, "class": "classes", "number": NUMBER}[task.answer])
     notes = [] if baselines else ["No baselines: too few training patients have a prediction time and each answer."]
     if task.answer == "number" and cases[NUMBER].has_nulls():

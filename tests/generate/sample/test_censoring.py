@@ -15,7 +15,7 @@ from synthehr.conventions import YEAR
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.censoring import Censor
-from synthehr.generate.sample.patients import SamplingCounts, Tried, sample_patients
+from synthehr.generate.sample.patients import CheckedShard, SamplingCounts, sample_patients
 from synthehr.generate.sample.quotas import CohortPlan
 from synthehr.generate.settings import Request
 from synthehr.model.generator import Generator
@@ -129,7 +129,7 @@ def cohort(tokenizer, monkeypatch):
 
     def recite(model, timelines, groups, *rest):
         chosen = np.concatenate(list(groups))
-        yield Tried(timelines[chosen], chosen, np.zeros(len(chosen), bool), chosen[:0])
+        yield CheckedShard(timelines[chosen], chosen, np.zeros(len(chosen), bool), chosen[:0])
 
     def sample(patients, weights, patterns, counts, censored=True, **options):
         plan = CohortPlan(encode(records(*patients), tokenizer), *map(np.array, (weights, patterns, counts)))
@@ -141,7 +141,7 @@ def cohort(tokenizer, monkeypatch):
         assert events.select(AGE.max() < 91).item() == censored
         return events, tally
 
-    monkeypatch.setattr("synthehr.generate.sample.patients.attempt", recite)
+    monkeypatch.setattr("synthehr.generate.sample.patients.sample_from_headers", recite)
     return sample
 
 

@@ -18,7 +18,7 @@ from synthehr.cohort.read import CODE, ID, TIME, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.generate.sample.cohort import write_synthetic
-from synthehr.generate.sample.quotas import _exact_counts, check_strata
+from synthehr.generate.sample.quotas import _exact_counts, validate_strata
 from synthehr.generate.settings import Request
 from synthehr.model.corpus import corpus_of
 from synthehr.model.windows import read_windows
@@ -167,9 +167,9 @@ def test_a_conditioned_cohort_shows_the_simulators_effect(cohort):
 def test_a_stratum_needs_as_many_people_as_the_tokenizer_did(trained, hospital):
     train, request = open_cohort(hospital).split("train").sample(60), Request(where=["GENDER//F"])
     women = patients(train)["female"].sum()
-    check_strata(request, replace(trained.tokenizer, min_people=women), train)
+    validate_strata(request, replace(trained.tokenizer, min_people=women), train)
     with pytest.raises(InputError, match=f"Fewer than {women + 1} training"):
-        check_strata(request, replace(trained.tokenizer, min_people=women + 1), train)
+        validate_strata(request, replace(trained.tokenizer, min_people=women + 1), train)
 
 
 @pytest.mark.parametrize(

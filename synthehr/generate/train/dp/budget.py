@@ -19,7 +19,7 @@ from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import TOKENIZER, Checkpoint
 from synthehr.generate.prepare.real_data import log_screening
-from synthehr.generate.sample.headers import POOLED, cells_of
+from synthehr.generate.sample.cells import POOLED_CELL, cells_of
 from synthehr.generate.train.calibration import tilt, tilting_minutes
 from synthehr.generate.train.corpora import person_of_timelines, write_corpora
 from synthehr.generate.train.dp.dp_sgd import (
@@ -114,7 +114,7 @@ def _cells(
     table = pl.DataFrame({"person": person, "family": 0, "cell": cells, "amount": 1, "origin": origins})
     table = table.sort("origin", "cell").unique("person", keep="first").drop("origin")  # by time: ids may be ranks
     counts = dict(gate.select("strata", [table]).select("cell", "count").iter_rows())
-    counts[POOLED] = max(people - sum(counts.values()), 1)
+    counts[POOLED_CELL] = max(people - sum(counts.values()), 1)
     return {cell: count / sum(counts.values()) for cell, count in counts.items()}
 
 

@@ -48,7 +48,7 @@ def _totals(batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return totals
 
 
-def headline(real: Cohort, synthetic: Cohort) -> dict[str, float]:
+def headline_r2(real: Cohort, synthetic: Cohort) -> dict[str, float]:
     """Return `unigram_r2` and `dimwise_r2` over the MEDS codes of either cohort. `real` is the training patients."""
     both = _totals(real.batches()).join(_totals(synthetic.batches()), on="key", how="full", coalesce=True)
     both = both.fill_null(0).sort("key")

@@ -5,9 +5,9 @@ import polars as pl
 
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity import tokens
-from synthehr.fidelity.published import COUNT, r2, share_r2
-from synthehr.fidelity.result import CodeShare, Figure, TokenGroup, blurred
-from synthehr.fidelity.tokens import GROUP, KEY, Census, Tally
+from synthehr.fidelity.metrics.r2 import COUNT, r2, share_r2
+from synthehr.fidelity.result import CodeShare, Figure, TokenGroup, rounded_count
+from synthehr.fidelity.tokens import GROUP, KEY, KeyCounts, TokenCounts
 from synthehr.stats.bootstrap import GroupTotals, Statistic, bootstrap_comparison, statistic_at_size
 
 MOST_FAMILIES = 60
@@ -30,7 +30,9 @@ def figure(
     return Figure(ours, theirs)
 
 
-def _paired(real: Tally, other: Tally, column: str, keys: pl.Series | None = None) -> tuple[GroupTotals, GroupTotals]:
+def _paired(
+    real: KeyCounts, other: KeyCounts, column: str, keys: pl.Series | None = None
+) -> tuple[GroupTotals, GroupTotals]:
     """Align two cohorts, by default on every key of either."""
     if keys is None:
         keys = pl.concat([real.table["key"].unique(), other.table["key"].unique()]).unique().sort()
@@ -41,7 +43,7 @@ def _coverage(real: np.ndarray, other: np.ndarray) -> np.ndarray:
     return (other > 0).mean(-1)
 
 
-def frequency_figures(real: Census, synthetic: Census, unseen: Census | None) -> dict[str, Figure]:
+def frequency_figures(real: TokenCounts, synthetic: TokenCounts, unseen: TokenCounts | None) -> dict[str, Figure]:
     def scored(statistic: Statistic, level: str, column: str, keys: pl.Series | None = None) -> Figure:
         ours, theirs = (
             _paired(getattr(real, level), getattr(other, level), column, keys) if other else None
@@ -66,18 +68,18 @@ def _short(share: float) -> float:
     return float(f"{share:.4g}")
 
 
-def code_shares(real: Tally, synthetic: Tally) -> list[CodeShare]:
+def code_shares(real: KeyCounts, synthetic: KeyCounts) -> list[CodeShare]:
     """Compare the codes that are common in training, the most frequent first."""
     ours, theirs = real.overall(), synthetic.overall()
-    events, patients = blurred(ours.select(COUNT.sum()).item()), blurred(real.patients.sum())
+    events, patients = rounded_count(ours.select(COUNT.sum()).item()), rounded_count(real.patients.sum())
     their_events, their_patients = theirs.select(COUNT.sum()).item(), synthetic.patients.sum()
     both = ours.filter(_COMMON).join(theirs, on="key", how="left").fill_null(0)
     rows = [
         CodeShare(
             row["key"],
-            _short(blurred(row["count"]) / events),
+            _short(rounded_count(row["count"]) / events),
             _short(row["count_right"] / their_events),
-            _short(blurred(row["patients"]) / patients),
+            _short(rounded_count(row["patients"]) / patients),
             _short(row["patients_right"] / their_patients),
         )
         for row in both.iter_rows(named=True)
@@ -85,7 +87,7 @@ def code_shares(real: Tally, synthetic: Tally) -> list[CodeShare]:
     return sorted(rows, key=lambda row: (-row.real_share, row.code))
 
 
-def token_groups(real: Tally, synthetic: Tally) -> list[TokenGroup]:
+def token_groups(real: KeyCounts, synthetic: KeyCounts) -> list[TokenGroup]:
     """Count tokens and distinct tokens by group. A group is named only if one of its tokens is common in training."""
     ours, theirs = (tally.overall().with_columns(group=GROUP) for tally in (real, synthetic))
     sizes = ours.filter(_COMMON).group_by("group").agg(COUNT.sum()).sort(COUNT, "group", descending=[True, False])
@@ -93,12 +95,12 @@ def token_groups(real: Tally, synthetic: Tally) -> list[TokenGroup]:
     shown = {name: name for name in sizes["group"]} | dict.fromkeys(families[MOST_FAMILIES:], OTHER)
     named = pl.col("group").replace_strict(shown, default=RARE)
     real_sums = {
-        name: (blurred(count), distinct)
+        name: (rounded_count(count), distinct)
         for name, count, distinct in ours.group_by(named).agg(COUNT.sum(), _COMMON.sum()).iter_rows()
         if name != RARE
     }
     synthetic_sums = {
-        name: (blurred(count), None) if name == RARE else (count, distinct)  # these may be copies of real ones
+        name: (rounded_count(count), None) if name == RARE else (count, distinct)  # these may be copies of real ones
         for name, count, distinct in theirs.group_by(named).agg(COUNT.sum(), pl.len()).iter_rows()
     }
     real_total, synthetic_total = (sum(count for count, _ in sums.values()) for sums in (real_sums, synthetic_sums))

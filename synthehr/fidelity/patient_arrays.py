@@ -16,20 +16,20 @@ SAMPLE_PATIENTS, SAMPLE_EVENTS = 20_000, 5_000_000
 MOST_MEASURED = 100
 
 
-def bounded(cohort: Cohort) -> Cohort:
+def bounded_sample(cohort: Cohort) -> Cohort:
     """Return the cohort, or a seeded sample of it that fits in memory."""
     return cohort.sample(min(SAMPLE_PATIENTS, SAMPLE_EVENTS * len(cohort) // max(cohort.events, 1)))
 
 
 @dataclass(frozen=True)
-class Codes:
+class CommonCodes:
     """The codes that enough training people have, most people first."""
 
     common: tuple[str, ...]
     measured: tuple[str, ...]  # the commonest of those with values
 
 
-def common_codes(events: pl.DataFrame, subjects: pl.DataFrame) -> Codes:
+def common_codes(events: pl.DataFrame, subjects: pl.DataFrame) -> CommonCodes:
     """Choose codes from training events. `subjects` gives each subject_id its person."""
     person = pl.col("person")
     census = (
@@ -43,25 +43,25 @@ def common_codes(events: pl.DataFrame, subjects: pl.DataFrame) -> Codes:
         tuple(census.filter(pl.col(people) >= MIN_PEOPLE).sort(people, CODE, descending=[True, False])["code"])
         for people in ("common", "measured")
     )
-    return Codes(common, measured[:MOST_MEASURED])
+    return CommonCodes(common, measured[:MOST_MEASURED])
 
 
 @dataclass(frozen=True)
-class Draws:
+class Observations:
     """Observations of one quantity, in order of patient and time."""
 
     row: np.ndarray  # whose each one is
     value: np.ndarray
 
     @classmethod
-    def one_each(cls, value: np.ndarray) -> "Draws":
+    def one_each(cls, value: np.ndarray) -> "Observations":
         row = np.flatnonzero(~np.isnan(value))
         return cls(row, value[row])
 
-    def changes(self) -> "Draws":
+    def changes(self) -> "Observations":
         """Return the steps between one patient's successive observations."""
         same = self.row[1:] == self.row[:-1]
-        return Draws(self.row[1:][same], np.diff(self.value)[same])
+        return Observations(self.row[1:][same], np.diff(self.value)[same])
 
     def each(self, reduce: np.ufunc, patients: int) -> np.ndarray:
         """Reduce each patient's observations to one number, NaN where there are none."""
@@ -75,15 +75,15 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class Records:
+class PatientArrays:
     """Patients are rows, in order of subject_id. Clinical events are those from the start of the record on."""
 
-    codes: Codes
+    codes: CommonCodes
     patients: pl.DataFrame  # subject_id, start, age, death (hours from the start)
     counts: sparse.csr_array  # (patients, common codes + 1): the last column pools every other code
-    hours: Draws  # of each clinical event, from the start
+    hours: Observations  # of each clinical event, from the start
     code: np.ndarray  # of each clinical event, as a column of `counts`
-    values: dict[str, Draws]  # of each measured code
+    values: dict[str, Observations]  # of each measured code
 
     def __len__(self) -> int:
         return self.patients.height
@@ -98,11 +98,11 @@ class Records:
         return self.hours.each(np.maximum, len(self))
 
     @cached_property
-    def gaps(self) -> Draws:
+    def gaps(self) -> Observations:
         """Hours between successive instants."""
         steps = self.hours.changes()
         later = steps.value > 0
-        return Draws(steps.row[later], np.round(steps.value[later] * HOUR, 3) / HOUR)  # so that equal gaps tie
+        return Observations(steps.row[later], np.round(steps.value[later] * HOUR, 3) / HOUR)  # so that equal gaps tie
 
     @cached_property
     def start_hour(self) -> np.ndarray:
@@ -119,7 +119,7 @@ def _numbered(codes: tuple[str, ...]) -> pl.Expr:
     return CODE.cast(pl.Enum(codes), strict=False).to_physical().cast(pl.Int32).fill_null(len(codes))
 
 
-def read_records(events: pl.DataFrame, codes: Codes, profile: Profile) -> Records:
+def patient_arrays(events: pl.DataFrame, codes: CommonCodes, profile: Profile) -> PatientArrays:
     """Arrange whole, sorted patients."""
     deaths = events.filter(has_role(profile.death)).group_by(ID).agg(death=TIME.min())
     patients = record_starts(events, profile).join(deaths, on="subject_id", how="left", maintain_order="left")
@@ -138,14 +138,14 @@ def read_records(events: pl.DataFrame, codes: Codes, profile: Profile) -> Record
     valued = table.select("measured", "row", "value").drop_nulls().partition_by("measured", as_dict=True)
     parts = (valued.get((number,), table.clear()) for number in range(len(codes.measured)))
     death = ((pl.col("death") - pl.col("start")).dt.total_seconds() / HOUR).clip(0)
-    return Records(
+    return PatientArrays(
         codes,
         patients.select(ID, "start", "age", death=death),
         counts,
-        Draws(clinical["row"].to_numpy(), clinical["hours"].to_numpy()),
+        Observations(clinical["row"].to_numpy(), clinical["hours"].to_numpy()),
         clinical["code"].to_numpy(),
         {
-            code: Draws(part["row"].to_numpy(), part["value"].to_numpy().astype(float))
+            code: Observations(part["row"].to_numpy(), part["value"].to_numpy().astype(float))
             for code, part in zip(codes.measured, parts, strict=True)
         },
     )

@@ -3,10 +3,17 @@
 import numpy as np
 
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.fidelity.distances import QUANTITIES, exit_counts, exits, kaplan_meier, people_behind, survival_times
-from synthehr.fidelity.published import shares
-from synthehr.fidelity.records import Draws, Records
-from synthehr.fidelity.result import Histogram, Survival, blurred
+from synthehr.fidelity.metrics.distances import (
+    QUANTITIES,
+    exit_counts,
+    exits,
+    kaplan_meier,
+    people_behind,
+    survival_times,
+)
+from synthehr.fidelity.metrics.r2 import shares
+from synthehr.fidelity.patient_arrays import Observations, PatientArrays
+from synthehr.fidelity.result import Histogram, SurvivalCurves, rounded_count
 
 DRAWN_CODES = 12
 _BINS = 24
@@ -32,7 +39,9 @@ def _round_edges(values: np.ndarray) -> np.ndarray:
     return edges[np.abs(edges) < np.finfo(np.float32).max]
 
 
-def histogram(name: str, edges: np.ndarray, real: Draws, synthetic: Draws, people: np.ndarray) -> Histogram | None:
+def histogram(
+    name: str, edges: np.ndarray, real: Observations, synthetic: Observations, people: np.ndarray
+) -> Histogram | None:
     """Shares are of the shown bins alone, so that the hidden ones cannot be had by subtraction."""
     # Values are stored in single precision, and 0.7 has to fall in the bin that starts at 0.7.
     ours, theirs = (
@@ -50,11 +59,11 @@ def histogram(name: str, edges: np.ndarray, real: Draws, synthetic: Draws, peopl
         return [round(float(share[k]), 3) if shown[k] else None for k in range(first, last + 1)]
 
     ours, theirs = (np.bincount(bins, minlength=len(edges) + 1)[1:-1] for bins in (ours, theirs))
-    bars = heights(np.array(list(map(blurred, ours)))), heights(theirs)
+    bars = heights(np.array(list(map(rounded_count, ours)))), heights(theirs)
     return Histogram(name, edges is _ROUND_NUMBERS, edges[first : last + 2].tolist(), *bars)
 
 
-def distributions(real: Records, synthetic: Records, people: np.ndarray) -> list[Histogram]:
+def distributions(real: PatientArrays, synthetic: PatientArrays, people: np.ndarray) -> list[Histogram]:
     drawn = (
         histogram(name, edges, QUANTITIES[key](real)[0], QUANTITIES[key](synthetic)[0], people)
         for key, (name, edges) in _FIXED_EDGES.items()
@@ -62,7 +71,7 @@ def distributions(real: Records, synthetic: Records, people: np.ndarray) -> list
     return list(filter(None, drawn))
 
 
-def value_distributions(real: Records, synthetic: Records, people: np.ndarray) -> list[Histogram]:
+def value_distributions(real: PatientArrays, synthetic: PatientArrays, people: np.ndarray) -> list[Histogram]:
     drawn = (
         histogram(code, _round_edges(real.values[code].value), real.values[code], synthetic.values[code], people)
         for code in real.codes.measured[:DRAWN_CODES]
@@ -70,7 +79,7 @@ def value_distributions(real: Records, synthetic: Records, people: np.ndarray) -
     return list(filter(None, drawn))
 
 
-def survival(real: Records, synthetic: Records, people: np.ndarray) -> Survival | None:
+def survival(real: PatientArrays, synthetic: PatientArrays, people: np.ndarray) -> SurvivalCurves | None:
     """Read both curves at round numbers of days, with enough real deaths between them and enough people beyond."""
     times = survival_times(real, people)
     if not len(times):
@@ -93,4 +102,4 @@ def survival(real: Records, synthetic: Records, people: np.ndarray) -> Survival 
         leaving, died = exits(records)
         steps = np.union1d(leaving.value[died], marks)
         curves.append(kaplan_meier(exit_counts(steps, records).sum(axis=0))[np.searchsorted(steps, marks)])
-    return Survival(days, *(curve.astype(float).round(3).tolist() for curve in curves))
+    return SurvivalCurves(days, *(curve.astype(float).round(3).tolist() for curve in curves))

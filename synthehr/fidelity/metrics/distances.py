@@ -9,22 +9,22 @@ import numpy as np
 from scipy import sparse
 
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.fidelity.published import r2, share_r2, shares
-from synthehr.fidelity.records import Draws, Records
+from synthehr.fidelity.metrics.r2 import r2, share_r2, shares
+from synthehr.fidelity.patient_arrays import Observations, PatientArrays
 from synthehr.stats.bootstrap import Statistic
 
 EDGES = 100  # distributions are compared at this many quantiles of the training data
 BIGRAM_CODES, PAIRED_CODES = 200, 50
 Amounts: TypeAlias = sparse.csr_array | np.ndarray  # (patients, keys)
 
-QUANTITIES: dict[str, Callable[[Records], list[Draws]]] = {
+QUANTITIES: dict[str, Callable[[PatientArrays], list[Observations]]] = {
     "value_ks": lambda records: list(records.values.values()),
     "change_ks": lambda records: [values.changes() for values in records.values.values()],
     "gap_ks": lambda records: [records.gaps],
-    "events_ks": lambda records: [Draws.one_each(records.events)],
-    "span_ks": lambda records: [Draws.one_each(records.span)],
-    "age_ks": lambda records: [Draws.one_each(records.patients["age"].to_numpy())],
-    "start_hour_ks": lambda records: [Draws.one_each(records.start_hour)],
+    "events_ks": lambda records: [Observations.one_each(records.events)],
+    "span_ks": lambda records: [Observations.one_each(records.span)],
+    "age_ks": lambda records: [Observations.one_each(records.patients["age"].to_numpy())],
+    "start_hour_ks": lambda records: [Observations.one_each(records.start_hour)],
 }
 
 
@@ -32,7 +32,7 @@ QUANTITIES: dict[str, Callable[[Records], list[Draws]]] = {
 class Measure:
     """A figure, fitted to the training patients: what to count for each patient, and how to compare the means."""
 
-    amounts: Callable[[Records], Amounts]
+    amounts: Callable[[PatientArrays], Amounts]
     statistic: Statistic
     floor: float = -np.inf
 
@@ -51,7 +51,7 @@ def _quantiles(values: np.ndarray) -> np.ndarray:
     return np.sort(values)[np.linspace(0, len(values) - 1, EDGES).astype(int)] if len(values) else np.zeros(EDGES)
 
 
-def _histograms(quantity: str, edges: Sequence[np.ndarray], records: Records) -> sparse.csr_array:
+def _histograms(quantity: str, edges: Sequence[np.ndarray], records: PatientArrays) -> sparse.csr_array:
     """Bins 2k and 2k + 1 hold what lies just below and exactly on edge k, so that a common value is seen as one."""
     parts = []
     for draws, inner in zip(QUANTITIES[quantity](records), edges, strict=True):
@@ -72,7 +72,7 @@ def _mean_ks(weights: np.ndarray, real: np.ndarray, other: np.ndarray) -> np.nda
     return (each_ks(real, other) * shares(weights * observed)).sum(-1)
 
 
-def _bigrams(records: Records) -> sparse.csr_array:
+def _bigrams(records: PatientArrays) -> sparse.csr_array:
     """Count successive codes. Events of one instant have no order, so they are put in a fixed one."""
     size, hours = min(len(records.codes.common), BIGRAM_CODES) + 1, records.hours
     instant = np.cumsum((np.diff(hours.value, prepend=-1) != 0) | (np.diff(hours.row, prepend=-1) != 0))
@@ -82,7 +82,7 @@ def _bigrams(records: Records) -> sparse.csr_array:
     return _counted(hours.row[1:][kept], (code[:-1] * (size - 1) + code[1:])[kept], len(records), (size - 1) ** 2)
 
 
-def _pairs(columns: np.ndarray, records: Records) -> np.ndarray:
+def _pairs(columns: np.ndarray, records: PatientArrays) -> np.ndarray:
     """Say which of the codes, and then which pairs of them, each patient has."""
     has = records.counts[:, columns].toarray() > 0
     first, second = np.triu_indices(len(columns), 1)
@@ -99,14 +99,14 @@ def _correlation_r2(codes: int, real: np.ndarray, other: np.ndarray) -> np.ndarr
     return r2(correlations(real), correlations(other))
 
 
-def exits(records: Records) -> tuple[Draws, np.ndarray]:
+def exits(records: PatientArrays) -> tuple[Observations, np.ndarray]:
     """Return when each patient leaves follow-up, in hours, and whether by death. Others leave at their last event."""
     death = records.patients["death"].to_numpy()
-    leaving = Draws.one_each(np.where(np.isnan(death), records.span, death))
+    leaving = Observations.one_each(np.where(np.isnan(death), records.span, death))
     return leaving, ~np.isnan(death[leaving.row])
 
 
-def exit_counts(times: np.ndarray, records: Records) -> sparse.csr_array:
+def exit_counts(times: np.ndarray, records: PatientArrays) -> sparse.csr_array:
     """Count censored patients, and then deaths, in the steps of time that end at `times` and in one beyond."""
     leaving, died = exits(records)
     # A patient censored on a step's last moment is at risk for that step; one censored earlier is not.
@@ -121,7 +121,7 @@ def kaplan_meier(counts: np.ndarray) -> np.ndarray:
     return np.cumprod(1 - deaths / np.maximum(at_risk, 1e-12), -1)[..., :-1]
 
 
-def survival_times(records: Records, people: np.ndarray) -> np.ndarray:
+def survival_times(records: PatientArrays, people: np.ndarray) -> np.ndarray:
     """Return the times of death while a tenth of the patients are still followed; none if too few people die."""
     leaving, died = exits(records)
     if not died.any():
@@ -137,15 +137,15 @@ def _survival_gap(real: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.abs(kaplan_meier(real) - kaplan_meier(other)).max(-1)
 
 
-def _common_counts(records: Records) -> sparse.csr_array:
+def _common_counts(records: PatientArrays) -> sparse.csr_array:
     return records.counts[:, :-1]
 
 
-def _common_shares(records: Records) -> sparse.csr_array:
+def _common_shares(records: PatientArrays) -> sparse.csr_array:
     return sparse.csr_array(sparse.diags_array(1 / records.events) @ _common_counts(records))
 
 
-def fit_measures(real: Records, people: np.ndarray) -> dict[str, Measure]:
+def fit_measures(real: PatientArrays, people: np.ndarray) -> dict[str, Measure]:
     """Return the figures that these training patients support; one that too few of them bear on is left out."""
     measures = {}
     if real.codes.common:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from synthehr.fidelity.result import Reliance
+from synthehr.fidelity.result import FeatureImportance
 from synthehr.stats.auc import auc
 from synthehr.stats.bootstrap import Estimate, bootstrap_interval, has_enough_of_each_label, random_groups
 
@@ -14,7 +14,13 @@ FOLDS = 3
 FEWEST_A_SIDE, MOST_A_SIDE = 30, 2000
 _LISTED, _LEAST_SHARE = 8, 0.02
 # Early stopping is off, as scikit-learn would split its rows at random and so test on people it trains on.
-TREES = {"max_leaf_nodes": 15, "max_bins": 63, "max_features": 0.3, "early_stopping": False, "random_state": 0}
+BOOSTING_PARAMS = {
+    "max_leaf_nodes": 15,
+    "max_bins": 63,
+    "max_features": 0.3,
+    "early_stopping": False,
+    "random_state": 0,
+}
 
 Scorer = Callable[[np.ndarray], np.ndarray]
 
@@ -22,7 +28,7 @@ Scorer = Callable[[np.ndarray], np.ndarray]
 def fit_boosting(features: np.ndarray, labels: np.ndarray) -> Scorer:
     """Fit gradient-boosted trees, and return the function that gives their log-odds."""
     known = ~np.isnan(features).all(0)
-    trees = HistGradientBoostingClassifier(**TREES).fit(features[:, known], labels)
+    trees = HistGradientBoostingClassifier(**BOOSTING_PARAMS).fit(features[:, known], labels)
     return lambda unseen: trees.decision_function(unseen[:, known])
 
 
@@ -67,7 +73,7 @@ def contest(features: Sequence[np.ndarray], people: Sequence[np.ndarray]) -> Con
     return Contest(table, second, np.concatenate(rows), 2 * np.concatenate(persons) + second, folds, scores, scorers)
 
 
-def reliance(played: Contest, names: Sequence[str], families: Sequence[str]) -> list[Reliance]:
+def reliance(played: Contest, names: Sequence[str], families: Sequence[str]) -> list[FeatureImportance]:
     """Rank families of features by how much the log loss rises on one fold when a family is shuffled."""
     table, second = played.features[played.folds == 0], played.second[played.folds == 0]
     shuffled = np.random.default_rng(0).permutation(table)
@@ -85,7 +91,7 @@ def reliance(played: Contest, names: Sequence[str], families: Sequence[str]) -> 
         best = np.abs(alone - 0.5).argmax()
         share, strength = rises[name] / sum(rises.values()), float(max(alone[best], 1 - alone[best]))
         direction = "higher" if alone[best] > 0.5 else "lower"
-        ranked.append(Reliance(name, round(share, 3), names[columns[best]], round(strength, 2), direction))
+        ranked.append(FeatureImportance(name, round(share, 3), names[columns[best]], round(strength, 2), direction))
     return [row for row in ranked if row.share >= _LEAST_SHARE]
 
 

@@ -1,0 +1,1 @@
+"""The figures and curves that compare two cohorts."""
