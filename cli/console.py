@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from synthehr.progress import WATCHER, ProgressUpdate
+from synthehr.progress import DISPLAY, ProgressUpdate
 
 from .result import Result, Styled
 
@@ -25,15 +25,21 @@ def say(message: str, style: str | None = None) -> None:
 
 
 def show(result: Result, as_json: bool) -> None:
+    """Print a command's result. With `as_json`, its content on stdout takes the place of its tables."""
     for table in () if as_json else result.tables:
         drawn = Table(*table.columns, title=table.title, title_justify="left")
         for row in table.rows:
             drawn.add_row(*map(str, row))
         console.print(drawn)
-    for warning in [*[_DEMO] * result.demo, *result.warnings]:
+    if result.demo:
+        say(_DEMO, "yellow")
+    for warning in result.warnings:
         say(warning, "yellow")
     for line in result.lines:
-        say(*line) if isinstance(line, Styled) else say(line)
+        if isinstance(line, Styled):
+            say(line.text, line.style)
+        else:
+            say(line)
     for step in result.next_steps:
         say(f"Next: {step}")
     if as_json:
@@ -56,8 +62,10 @@ def _lines(description: str, total: float) -> Iterator[ProgressUpdate]:
 
     def update(done: float, note: str = "") -> None:
         nonlocal last
-        if 0 < done < total and (now := time.monotonic()) - last > _SECONDS_BETWEEN_LINES:
-            last, left = now, (now - started) * (total - done) / done
+        now = time.monotonic()
+        if 0 < done < total and now - last > _SECONDS_BETWEEN_LINES:
+            last = now
+            left = (now - started) * (total - done) / done
             say(f"{description}: {done / total:.0%}, {left:.0f} s left. {note}".rstrip())
 
     yield update
@@ -75,12 +83,15 @@ def show_progress() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
         stack.callback(logger.setLevel, logger.level)
-        logger.handlers, logger.propagate = [_Messages()], False
+        logger.handlers = [_Messages()]
+        logger.propagate = False
         logger.setLevel(logging.INFO)
-        label, remark = (TextColumn(f"{{task.{name}}}", markup=False) for name in ("description", "fields[note]"))
+        label = TextColumn("{task.description}", markup=False)
+        remark = TextColumn("{task.fields[note]}", markup=False)
         columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), remark
         bars = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
         if console.is_terminal:
             stack.enter_context(bars).add_task("Working", total=None, note="")  # pulses through unmeasured steps
-        stack.callback(WATCHER.reset, WATCHER.set(partial(_bar, bars) if console.is_terminal else _lines))
+        display = partial(_bar, bars) if console.is_terminal else _lines
+        stack.callback(DISPLAY.reset, DISPLAY.set(display))
         yield

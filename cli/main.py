@@ -47,8 +47,15 @@ def _group(about: str, *commands: Callable[..., Result | None]) -> Typer:
 
 app = _group(
     _ABOUT,
-    *(import_.import_, generate.train, generate.generate, fidelity.fidelity, fidelity.sweep),
-    *(audit.audit, audit.verify, predict.predict, predict.explain),
+    import_.import_,
+    generate.train,
+    generate.generate,
+    fidelity.fidelity,
+    fidelity.sweep,
+    audit.audit,
+    audit.verify,
+    predict.predict,
+    predict.explain,
 )
 app.add_typer(_group(_FEDERATE, *outcome.COMMANDS, *synthesis.COMMANDS), name="federate")
 
@@ -68,6 +75,7 @@ def _start(
 
 
 def main() -> None:
+    """Run the program, and turn an error into a message and an exit status."""
     try:
         app(prog_name="synthehr")
     except InputError as error:

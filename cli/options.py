@@ -6,8 +6,6 @@ from typing import Annotated
 
 from typer import Option
 
-DEFAULT_RUN = Path("synthehr-run")
-
 RunFolder = Annotated[Path, Option("--run", metavar="DIR", help="The run folder: model, reports and release.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object on stdout.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Seed for every random choice.")]
@@ -17,7 +15,7 @@ OutFolder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 
 # Data
 Data = Annotated[Path, Option(metavar="MEDS", help="Patient records.")]
-TrainingData = Annotated[
+RunData = Annotated[
     Path | None,
     Option(
         metavar="MEDS",
@@ -74,7 +72,7 @@ Futures = Annotated[int, Option(metavar="N", help="Futures to sample for each pr
 
 
 @dataclass(frozen=True)
-class People:
+class PeopleOptions:
     """Whom and what to learn from."""
 
     person_map: PersonMap = None
@@ -85,7 +83,7 @@ class People:
 
 
 @dataclass(frozen=True)
-class Outside:
+class OutsideCohortOptions:
     """Two cohorts to compare, in place of a run's own."""
 
     real: Annotated[Path | None, Option(metavar="MEDS", help="Real data with train and held_out splits.")] = None
@@ -95,7 +93,7 @@ class Outside:
 
 
 @dataclass(frozen=True)
-class Usefulness:
+class UsefulnessOptions:
     """The outcome model that is trained on synthetic patients and tested on real ones."""
 
     outcome: Annotated[

@@ -27,15 +27,17 @@ def as_json(message: object) -> Any:
 
 
 def validate_site_name(name: str) -> str:
+    """Return the name, or refuse one that is not safe to show in other sites' reports."""
     if not _SITE.fullmatch(name):
         raise InputError("A site's name is 1 to 64 letters, digits, spaces, dots and hyphens, such as st-marys.")
     return name
 
 
 def require_vacant(path: str | Path, folder: bool = False) -> Path:
-    """Refuse, before any work is done, to write where something stands."""
+    """Return the path, or refuse it if it exists. With `folder`, an empty folder is accepted."""
     path = Path(path)
-    if path.exists() and not (folder and path.is_dir() and not any(path.iterdir())):
+    is_empty_folder = folder and path.is_dir() and not any(path.iterdir())
+    if path.exists() and not is_empty_folder:
         raise InputError(f"{path} already exists; choose another --out, or remove it.")
     return path
 
@@ -51,7 +53,7 @@ def write_message(path: Path, message: object) -> None:
 
 
 def read_message(path: Path, kind: type[T], what: str) -> T:
-    """`what` names the kind of file for the user."""
+    """Read a message of the class `kind`, refusing a damaged one. Errors call the file `what`."""
     try:
         content = read_versioned(path, FORMAT_VERSION)
     except InputError as error:
@@ -60,7 +62,8 @@ def read_message(path: Path, kind: type[T], what: str) -> T:
         raise InputError(f"{path} is missing, damaged or no {what}; ask its site to send it again.") from error
     if content.get("kind") != getattr(kind, "KIND", kind.__name__):
         raise InputError(f"{path} is no {what}.")
-    sender = f" of site {site}" if _SITE.fullmatch(site := str(content.get("site", ""))) else ""
+    site = str(content.get("site", ""))
+    sender = f" of site {site}" if _SITE.fullmatch(site) else ""
     damaged = InputError(f"The {what}{sender} ({path}) is damaged; ask for it again.")
     if content.pop("checksum", None) != checksum(content):
         raise damaged

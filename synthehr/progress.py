@@ -1,4 +1,4 @@
-"""Let long work report its progress without knowing who is watching."""
+"""Progress reporting. Library code calls `track`; the command line decides whether and how that is shown."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,17 +11,17 @@ class ProgressUpdate(Protocol):
         """Say how much of the total is done so far."""
 
 
-Watcher = Callable[[str, float], AbstractContextManager[ProgressUpdate]]
+ProgressDisplay = Callable[[str, float], AbstractContextManager[ProgressUpdate]]  # takes a description and a total
 
 
 @contextmanager
-def _unwatched(description: str, total: float) -> Iterator[ProgressUpdate]:
+def _no_display(description: str, total: float) -> Iterator[ProgressUpdate]:
     yield lambda done, note="": None
 
 
-WATCHER: ContextVar[Watcher] = ContextVar("watcher", default=_unwatched)
+DISPLAY: ContextVar[ProgressDisplay] = ContextVar("display", default=_no_display)
 
 
 def track(description: str, total: float) -> AbstractContextManager[ProgressUpdate]:
-    """Open a progress bar, if anyone watches."""
-    return WATCHER.get()(description, total)
+    """Open a progress bar, and yield the function that advances it. Outside `show_progress`, nothing is shown."""
+    return DISPLAY.get()(description, total)

@@ -15,6 +15,7 @@ from synthehr.errors import InputError
 
 
 def _flush(path: Path) -> None:
+    """Force a file's bytes to the disk, so that a rename cannot reach it before them."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
@@ -44,7 +45,8 @@ def atomic_folder(path: Path, staging: Path | None = None) -> Iterator[Path]:
     The caller must own `path`: whatever stood there is deleted.
     """
     staging = staging or path.parent
-    partial, replaced = temporary_path(staging / path.name), staging / f".{path.name}.synthehr-replaced"
+    partial = temporary_path(staging / path.name)
+    replaced = staging / f".{path.name}.synthehr-replaced"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:

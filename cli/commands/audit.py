@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import synthehr
+from synthehr.conventions import DEFAULT_RUN
 
-from ..command import given
-from ..options import DEFAULT_RUN, AllowCode, Outside, PolicyFile, RunFolder
+from ..command import changed_options
+from ..options import AllowCode, OutsideCohortOptions, PolicyFile, RunFolder
 from ..result import Result, Status, Styled, for_run, suggest, verdict_lines
 
 
@@ -16,7 +17,7 @@ def audit(
     *,
     run: RunFolder = DEFAULT_RUN,
     policy: PolicyFile = None,
-    outside: Outside,
+    outside: OutsideCohortOptions,
     allow_code: AllowCode = None,
 ) -> Result:
     """Look for leaks in a cohort, and release it on a PASS.
@@ -28,7 +29,7 @@ def audit(
     from synthehr.report.audit import provenance, smallest_leaks
     from synthehr.report.tables import Table
 
-    report = synthehr.audit_cohort(run, policy=policy, allow_code=allow_code, **given(outside))
+    report = synthehr.audit_cohort(run, policy=policy, allow_code=allow_code, **changed_options(outside))
     groups = {group: [check for check in report.checks if check.group is group] for group in CheckGroup}
     rows = [[group, str(len(checks)), overall(checks)] for group, checks in groups.items()]
     lines: list[str | Styled] = [*smallest_leaks(report), *provenance(report)]

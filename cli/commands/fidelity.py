@@ -6,14 +6,15 @@ from typing import Annotated
 from typer import Option
 
 import synthehr
+from synthehr.conventions import DEFAULT_RUN
 
-from ..command import given
-from ..options import DEFAULT_RUN, Device, Outside, PolicyFile, RunFolder, Seed, Usefulness
+from ..command import changed_options
+from ..options import Device, OutsideCohortOptions, PolicyFile, RunFolder, Seed, UsefulnessOptions
 from ..result import Result, Styled, suggest
 
 
 @dataclass(frozen=True)
-class Trials:
+class SweepOptions:
     temperatures: Annotated[str, Option("--temps", metavar="T,T,...", help="Temperatures to try.")] = "0.7,0.9,1.0,1.1"
     patients: Annotated[
         int | None,
@@ -24,14 +25,14 @@ class Trials:
     policy: PolicyFile = None
 
 
-def fidelity(*, run: RunFolder = DEFAULT_RUN, usefulness: Usefulness, outside: Outside) -> Result:
+def fidelity(*, run: RunFolder = DEFAULT_RUN, usefulness: UsefulnessOptions, outside: OutsideCohortOptions) -> Result:
     """Measure how like the real patients a cohort is.
 
     It scores the run's candidate or, with --real and --synthetic, any generator's output.
     """
     from synthehr.report import fidelity_tables as tables
 
-    report = synthehr.score_fidelity(run, **given(usefulness, outside))
+    report = synthehr.score_fidelity(run, **changed_options(usefulness, outside))
     lines = [
         f"Giveaway ({row.share:.0%}): `{row.feature}` is {row.synthetic_is} in synthetic patients."
         for row in (report.classifier.by_source[:3] if report.classifier else [])
@@ -42,7 +43,7 @@ def fidelity(*, run: RunFolder = DEFAULT_RUN, usefulness: Usefulness, outside: O
     return Result(
         report.to_json(),
         [*lines, f"Report: {run / 'report/fidelity.html'}"],
-        ["pass that report on with the release." if done else suggest("audit", run=run, **given(outside))],
+        ["pass that report on with the release." if done else suggest("audit", run=run, **changed_options(outside))],
         tables=[tables.brief_token_table(report), tables.brief_figures_table(report)],
         warnings=report.notes,
         demo=report.demo,
@@ -52,11 +53,11 @@ def fidelity(*, run: RunFolder = DEFAULT_RUN, usefulness: Usefulness, outside: O
 def sweep(
     *,
     run: RunFolder = DEFAULT_RUN,
-    trials: Trials,
+    trials: SweepOptions,
     no_grammar: Annotated[
         bool, Option("--no-grammar", help="Sample without the grammar, to show the raw glitches.")
     ] = False,
-    usefulness: Usefulness,
+    usefulness: UsefulnessOptions,
 ) -> Result:
     """Try several temperatures, and recommend one.
 
@@ -65,7 +66,7 @@ def sweep(
     """
     from synthehr.report import sweep as tables
 
-    report = synthehr.sweep_temperatures(run, grammar=not no_grammar, **given(trials, usefulness))
+    report = synthehr.sweep_temperatures(run, grammar=not no_grammar, **changed_options(trials, usefulness))
     makers = tables.token_table, tables.figures_table, tables.glitch_table, tables.privacy_table
     return Result(
         report.to_json(),

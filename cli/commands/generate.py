@@ -8,16 +8,17 @@ from typing import Annotated
 from typer import Option
 
 import synthehr
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 
 from .. import options
-from ..command import given
-from ..options import DEFAULT_RUN, Device, People, Retrain, RunFolder, Seed, TrainingData
+from ..command import changed_options
+from ..options import Device, PeopleOptions, Retrain, RunData, RunFolder, Seed
 from ..result import Result, suggest
 
 
 @dataclass(frozen=True)
-class Fitting:
+class ModelOptions:
     train_minutes: options.TrainMinutes = None
     condition_on: options.ConditionOn = None
     epsilon: options.Epsilon = None
@@ -39,6 +40,7 @@ class Fitting:
 
 
 def _shares(mix: list[str]) -> dict[str, float]:
+    """Parse the STRATUM=SHARE items of --mix. A stratum may hold `=` itself, so each is split at its last one."""
     shares: dict[str, float] = {}
     for item in mix:
         stratum, _, text = item.rpartition("=")
@@ -61,11 +63,11 @@ def _first_rank_only(result: Result) -> Result | None:
 
 def train(
     *,
-    data: TrainingData = None,
+    data: RunData = None,
     run: RunFolder = DEFAULT_RUN,
     retrain: Retrain = False,
-    people: People,
-    fitting: Fitting,
+    people: PeopleOptions,
+    fitting: ModelOptions,
     seed: Seed = 0,
     device: Device = "auto",
 ) -> Result | None:
@@ -74,7 +76,7 @@ def train(
     The same command finishes a training that was interrupted. --retrain keeps the run's splits and earlier releases,
     and its old model until the new one is whole.
     """
-    training = synthehr.Training(data=data, **given(people, fitting))
+    training = synthehr.Training(data=data, **changed_options(people, fitting))
     model = synthehr.train_generator(run, training, seed=seed, device=device, retrain=retrain)
     lines = [f"Model, as private as the records: {model}"]
     step = suggest("federate pack", run=run, out="pack") if fitting.tokenizer else suggest("generate", run=run)
@@ -83,7 +85,7 @@ def train(
 
 def generate(
     *,
-    data: TrainingData = None,
+    data: RunData = None,
     run: RunFolder = DEFAULT_RUN,
     temp: Annotated[float, Option(metavar="T", help="Sampling temperature; `sweep` recommends one.")] = 1.0,
     patients: Annotated[
@@ -95,8 +97,8 @@ def generate(
     mix: Annotated[
         list[str] | None, Option(metavar="STRATUM=SHARE", help="An exact share: MEDS_DEATH=0.5. Repeatable.")
     ] = None,
-    people: People,
-    fitting: Fitting,
+    people: PeopleOptions,
+    fitting: ModelOptions,
     seed: Seed = 0,
     device: Device = "auto",
 ) -> Result | None:
@@ -108,7 +110,7 @@ def generate(
     request = synthehr.Request(
         temperature=temp, patients=patients, seed=seed, where=where or (), mix=_shares(mix or []), device=device
     )
-    training = synthehr.Training(data=data, **given(people, fitting))
+    training = synthehr.Training(data=data, **changed_options(people, fitting))
     sampled = synthehr.generate_cohort(run, training, request)
     kind = "demo patients" if sampled.demo else "patients"
     lines = [

@@ -8,13 +8,13 @@ from typer import Argument, Option
 
 import synthehr
 
-from ..command import given
+from ..command import changed_options
 from ..options import ExcludeCode, ExcludePatients
 from ..result import Result, suggest
 
 
 @dataclass(frozen=True)
-class Reading:
+class ImportOptions:
     format: Annotated[
         str | None, Option(metavar="events|omop|synthea", help="The source's layout.  [default: by table names]")
     ] = None
@@ -30,7 +30,7 @@ class Reading:
 def import_(
     source: Annotated[Path, Argument(metavar="SOURCE")],
     out: Annotated[Path, Option(metavar="MEDS", help="The MEDS folder to write.")],
-    reading: Reading,
+    reading: ImportOptions,
 ) -> Result:
     """Convert an event table, OMOP or Synthea into MEDS.
 
@@ -40,7 +40,7 @@ def import_(
     """
     from synthehr.tables.ledger import SKIPPED_FILE
 
-    summary = synthehr.import_tables(source, out, **given(reading))
+    summary = synthehr.import_tables(source, out, **changed_options(reading))
     lines = [
         f"{out / SKIPPED_FILE} lists each row reported above." if summary.skipped else "No row was skipped.",
         f"Imported {summary.patients:,} patients, {summary.events:,} events and {summary.codes:,} codes into {out}.",

@@ -9,8 +9,8 @@ from typer import Argument, Option
 import synthehr
 
 from .. import options
-from ..command import given
-from ..options import By, Data, Epsilon, OutFolder, People, ProfileFile
+from ..command import changed_options
+from ..options import By, Data, Epsilon, OutFolder, PeopleOptions, ProfileFile
 from ..result import Result, suggest
 
 SiteFolder = Annotated[Path, Option(metavar="DIR", help="The site's own folder, with its key and its studies.")]
@@ -18,7 +18,7 @@ Wait = Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait 
 
 
 @dataclass(frozen=True)
-class Outcome:
+class OutcomeOptions:
     task: Annotated[
         str | None, Option(metavar="NAME_OR_FILE", help="A shipped task such as hospital-mortality, or a TOML file.")
     ] = None
@@ -28,7 +28,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartOptions:
     tokenizer: options.Tokenizer = None
     pretrained: Annotated[
         Path | None, Option(metavar="PACK|RUN", help="Start the transformer from this generator.")
@@ -36,7 +36,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Rules:
+class FederationOptions:
     network: Annotated[str, Option(metavar="lstm|transformer", help="The classifier.")] = "lstm"
     rule: Annotated[
         str, Option(metavar="NAME", help="How updates are combined: fedavg, fedprox, median, trimmed-mean or krum.")
@@ -60,14 +60,14 @@ def simulate(
     *,
     data: Data,
     out: OutFolder,
-    outcome: Outcome,
+    outcome: OutcomeOptions,
     sites: Annotated[int, Option(metavar="N", help="Sites to form: one large, the others medium or small.")] = 5,
     by: By = None,
     poisoned: Annotated[int, Option(metavar="N", help="Make the last N sites send poisoned updates.")] = 0,
     epsilon: Epsilon = 3.0,
-    rules: Rules,
-    start: Start,
-    people: People,
+    rules: FederationOptions,
+    start: StartOptions,
+    people: PeopleOptions,
     profile: ProfileFile = None,
 ) -> Result:
     """Try a shared outcome model on one data set.
@@ -79,9 +79,10 @@ def simulate(
     """
     from synthehr.report.federated import results_table
 
-    task, federation = synthehr.outcome_task(**given(outcome)), synthehr.Federation(epsilon=epsilon, **given(rules))
+    task = synthehr.outcome_task(**changed_options(outcome))
+    federation = synthehr.Federation(epsilon=epsilon, **changed_options(rules))
     study = synthehr.simulate_outcomes(
-        data, task, out, sites, federation, by=by, poisoned=poisoned, profile=profile, **given(start, people)
+        data, task, out, sites, federation, by=by, poisoned=poisoned, profile=profile, **changed_options(start, people)
     )
     return Result(
         study.to_json(),
@@ -100,8 +101,10 @@ def keygen(site_folder: SiteFolder) -> Result:
     return Result({"public_key": key}, [f"Public key: {key}"], steps)
 
 
-def _trained(report: dict[str, Any], folder: Path, lines: list[str], data: object) -> Result:
-    model, spent = folder / report["model"], f", at ε = {report['epsilon']:.2f}" if report["epsilon"] else ""
+def _training_result(report: dict[str, Any], folder: Path, lines: list[str], data: object) -> Result:
+    """Return the result of a federated training: its rounds and ε, these `lines`, and where the model is."""
+    model = folder / report["model"]
+    spent = f", at ε = {report['epsilon']:.2f}" if report["epsilon"] else ""
     lines = [f"Trained for {report['rounds']} rounds{spent}.", *lines, f"Model: {model}"]
     return Result(report, lines, [suggest("federate score", model, data=data, out="risks.parquet")])
 
@@ -110,24 +113,33 @@ def coordinate(
     *,
     site_key: Annotated[list[Path], Option(metavar="FILE", help="A site's public key. Repeat for every site.")],
     out: OutFolder,
-    outcome: Outcome,
+    outcome: OutcomeOptions,
     listen: Annotated[str, Option(metavar="HOST:PORT", help="Where to accept sites.")] = "127.0.0.1:9092",
     address: Annotated[str | None, Option(metavar="HOST:PORT", help="What sites dial.  [default: as --listen]")] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="Go on without a site that takes longer.")] = 600,
     wait: Wait = 3600,
     epsilon: Epsilon = None,
-    rules: Rules,
-    start: Start,
+    rules: FederationOptions,
+    start: StartOptions,
 ) -> Result:
     """At the coordinator: invite sites and run the rounds.
 
     It needs --tokenizer or --pretrained. With no --within, the rest of the record counts. Run it again to resume.
     """
-    task, federation = synthehr.outcome_task(**given(outcome)), synthehr.Federation(epsilon=epsilon, **given(rules))
+    task = synthehr.outcome_task(**changed_options(outcome))
+    federation = synthehr.Federation(epsilon=epsilon, **changed_options(rules))
     report = synthehr.coordinate_outcomes(
-        task, site_key, out, federation, listen=listen, address=address, timeout=timeout, wait=wait, **given(start)
+        task,
+        site_key,
+        out,
+        federation,
+        listen=listen,
+        address=address,
+        timeout=timeout,
+        wait=wait,
+        **changed_options(start),
     )
-    return _trained(report, out, [], "MEDS")
+    return _training_result(report, out, [], "MEDS")
 
 
 def join(
@@ -136,7 +148,7 @@ def join(
     data: Data,
     site_folder: SiteFolder,
     epsilon: Epsilon = None,
-    people: People,
+    people: PeopleOptions,
     wait: Wait = 3600,
 ) -> Result:
     """At a site: train under a coordinator's invitation.
@@ -144,11 +156,13 @@ def join(
     INVITATION is the coordinator's invitation.json. With --epsilon, a plan without differential privacy or with a
     larger budget is refused. Run it again to resume.
     """
-    report = synthehr.join_outcomes(invitation, data, site_folder, epsilon=epsilon, wait=wait, **given(people))
+    report = synthehr.join_outcomes(
+        invitation, data, site_folder, epsilon=epsilon, wait=wait, **changed_options(people)
+    )
     lines = [f"Membership attack with this site's patients: {report['membership']['verdict']}."]
     if report["scores"]:
         lines.insert(0, f"AUC on this site's held-out patients: {report['scores']['auc']['value']:.3f}.")
-    return _trained(report, site_folder, lines, data)
+    return _training_result(report, site_folder, lines, data)
 
 
 def score(

@@ -7,15 +7,16 @@ from typing import Annotated
 from typer import Option
 
 import synthehr
+from synthehr.conventions import DEFAULT_RUN
 
 from .. import options
-from ..command import given
-from ..options import DEFAULT_RUN, Device, Futures, RunFolder, Seed
+from ..command import changed_options
+from ..options import Device, Futures, RunFolder, Seed
 from ..result import Result, suggest
 
 
 @dataclass(frozen=True)
-class Question:
+class QuestionOptions:
     task: options.Tasks = None
     code: options.Codes = None
     within: options.Within = None
@@ -23,7 +24,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Cases:
+class CaseOptions:
     after: options.After = None
     at: Annotated[Path | None, Option(metavar="LABELS", help="Predict at the times of a MEDS label file.")] = None
     split: Annotated[
@@ -32,7 +33,7 @@ class Cases:
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodOptions:
     method: Annotated[str, Option(metavar="futures|query", help="Sample futures, or ask a query model.")] = "futures"
     futures: Futures = 20
     estimator: Annotated[str, Option(metavar="auto|count|scope|reach", help="How futures become a risk.")] = "auto"
@@ -50,9 +51,9 @@ def predict(
     *,
     out: Annotated[Path, Option(metavar="FILE", help="Parquet file to write; a folder for several tasks.")],
     run: RunFolder = DEFAULT_RUN,
-    question: Question,
-    cases: Cases,
-    method: Method,
+    question: QuestionOptions,
+    cases: CaseOptions,
+    method: MethodOptions,
     no_score: Annotated[bool, Option("--no-score", help="Skip the evaluation and its baselines.")] = False,
     seed: Seed = 0,
     device: Device = "auto",
@@ -70,7 +71,7 @@ def predict(
     from synthehr.report.predict import summary_table
 
     found = synthehr.predict_outcomes(
-        run, out=out, score=not no_score, seed=seed, device=device, **given(question, cases, method)
+        run, out=out, score=not no_score, seed=seed, device=device, **changed_options(question, cases, method)
     )
     report = found.report
     lines = [f"Predictions, as private as the records: {out}"]
@@ -79,15 +80,16 @@ def predict(
         lines.append(f"Embeddings, as private as the records: {method.embeddings}")
     if report.tasks:
         lines.append(f"Report: {run / 'report/prediction.html'}")
-    asked = given(question) | ({"task": None} if "all" in (question.task or ()) else {})
-    closer = suggest("explain", run=run, **asked, out="patient.html", subject="ID")
-    risks = any("predicted_boolean_probability" in table.columns for table in found.tables.values())
+    asked = changed_options(question) | ({"task": None} if "all" in (question.task or ()) else {})
+    explain_command = suggest("explain", run=run, **asked, out="patient.html", subject="ID")
+    has_risks = any("predicted_boolean_probability" in table.columns for table in found.tables.values())
+    step = f"for one patient's risks and what lies behind them: {explain_command}"
     return Result(
         report.to_json() | {"files": found.files},
         lines,
-        [f"for one patient's risks and what lies behind them: {closer}" if risks else "read the predictions."],
+        [step if has_risks else "read the predictions."],
         tables=[summary_table(report)] if report.tasks else [],
-        warnings=[*report.notes, *(f"{own.task}: {note}" for own in report.tasks for note in own.notes)],
+        warnings=[*report.notes, *(f"{task.task}: {note}" for task in report.tasks for note in task.notes)],
         demo=report.demo,
     )
 
@@ -97,7 +99,7 @@ def explain(
     subject: Annotated[int, Option(metavar="ID", help="The patient's subject_id, as in the output of `predict`.")],
     out: Annotated[Path, Option(metavar="FILE", help="HTML page to write.")],
     run: RunFolder = DEFAULT_RUN,
-    question: Question,
+    question: QuestionOptions,
     stay: Annotated[int | None, Option(metavar="N", help="Which stay, from 1.  [default: the last]")] = None,
     futures: Futures = 100,
     seed: Seed = 0,
@@ -108,7 +110,7 @@ def explain(
     A research tool, not a medical device. With no --task or --code, it follows the risks of a hospital stay.
     """
     found = synthehr.explain(
-        run, subject=subject, out=out, stay=stay, futures=futures, seed=seed, device=device, **given(question)
+        run, subject=subject, out=out, stay=stay, futures=futures, seed=seed, device=device, **changed_options(question)
     )
     content = {"page": out, "tasks": [course.task.name for course in found.courses], "notes": found.notes}
     lines = [f"Page, as private as the record: {out}"]

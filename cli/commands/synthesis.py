@@ -7,17 +7,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 import synthehr
+from synthehr.conventions import DEFAULT_RUN
 
 from .. import options
-from ..command import given
-from ..options import DEFAULT_RUN, Device, OutFile, OutFolder, People, ProfileFile, RunFolder, Seed, Size, TrainingData
-from ..result import Result, Status, for_run, suggest, verdict_lines
+from ..command import changed_options
+from ..options import Device, OutFile, OutFolder, PeopleOptions, ProfileFile, RunData, RunFolder, Seed, Size
+from ..result import Result, Status, deciding_checks, for_run, suggest, verdict_lines
 
 _SITE = "What the other sites know this one as."
 
 
 @dataclass(frozen=True)
-class Design:
+class StudyOptions:
     task: options.Tasks = None
     code: options.Codes = None
     after: options.After = None
@@ -30,14 +31,14 @@ class Design:
 def study(
     *,
     out: OutFolder,
-    data: TrainingData = None,
+    data: RunData = None,
     by: options.By = None,
-    design: Design,
+    design: StudyOptions,
     train_minutes: Annotated[
         float | None, Option(metavar="M", help="Most minutes to spend fitting each of six models.  [default: 3]")
     ] = None,
     size: Size = None,
-    people: People,
+    people: PeopleOptions,
     profile: ProfileFile = None,
 ) -> Result:
     """Try a shared generator on one data set.
@@ -47,8 +48,10 @@ def study(
     """
     from synthehr.report.study import bytes_table, recovery_table, score_tables
 
-    training = synthehr.Training(data=data, profile=profile, size=size, train_minutes=train_minutes, **given(people))
-    report = synthehr.study(out, training, by=by, **given(design))
+    training = synthehr.Training(
+        data=data, profile=profile, size=size, train_minutes=train_minutes, **changed_options(people)
+    )
+    report = synthehr.study(out, training, by=by, **changed_options(design))
     first = suggest("federate summarise", data="MEDS", site="NAME", out="NAME.json")
     return Result(
         report.to_json(),
@@ -63,9 +66,9 @@ def summarise(
     *,
     site: Annotated[str, Option(metavar="NAME", help=_SITE)],
     out: OutFile,
-    data: TrainingData = None,
+    data: RunData = None,
     run: RunFolder = DEFAULT_RUN,
-    people: People,
+    people: PeopleOptions,
     profile: ProfileFile = None,
     allow_code: options.AllowCode = None,
     policy: options.PolicyFile = None,
@@ -74,7 +77,9 @@ def summarise(
 
     Small counts are suppressed, so the summary may leave the site.
     """
-    training = synthehr.Training(data=data, profile=profile, allow_code=allow_code, policy=policy, **given(people))
+    training = synthehr.Training(
+        data=data, profile=profile, allow_code=allow_code, policy=policy, **changed_options(people)
+    )
     codes = len(synthehr.summarise_site(site, out, run, training).codes)
     steps = [
         f"send it to the coordinator. When the tokenizer comes back: {suggest('train', run=run, tokenizer='FILE')}"
@@ -97,10 +102,11 @@ def merge(
     return Result({"tokenizer": out}, [f"Tokenizer: {out}"], steps)
 
 
-def _judged(
+def _verdict_result(
     verdict: "synthehr.Verdict", checks: "list[synthehr.Check]", run: Path, written: str, steps: list[str]
 ) -> Result:
-    remedies = dict.fromkeys(check.remedy for check in checks if check.verdict is verdict != "PASS")
+    """Return the result of a command that audits: the verdict, its reasons, the line `written`, and what to do next."""
+    remedies = dict.fromkeys(check.remedy for check in deciding_checks(verdict, checks))
     return Result(
         {"verdict": verdict, "checks": [check.as_json() for check in checks]},
         [*verdict_lines(f"{verdict} on {len(checks)} checks.", verdict, checks), written],
@@ -122,8 +128,8 @@ def pack(
     """
     packed = synthehr.pack_generator(out, run, site, device, policy)
     if not packed.path:
-        return _judged(packed.verdict, packed.checks, run, "Nothing was packed.", [])
-    return _judged(packed.verdict, packed.checks, run, f"Pack: {packed.path}", ["send it to the coordinator."])
+        return _verdict_result(packed.verdict, packed.checks, run, "Nothing was packed.", [])
+    return _verdict_result(packed.verdict, packed.checks, run, f"Pack: {packed.path}", ["send it to the coordinator."])
 
 
 def distil(
@@ -164,7 +170,7 @@ def clear(
     """
     clearance, checks = synthehr.clear_cohort(cohort, out, run, policy)
     steps = ["send the clearance, whatever its verdict, to the sampling site for `synthehr federate accept`."]
-    return _judged(clearance.verdict, checks, run, f"Clearance: {out}", steps)
+    return _verdict_result(clearance.verdict, checks, run, f"Clearance: {out}", steps)
 
 
 def accept(

@@ -28,9 +28,10 @@ from synthehr.cohort.people.person_map import with_people
 from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.report.audit import data_card, write_audit_page
-from synthehr.run.folder import DATA_CARD, DEFAULT_RUN, Run, open_run
+from synthehr.run.folder import DATA_CARD, Run, open_run
 from synthehr.run.manifest import Manifest
 from synthehr.storage import write_json
 

@@ -7,6 +7,7 @@ import polars as pl
 
 from synthehr.cohort.histories import WHEN, history_sizes
 from synthehr.cohort.read import TIME
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import RISK
@@ -28,7 +29,6 @@ from synthehr.predict.task_selection import (
 )
 from synthehr.progress import track
 from synthehr.report.risk import write_risk_page
-from synthehr.run.folder import DEFAULT_RUN
 
 STAY_TASKS = ("hospital-mortality", "icu-admission", "prolonged-stay", "composite")
 _POINTS = 24

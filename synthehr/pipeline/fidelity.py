@@ -7,6 +7,7 @@ from pathlib import Path
 from synthehr.cohort.people.person_map import with_people
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER
@@ -14,7 +15,7 @@ from synthehr.fidelity.examples import example_timelines, is_released
 from synthehr.fidelity.job import measure_fidelity
 from synthehr.fidelity.result import OUTSIDE_BUDGET, FidelityReport
 from synthehr.report.fidelity import write_fidelity_page
-from synthehr.run.folder import DEFAULT_RUN, open_run
+from synthehr.run.folder import open_run
 from synthehr.storage import write_json
 
 

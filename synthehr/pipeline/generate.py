@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.generate.sample.cohort import Sampled, write_synthetic
 from synthehr.generate.settings import Request, Training
 from synthehr.generate.train.ensure_model import ensure_model
 from synthehr.model.device import join_ranks, on_rank_zero, pick_device
-from synthehr.run.folder import DEFAULT_RUN, Run, open_run
+from synthehr.run.folder import Run, open_run
 from synthehr.storage import atomic_folder, temporary_path
 
 log = logging.getLogger(__name__)

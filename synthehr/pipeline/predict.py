@@ -10,6 +10,7 @@ import polars as pl
 
 from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.predict.cases import choose_patients, find_cases, read_labels, with_known_people
 from synthehr.predict.encoded_task import EncodedTask
@@ -34,7 +35,6 @@ from synthehr.predict.task_selection import (
     possible_questions,
 )
 from synthehr.report.predict import write_prediction_page
-from synthehr.run.folder import DEFAULT_RUN
 from synthehr.storage import write_json
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ import torch
 
 from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import ID
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.predict.cases import choose_patients, find_cases, read_labels
 from synthehr.predict.encoded_task import EncodedTask
@@ -18,7 +19,6 @@ from synthehr.predict.query import inference
 from synthehr.predict.query.store import ensure_query_model
 from synthehr.predict.task import code_task
 from synthehr.predict.task_selection import Setting, Span, open_setting
-from synthehr.run.folder import DEFAULT_RUN
 
 
 def _histories(setting: Setting, after: Span, at: str | Path | None, split: str | None) -> Iterator[Histories]:

@@ -18,7 +18,7 @@ from synthehr.audit.policy import GivenPolicy, Policy, policy_for
 from synthehr.audit.remedies import adapt_remedy
 from synthehr.audit.verdict import Check, CheckGroup
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
-from synthehr.conventions import MIN_PEOPLE
+from synthehr.conventions import DEFAULT_RUN, MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare_reference
 from synthehr.fidelity.result import OUTSIDE_BUDGET
@@ -26,7 +26,7 @@ from synthehr.generate.sample.cohort import write_synthetic
 from synthehr.generate.settings import TEMPERATURE_RANGE, Request
 from synthehr.generate.temperatures import PRIVACY_GROUPS, SweepReport, TemperatureTrial, recommend
 from synthehr.report.sweep import write_sweep_page
-from synthehr.run.folder import DEFAULT_RUN, Run, open_run
+from synthehr.run.folder import Run, open_run
 from synthehr.storage import write_json
 
 log = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ import polars as pl
 
 from synthehr.cohort.histories import WHEN
 from synthehr.cohort.read import SCHEMA
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.futures import SimulationConfig
@@ -16,7 +17,6 @@ from synthehr.predict.labels import START, is_open, with_starts
 from synthehr.predict.occlusion import _effects, only_risks, record_of
 from synthehr.predict.task import Task, selector
 from synthehr.predict.task_selection import Codes, Span, choose_tasks, open_setting
-from synthehr.run.folder import DEFAULT_RUN
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,11 @@ LIMITS = "A PASS is evidence that these attacks failed. It is not a legal opinio
 
 
 def _roc(panels: dict[str, Sequence[Check]]) -> Figure:
+    """Draw the attacks' ROC curves on log-log axes, which show the low false-positive rates that matter."""
     figure = Figure(figsize=(4.7 * len(panels), 4.2), layout="constrained")
     for axes, (title, checks) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        least = 10 ** -len(str(int(1 / min(check.figures["roc"][0][0] for check in checks))))
+        lowest_fpr = min(check.figures["roc"][0][0] for check in checks)
+        least = 10 ** -len(str(int(1 / lowest_fpr)))  # the power of ten below it
         axes.plot([least, 1], [least, 1], color="#8a93a0", linestyle=":", label="guessing")
         for check in checks:
             together = "earlier releases" in check.name
@@ -83,6 +85,7 @@ def smallest_leaks(report: AuditReport) -> list[str]:
 
 
 def write_audit_page(path: Path, report: AuditReport) -> None:
+    """Write audit.html."""
     groups = {group.value: [check for check in report.checks if check.group is group] for group in CheckGroup}
     attacked = {"Attacks on the cohort": groups[CheckGroup.MEMBERSHIP], "Attacks on the model": report.weights or []}
     curves = {title: [check for check in checks if check.figures.get("roc")] for title, checks in attacked.items()}

@@ -51,7 +51,8 @@ def sites_table(study: OutcomeStudy) -> Table:
     def cell(scores: ClassifierScores | None) -> str:
         return f"{scores.auc.value:.2f} / {scores.accuracy:.2f} / {scores.f1:.2f}" if scores else "fewer than 11 cases"
 
-    shared, rows = study.arms[:3], []
+    shared = study.arms[:3]  # central, federated and private
+    rows = []
     for site, (people, alone) in enumerate(zip(study.site_people, study.local, strict=True)):
         cells = [cell(arm.by_site[site]) for arm in (alone, *shared)]
         rows.append([f"Site {site + 1}", format_count(people), *cells, f"{study.private.epsilons[site]:.2f}"])
@@ -64,10 +65,13 @@ def attacks_table(study: OutcomeStudy) -> Table:
 
 
 def _curves(study: OutcomeStudy) -> str:
+    """Plot each model's AUC on the tuning split, round by round."""
     figure, (panel,) = panels(1, 1, 3.6)
     for index, arm in enumerate(study.arms):
-        colour, order = (_COLOURS[index], 3) if index < len(_COLOURS) else (_GREY, 2)
-        label = arm.name if index < len(_COLOURS) else "Each site alone" if arm is study.local[0] else None
+        if index < len(_COLOURS):
+            colour, order, label = _COLOURS[index], 3, arm.name
+        else:  # the lone sites are drawn behind, and share one entry in the legend
+            colour, order, label = _GREY, 2, "Each site alone" if arm is study.local[0] else ""
         panel.plot(1 + np.arange(len(arm.curve)), np.array(arm.curve, float), ".-", c=colour, label=label, zorder=order)
     panel.set(xlabel="round", ylabel="AUC on the tuning split")
     panel.locator_params(axis="x", integer=True)

@@ -1,5 +1,6 @@
 """The pictures of the fidelity page. They are drawn from the report, so they show nothing that it does not hold."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import NullLocator
 
+from synthehr.conventions import HOUR, YEAR
 from synthehr.fidelity.examples import ExampleTimeline
 from synthehr.fidelity.result import CodeShare, Histogram, SurvivalCurves
 from synthehr.report.page import REAL_COLOUR, SYNTHETIC_COLOUR, data_url
@@ -14,6 +16,7 @@ from synthehr.report.plots import panels
 
 
 def _clipped(text: str, length: int) -> str:
+    """Shorten a text to about `length` characters, by cutting out its middle."""
     return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2) :]}"
 
 
@@ -23,6 +26,7 @@ def _plain_ticks(axis: Axis) -> None:
 
 
 def _scatter(axes: Axes, title: str, real: np.ndarray, synthetic: np.ndarray) -> None:
+    """Plot each code's synthetic share against its real one. Absent codes are crosses along the foot."""
     absent = synthetic == 0
     low = min(real.min(), synthetic[~absent].min(initial=1)) / 2
     high = max(real.max(), synthetic.max()) * 1.5
@@ -51,7 +55,7 @@ def _histogram(axes: Axes, histogram: Histogram) -> None:
     axes.set_title(_clipped(histogram.name, 32))
     if histogram.logarithmic:
         axes.set_xscale("log")
-        axes.set_xticks(histogram.edges[:: -(-len(histogram.edges) // 6)])
+        axes.set_xticks(histogram.edges[:: math.ceil(len(histogram.edges) / 6)])
         _plain_ticks(axes.xaxis)
 
 
@@ -78,11 +82,16 @@ def distributions(histograms: Sequence[Histogram], survival: SurvivalCurves | No
 
 
 def _elapsed(hours: float) -> str:
-    size, unit = (1, "h") if hours < 48 else (24, "d") if hours < 730 * 24 else (8766, "y")
-    return f"{hours / size:.3g} {unit}"
+    """Write a length of time in hours, days or years."""
+    if hours < 48:
+        return f"{hours:.3g} h"
+    if hours < 730 * 24:
+        return f"{hours / 24:.3g} d"
+    return f"{hours / (YEAR / HOUR):.3g} y"
 
 
 def _timeline(axes: Axes, example: ExampleTimeline) -> None:
+    """Draw one record, with a lane for each code. Gaps are drawn on a log scale, so that hours and years both show."""
     instants = np.unique(np.concatenate([[0], *example.lanes.values()]))
     places = np.cumsum(np.log1p(np.diff(instants, prepend=0)))
     for lane, hours in enumerate(example.lanes.values()):

@@ -9,7 +9,9 @@ _WORST_CODES = 15
 def _figure_row(name: str, figure: Figure) -> list[str]:
     label, ideal = FIGURES[name]
     comparable = figure.unseen or name in ("distinguish_auc", "auc_loss")
-    reading = ("yes" if figure.falls_short(ideal) else "no sign") if comparable and figure.synthetic else BLANK
+    reading = BLANK
+    if comparable and figure.synthetic:
+        reading = "yes" if figure.falls_short(ideal) else "no sign"
     unseen = "0 by definition" if name == "auc_loss" else format_interval(figure.unseen, name)
     return [label, format_interval(figure.synthetic, name), format_number(figure.at_unseen_size, name), unseen, reading]
 
@@ -23,7 +25,7 @@ def figures_table(report: FidelityReport) -> Table:
 
 
 def brief_figures_table(report: FidelityReport) -> Table:
-    """The figures again, narrow enough for a terminal."""
+    """Return `figures_table` in a form narrow enough for a terminal."""
     rows = []
     for name, figure in report.figures.items():
         label, synthetic, _, unseen, reading = _figure_row(name, figure)
@@ -76,7 +78,7 @@ def reliance_table(title: str, ranked: list[FeatureImportance]) -> Table:
 
 
 def strata_table(report: FidelityReport) -> Table:
-    """One line a stratum, each figure as synthetic / unseen."""
+    """Tabulate the strata, one to a row, with each figure as synthetic / unseen."""
     names = list(dict.fromkeys(name for stratum in report.strata for name in stratum.figures))
 
     def pair(name: str, figure: Figure | None) -> str:
@@ -99,9 +101,12 @@ def stratum_tables(report: FidelityReport) -> list[Table]:
 
 
 def outcome_sentence(report: FidelityReport) -> str:
-    if not (test := report.usefulness):
+    """Give the result of training on synthetic patients and testing on real ones, if that was done."""
+    test = report.usefulness
+    if not test:
         return ""
     return (
         f"Predicting {test.outcome} from the first {test.after_hours:g} hours, tested on unseen real patients: AUC "
-        f"{format_interval(test.trained_on_real)} trained on real, {format_interval(test.trained_on_synthetic)} trained on synthetic."
+        f"{format_interval(test.trained_on_real)} trained on real, "
+        f"{format_interval(test.trained_on_synthetic)} trained on synthetic."
     )

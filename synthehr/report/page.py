@@ -14,7 +14,7 @@ REAL_COLOUR, SYNTHETIC_COLOUR = "#1f5fa8", "#d1620f"
 
 
 def data_url(figure: Figure) -> str:
-    """Return a figure as a data address, for an `img` tag."""
+    """Return a figure as a PNG in a data URL, for an `img` tag."""
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,5 +1,6 @@
 """The look and the layout that every page's plots share."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,10 @@ WIDTH = 10  # inches
 
 @contextmanager
 def plain_style() -> Iterator[None]:
-    """Codes are the user's text: a dollar sign starts no formula, and a letter that the font lacks is no error."""
+    """Set the plots' style within this block.
+
+    Codes are the user's text, so a dollar sign starts no formula, and a letter that the font lacks is no error.
+    """
     style: dict[Any, Any] = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9.5, "legend.frameon": False}
     style |= {"axes.spines.top": False, "axes.spines.right": False}
     with matplotlib.rc_context(style), warnings.catch_warnings():
@@ -23,6 +27,7 @@ def plain_style() -> Iterator[None]:
 
 
 def panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
-    rows = -(-count // columns)
+    """Return a page-wide figure and its grid of `count` panels, each `height` inches high."""
+    rows = math.ceil(count / columns)
     figure = Figure((WIDTH, height * rows), layout="tight")
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]

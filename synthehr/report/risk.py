@@ -14,6 +14,7 @@ from synthehr.storage import temporary_path
 
 
 def _draw(axes: Axes, course: RiskTrajectory, explanation: Explanation) -> None:
+    """Plot one task's risk over the stay, with its interval."""
     long = explanation.ended - explanation.began > timedelta(days=3)
 
     def place(time: datetime) -> float:

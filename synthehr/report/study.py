@@ -18,7 +18,7 @@ _COLOURS = {"real": REAL_COLOUR, "synthetic": SYNTHETIC_COLOUR, "mixed": "#3c8d5
 
 
 def _figures(downstream: DownstreamScores) -> dict[str, dict[str, Estimate]]:
-    """Name each figure. Its task comes second, so that no spreadsheet takes the name for a formula."""
+    """Return each arm's estimate, by figure. A figure's name puts the task second, so that it is never a formula."""
     figures = {f"{_NAMES[metric.name]}: {metric.task}": metric.arms for metric in downstream.metrics}
     return figures | ({"Overall score": downstream.overall} if downstream.overall else {})
 
@@ -36,12 +36,13 @@ def score_tables(report: StudyReport) -> list[Table]:
 
 
 def recovery_table(report: StudyReport) -> Table:
-    rows = [
-        [metric.task, name, f"{own.value:.0%} ({own.low:.0%} to {own.high:.0%})" if own else BLANK]
-        for name, downstream in report.downstream.items()
-        for metric in downstream.metrics
-        for own in [metric.recovered] * (metric.name == "auroc")
-    ]
+    rows = []
+    for name, downstream in report.downstream.items():
+        for metric in downstream.metrics:
+            if metric.name == "auroc":
+                share = metric.recovered
+                closed = f"{share.value:.0%} ({share.low:.0%} to {share.high:.0%})" if share else BLANK
+                rows.append([metric.task, name, closed])
     return Table("Little's gap in AUC to big that the Global Generator closes", ["Task", "Model", "Closed"], rows)
 
 
@@ -55,19 +56,22 @@ def bytes_table(report: StudyReport) -> Table:
 
 
 def _chart(report: StudyReport) -> Figure:
+    """Draw a forest plot of the arms for each figure."""
     drawn = [(name, *figure) for name, own in report.downstream.items() for figure in _figures(own).items()]
     figure, all_axes = panels(len(drawn), 2, 2.1)
     for axes, (name, title, estimates) in zip(all_axes, sorted(drawn, key=lambda panel: panel[1]), strict=True):
-        for arm, own in estimates.items():
-            row, colour = list(report.arms).index(arm), _COLOURS[report.arms[arm]]
-            axes.plot([own.low, own.high], [row, row], color=colour)
-            axes.plot(own.value, row, "o", color=colour)
+        for arm, estimate in estimates.items():
+            row = list(report.arms).index(arm)
+            colour = _COLOURS[report.arms[arm]]
+            axes.plot([estimate.low, estimate.high], [row, row], color=colour)
+            axes.plot(estimate.value, row, "o", color=colour)
         axes.set_yticks(range(len(report.arms)), list(report.arms))
         axes.set(title=f"{title} ({name})", ylim=(len(report.arms) - 0.5, -0.5))
     return figure
 
 
 def write_study(folder: Path, report: StudyReport) -> None:
+    """Write the study as JSON, CSV, a chart and a page."""
     write_json(folder / "study.json", report.to_json())
     rows = [
         {"model": name, "figure": title, "arm": arm, "data": report.arms[arm], **vars(estimate)}

@@ -58,8 +58,11 @@ def _check_rows(
     """Return each check's cell at every temperature."""
 
     def cell(check: Check | None) -> str:
-        failed = " FAIL" if check and check.verdict is Verdict.FAIL else ""
-        return (shown(check) + failed if shown(check) else check.verdict.value) if check else BLANK
+        if check is None:
+            return BLANK
+        if not shown(check):
+            return check.verdict.value
+        return f"{shown(check)} FAIL" if check.verdict is Verdict.FAIL else shown(check)
 
     by_name = [{check.name: check for check in trial.checks if check.group in groups} for trial in report.trials]
     return {name: [cell(checks.get(name)) for checks in by_name] for each in by_name for name in each}
@@ -89,6 +92,7 @@ def privacy_table(report: SweepReport) -> Table:
 
 
 def _plot(report: SweepReport) -> str:
+    """Plot the main figures against temperature, with the unseen patients' interval as a band."""
     names = [name for name in _DRAWN if any(_estimates(report, name)[1])]
     figure, axes = panels(len(names), 3, 2.5)
     for panel, name in zip(axes, names, strict=True):

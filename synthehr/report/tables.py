@@ -16,13 +16,15 @@ class Table:
 
 def format_number(value: float | None, name: str = "") -> str:
     """Write a figure; an R² gets a fourth decimal, as it lies so near 1."""
-    return BLANK if value is None else f"{value:.{4 if name.endswith('r2') else 3}f}"
+    decimals = 4 if name.endswith("r2") else 3
+    return BLANK if value is None else f"{value:.{decimals}f}"
 
 
 def format_interval(estimate: Estimate | None, name: str = "") -> str:
     if not estimate:
         return BLANK
-    return f"{format_number(estimate.value, name)} ({format_number(estimate.low, name)} to {format_number(estimate.high, name)})"
+    value, low, high = (format_number(part, name) for part in (estimate.value, estimate.low, estimate.high))
+    return f"{value} ({low} to {high})"
 
 
 def format_count(value: int | None) -> str:

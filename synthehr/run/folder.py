@@ -18,12 +18,13 @@ from synthehr.run.manifest import FORMAT_VERSION, Manifest
 from synthehr.storage import locked, read_versioned, write_json
 
 DATA_CARD = "DATA_CARD.md"
-DEFAULT_RUN = Path("synthehr-run")
 _LOCK = "synthehr.lock"
 
 
 @dataclass(frozen=True)
 class Run:
+    """The paths of a run folder, and its manifest. Get one from `open_run`, which holds the lock."""
+
     path: Path
 
     @property
@@ -68,7 +69,8 @@ class Run:
 
     def numbered_folders(self) -> list[Path]:
         """Return every folder `earlier/N`, even one whose release has been moved away."""
-        return sorted((f for f in self.path.glob("earlier/*") if f.name.isdecimal()), key=lambda f: int(f.name))
+        folders = (folder for folder in self.path.glob("earlier/*") if folder.name.isdecimal())
+        return sorted(folders, key=lambda folder: int(folder.name))
 
     @property
     def retraining(self) -> "Run":
@@ -109,16 +111,17 @@ class Run:
         return report.exists() and DATA_CARD in json.loads(report.read_bytes())["files"]
 
     def archive_release(self) -> Path | None:
-        """Make way for a new candidate: drop stale reports, and move a release with its own to `earlier/N`.
+        """Move the release and its reports to `earlier/N`, and return that folder. This makes way for a new candidate.
 
-        Return that folder, if there was a release.
+        If there is no release, delete the reports on the old candidate and return None.
         """
         if not self.has_released():
             for stale in [*self.report.glob("audit*"), *self.report.glob("fidelity.*"), *self.report.glob("sweep.*")]:
                 stale.unlink()
             return None
         # A number is never used twice: a folder whose release was handed out still holds that release's report.
-        kept = self.path / "earlier" / str(max((int(f.name) for f in self.numbered_folders()), default=0) + 1)
+        last = max((int(folder.name) for folder in self.numbered_folders()), default=0)
+        kept = self.path / "earlier" / str(last + 1)
         kept.mkdir(parents=True)
         for folder in filter(Path.exists, (self.release, self.report)):
             folder.rename(kept / folder.name)
@@ -140,26 +143,36 @@ class Run:
         shutil.rmtree(new.path)
 
 
+def _create_folder(run: Run) -> None:
+    """Make a new run's `private/`, refusing a path that holds anything else."""
+    has_other_files = any(entry != run.private or not entry.is_dir() for entry in run.path.rglob("*"))
+    if run.path.is_file() or has_other_files:
+        raise InputError(f"{run.path} holds files that synthehr did not write; pass a new or empty --run folder.")
+    run.private.mkdir(parents=True, exist_ok=True)
+
+
+def _recover(run: Run) -> None:
+    """Clear up after a command that was killed: delete its scratch folders, and finish a swap of models."""
+    for leftover in [*run.private.glob(".scratch-*"), *run.retraining.private.glob(".scratch-*")]:
+        shutil.rmtree(leftover)
+    run.swap_in_retrained()
+
+
 @contextmanager
 def open_run(path: str | Path, create: bool = False) -> Iterator[Run]:
-    """Hold the run's lock, which the operating system frees if the process dies."""
+    """Open a run folder and hold its lock, which the operating system frees if the process dies."""
     run = Run(Path(path))
-    manifest = run.manifest_file
     lock = run.private / _LOCK
-    if not (manifest.exists() or lock.exists()):
+    if not (run.manifest_file.exists() or lock.exists()):
         if not create:
             raise InputError(f"{run.path} is not a run folder; make one with `synthehr generate`, or pass --run.")
-        if run.path.is_file() or any(entry != run.private or not entry.is_dir() for entry in run.path.rglob("*")):
-            raise InputError(f"{run.path} holds files that synthehr did not write; pass a new or empty --run folder.")
-        run.private.mkdir(parents=True, exist_ok=True)
+        _create_folder(run)
     run.private.chmod(0o700)  # a copied folder may have lost its permissions
     lock.touch()
     with locked(lock, f"Another synthehr command is working on {run.path}; wait for it to end."):
-        if not manifest.exists() and not any(f.exists() for f in (run.model, run.release, run.candidate)):
+        has_results = any(folder.exists() for folder in (run.model, run.release, run.candidate))
+        if not run.manifest_file.exists() and not has_results:
             run.write_manifest(Manifest())
         run.manifest()  # refuses a damaged or newer run before any work starts
-        # A command that was killed may have left scratch folders, or a swap half done.
-        for leftover in [*run.private.glob(".scratch-*"), *run.retraining.private.glob(".scratch-*")]:
-            shutil.rmtree(leftover)
-        run.swap_in_retrained()
+        _recover(run)
         yield run

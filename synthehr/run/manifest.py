@@ -37,7 +37,7 @@ class Options(ManifestPart):
     condition_on: list[str] = []
     bins: Literal["fitted", "published"] = "fitted"
     size: str | None = None
-    train_minutes: float = 0.0  # until a training is settled
+    train_minutes: float = 0.0  # until the options are resolved
     epsilon: float | None = None
     delta: float | None = None
     tokenizer: Hashes | None = None
@@ -47,6 +47,8 @@ class Options(ManifestPart):
 
 
 class TrainingEntry(ManifestPart):
+    """How the model was, or is being, trained."""
+
     options: Options = Options()
     seed: int = 0
     size: int | str | None = None  # as chosen, where the options leave it open
@@ -71,7 +73,7 @@ class ModelEntry(ManifestPart):
 
 
 class ExternalSources(ManifestPart):
-    """Whose patients, besides the run's own, stand behind the model."""
+    """What the model learned from besides the run's own patients."""
 
     packs: dict[str, str] = {}  # the site of each pack
     codes: list[str] = []  # that the packs brought
@@ -93,13 +95,15 @@ class Privacy(ManifestPart):
 
 
 class Attempt(ManifestPart):
+    """One audit, whatever its verdict. All are kept, so that no one can sample until luck gives a PASS."""
+
     time: str
     kind: AuditKind = "audit"
     model: str | None = None  # None for another generator's cohort
     verdict: str
     failed: list[str] = []  # groups of checks
     barred: bool = False  # whether it found the model exposing its members
-    loosened: list[str] = []
+    loosened: list[str] = []  # the policy's keys that were looser than the default
     min_people: int = MIN_PEOPLE
     files: Hashes = {}
 
@@ -114,6 +118,8 @@ class SiteVerdict(ManifestPart):
 
 
 class Manifest(ManifestPart):
+    """The content of `private/manifest.json`."""
+
     format_version: int = FORMAT_VERSION
     # The data, and the model made of it. A retraining replaces these together.
     demo: bool = False
@@ -152,4 +158,5 @@ class Manifest(ManifestPart):
 
     @property
     def history(self) -> dict[str, Any]:
+        """The entries that a retraining keeps."""
         return {name: getattr(self, name) for name in ("attempts", "site", "packed", "clearances")}

@@ -10,8 +10,8 @@ from scipy import sparse
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.stats.auc import auc
 
-REPLICATES = 200
-GROUPS = 100
+REPLICATES = 200  # more give steadier bounds, and take longer
+GROUPS = 100  # of people, resampled in their place; more are closer to resampling people, and take longer
 _AT_ONCE = 20  # replicates; bounds memory when there are many keys
 
 Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of real and other means: (..., keys) twice -> (...)
@@ -19,6 +19,8 @@ Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of real and other 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A figure and its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -35,7 +37,8 @@ def bootstrap_interval(
 
     Resamples on which the statistic is NaN are left out.
     """
-    rows, rng = np.arange(len(columns[0])), np.random.default_rng(0)
+    rows = np.arange(len(columns[0]))
+    rng = np.random.default_rng(0)
     distinct, person = np.unique(rows if people is None else people, return_inverse=True)
     values = []
     for _ in range(REPLICATES):
@@ -84,6 +87,7 @@ class GroupTotals:
         return self.sums.sum(0) / self.patients.sum()
 
     def weighted_means(self, weights: np.ndarray) -> np.ndarray:
+        """Return the mean amounts of a patient, (replicates, keys), under weights of shape (replicates, groups)."""
         return weights @ self.sums / (weights @ self.patients)[:, None]
 
 
@@ -102,10 +106,9 @@ def bootstrap_comparison(
     Resampling adds noise, and noise only ever widens a distance, so the replicates are centred on the figure itself.
     """
     value = float(statistic(real.mean(), other.mean()))
-    means = (
-        map(totals.weighted_means, _resamples(len(totals.patients), side)) for side, totals in enumerate((real, other))
-    )
-    draws = list(map(statistic, *means))
+    real_means = map(real.weighted_means, _resamples(len(real.patients), 0))
+    other_means = map(other.weighted_means, _resamples(len(other.patients), 1))
+    draws = list(map(statistic, real_means, other_means))
     low, middle, high = np.quantile(np.concatenate(draws), [0.025, 0.5, 0.975])
     return _rounded(value, max(value + low - middle, floor), min(value + high - middle, 1))
 

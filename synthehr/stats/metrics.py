@@ -13,8 +13,10 @@ TOP_K = (1, 3, 5)
 
 def auprc(labels: np.ndarray, scores: np.ndarray) -> float:
     """Return the average precision, or NaN if there is no positive."""
-    everyone, positive = np.sort(scores), np.sort(scores[labels])
-    flagged, right = (len(side) - np.searchsorted(side, positive) for side in (everyone, positive))
+    positive = np.sort(scores[labels])
+    # With each positive's score as the threshold: how many cases are flagged, and how many of them rightly.
+    flagged = len(scores) - np.searchsorted(np.sort(scores), positive)
+    right = len(positive) - np.searchsorted(positive, positive)
     return float((right / flagged).mean()) if len(positive) else np.nan
 
 
@@ -50,7 +52,7 @@ def probability_metrics(
 
 
 def class_metrics(ranks: np.ndarray, people: np.ndarray | None = None) -> dict[str, Estimate]:
-    """Score the place, from 0, that each true class has among the predicted ones; infinite if it has none."""
+    """Return top-k accuracies. `ranks` is each true class's place, from 0, among the predicted ones, or infinity."""
     return {f"top_{k}": bootstrap_interval(np.mean, ranks < k, people=people) for k in TOP_K}
 
 

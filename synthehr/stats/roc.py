@@ -1,4 +1,7 @@
-"""The estimates and tests behind the verdicts. A higher score always means "member"."""
+"""An attack's true-positive rate (TPR) at a fixed false-positive rate (FPR), with exact bounds.
+
+A higher score always means "member". Where a function takes `least`, its result reveals no count under that.
+"""
 
 from typing import NamedTuple
 
@@ -6,12 +9,14 @@ import numpy as np
 from scipy import stats
 
 UNCORRECTED = 0.025  # one side of a 95% interval
-POWER = 0.8
+POWER = 0.8  # the chance of finding a leak of the size that a report calls detectable
 WANTED_CHANCE = 0.95  # of a PASS with no leak at the advised size; higher asks for more people, lower wastes more runs
 LOW_FPR = 0.01  # the false-positive rate at which the true-positive rate is judged
 
 
 class Interval(NamedTuple):
+    """A measured value and its confidence bounds."""
+
     value: float
     low: float
     high: float
@@ -19,7 +24,8 @@ class Interval(NamedTuple):
 
 def true_positives(members: np.ndarray, non_members: np.ndarray, false_positives: np.ndarray) -> np.ndarray:
     """Count the members who outscore all but each given number of non-members."""
-    thresholds = np.append(np.sort(non_members)[::-1], -np.inf)[np.minimum(false_positives, len(non_members))]
+    descending = np.append(np.sort(non_members)[::-1], -np.inf)
+    thresholds = descending[np.minimum(false_positives, len(non_members))]
     return len(members) - np.searchsorted(np.sort(members), thresholds, "right")
 
 
@@ -31,7 +37,8 @@ def most_false_positives(non_members: int, fpr: float) -> int:
 def tpr_upper_bound(hits: np.ndarray | int, members: int, least: int) -> np.ndarray:
     """Return the Clopper-Pearson upper bound of each rate, widened so that it reveals no count under `least`."""
     most = np.maximum(hits, least)
-    return np.where(most < members - max(least - 1, 0), stats.beta.isf(UNCORRECTED / 2, most + 1, members - most), 1.0)
+    enough_misses = most < members - max(least - 1, 0)
+    return np.where(enough_misses, stats.beta.isf(UNCORRECTED / 2, most + 1, members - most), 1.0)
 
 
 def _tied_positives(members: np.ndarray, non_members: np.ndarray, false_positives: int) -> int:
@@ -48,7 +55,9 @@ def tpr_at(members: np.ndarray, non_members: np.ndarray, fpr: float, level: floa
 
     So that no figure reveals a count under `least`, such a count makes the rate NaN and widens the bounds.
     """
-    total, negatives = len(members), len(non_members)
+    total = len(members)
+    negatives = len(non_members)
+    # The fewest and the most false positives that a threshold with a true rate of `fpr` may have in this sample.
     strict = max(int(stats.binom.ppf(level / 2, negatives, fpr)) - 1, 0)
     lenient = most_false_positives(negatives, fpr)
     hits, fewest, most = true_positives(members, non_members, np.array([int(fpr * negatives), strict, lenient]))

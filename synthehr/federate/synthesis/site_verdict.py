@@ -10,9 +10,10 @@ from synthehr.audit.attempts import AuditContext, run_audit
 from synthehr.audit.checks.sites import check_sites
 from synthehr.audit.policy import policy_for
 from synthehr.audit.verdict import Verdict
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.messages import read_message
-from synthehr.run.folder import DEFAULT_RUN, open_run
+from synthehr.run.folder import open_run
 from synthehr.run.manifest import SiteVerdict
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.read import TRAIN, open_cohort
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.generate.prepare.real_data import screen_identifiers
 from synthehr.generate.prepare.resolve_options import resolve_training, restore_codes_on_refusal
 from synthehr.generate.settings import Training
 from synthehr.messages import read_message, require_vacant, validate_site_name, write_message
 from synthehr.privacy.counts import SmallCellSuppression
-from synthehr.run.folder import DEFAULT_RUN, open_run
+from synthehr.run.folder import open_run
 from synthehr.timeline.summary.facts import Summary, summarise
 from synthehr.timeline.summary.merge import tokenizer_of
 

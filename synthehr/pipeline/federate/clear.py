@@ -10,10 +10,11 @@ from synthehr.audit.evidence import evidence_for_run, sampling_metadata
 from synthehr.audit.policy import GivenPolicy, never_looser, policy_for
 from synthehr.audit.verdict import Check, Verdict, overall
 from synthehr.cohort.read import open_cohort
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.site_verdict import Clearance
 from synthehr.messages import require_vacant, write_message
-from synthehr.run.folder import DEFAULT_RUN, open_run
+from synthehr.run.folder import open_run
 
 LEAK_STEPS = [name for name in CHECKLIST if name != "glitches"]  # glitches expose no one
 

@@ -12,6 +12,7 @@ from synthehr.audit.evidence import evidence_for_run
 from synthehr.audit.policy import GivenPolicy, Policy, never_looser, policy_for
 from synthehr.audit.verdict import Check, CheckGroup, Verdict, overall
 from synthehr.cohort.read import TRAIN, open_cohort
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import WEIGHTS, load_checkpoint
 from synthehr.generate.pack import Contribution, PackLabel, write_pack
@@ -20,7 +21,7 @@ from synthehr.generate.settings import Request
 from synthehr.messages import require_vacant, validate_site_name
 from synthehr.model.device import pick_device
 from synthehr.pipeline.federate.clear import LEAK_STEPS
-from synthehr.run.folder import DEFAULT_RUN, Run, open_run
+from synthehr.run.folder import Run, open_run
 from synthehr.run.manifest import Manifest
 from synthehr.storage import sha256
 
