@@ -9,7 +9,7 @@ from synthehr.model.heads import BARE, REPEAT
 from synthehr.model.transformer import ModelConfig
 from synthehr.timeline.clock import PERIODS
 from synthehr.timeline.tokens import RECORD, STEP, Timelines
-from synthehr.timeline.vocab_arrays import END, HIDDEN, SAME_INSTANT, START, VocabArrays
+from synthehr.timeline.vocab_arrays import END, NO_CONTROL, SAME_INSTANT, START, VocabArrays
 
 GAPS = 19
 SAME_INSTANT_SHARE, BARE_SHARE = 0.82, 0.03  # as in PhysioNet 2012, which gives about 2.15 tokens an event
@@ -17,7 +17,7 @@ SAME_INSTANT_SHARE, BARE_SHARE = 0.82, 0.03  # as in PhysioNet 2012, which gives
 
 def toy_lexicon(codes, bins):
     """Any code may follow any gap, and no timeline ends by itself. Two codes make a stay, so the grammar has work."""
-    first = HIDDEN + 1
+    first = NO_CONTROL + 1
     index, count = np.arange(first + codes), first + codes
     edges = torch.special.ndtri(torch.linspace(0, 1, 2 * bins + 1)).clamp(-30, 30).numpy()
     sets, clears, raises, lowers, banned_by = np.zeros((5, count), np.int64)
@@ -27,12 +27,12 @@ def toy_lexicon(codes, bins):
         return np.concatenate([[unvalued], np.tile(column, codes)]).astype(np.float32)
 
     return VocabArrays(
-        first_hindsight=first,
+        first_control=first,
         first_event=first,
         end_banned_by=0,
         wait_banned_by=0,
-        repeats=True,
-        parts=(index // 10 + 1)[:, None],
+        allows_repeats=True,
+        ancestors=(index // 10 + 1)[:, None],
         follow_from=index.clip(min=first),
         follow_to=np.full(count, count),
         may_wait=index >= 0,
@@ -43,15 +43,15 @@ def toy_lexicon(codes, bins):
         lowers=lowers,
         banned_by=banned_by,
         outcome=0 * index,
-        bare=index >= 0,
-        valued=index >= first,
+        may_lack_value=index >= 0,
+        may_have_value=index >= first,
         bin_code=np.concatenate([[START], index[first:].repeat(bins)]),
         bin_low=per_bin(-1, edges[:-1:2]),
         bin_high=per_bin(1, edges[2::2]),
         bin_middle=per_bin(0, edges[1::2]),
-        bin_tie=per_bin(1, np.full(bins, 0.1)),
-        gap_grid=np.full(END + 1 + GAPS, PERIODS.index(MINUTE)),
-        gap_ticks=np.arange(END + 1 + GAPS)[:, None] * 8 + np.arange(1, 9),
+        bin_tie_chance=per_bin(1, np.full(bins, 0.1)),
+        gap_resolution=np.full(END + 1 + GAPS, PERIODS.index(MINUTE)),
+        gap_units=np.arange(END + 1 + GAPS)[:, None] * 8 + np.arange(1, 9),
     )
 
 

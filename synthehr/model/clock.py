@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from synthehr.conventions import HOUR
-from synthehr.timeline.clock import BEAT, PERIODS, SINCE_START
+from synthehr.timeline.clock import HOURLY_PHASE, PERIODS, SINCE_START
 
 
 def until_grids(clock: Tensor, start: Tensor, beat: Tensor) -> Tensor:
     """Return [..., grids]: the seconds until each grid's next point, always above zero."""
-    origins = {SINCE_START: start, BEAT: beat}
+    origins = {SINCE_START: start, HOURLY_PHASE: beat}
     return torch.stack([period - (clock - origins.get(grid, 0)) % period for grid, period in enumerate(PERIODS)], -1)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from synthehr.model.memory import SLOTS, remember
-from synthehr.timeline.clock import beats
-from synthehr.timeline.tokens import STEP, Timelines, join, series
+from synthehr.timeline.clock import hourly_phases
+from synthehr.timeline.tokens import STEP, Timelines, concatenate_rows, sort_into_series
 from synthehr.timeline.vocab_arrays import END, START, VocabArrays
 
 # `back` is the distance to the code's previous step, or 0. The other notes hold just after the step.
@@ -54,11 +54,11 @@ def _noted(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> np.ndarray
     steps = np.zeros(len(timelines.steps), NOTED)
     steps[list(STEP.names or ())] = timelines.steps
     code = timelines.steps["code"].astype(np.int64)
-    steps["beat"], steps["state"] = beats(timelines.steps["clock"], code == START), _states(code, lexicon)
+    steps["beat"], steps["state"] = hourly_phases(timelines.steps["clock"], code == START), _states(code, lexicon)
 
-    order, opens = series(timelines.owners, code)
+    order, opens = sort_into_series(timelines.owners, code)
     steps["back"][order] = np.where(opens, 0, np.diff(order, prepend=0))
-    tables, bins = lexicon.converted(torch.as_tensor), torch.from_numpy(timelines.steps["bin"][order]).long()
+    tables, bins = lexicon.map_arrays(torch.as_tensor), torch.from_numpy(timelines.steps["bin"][order]).long()
     memory = torch.zeros(len(steps), SLOTS)
     memory[opens] = remember(memory[opens], bins[opens], tables)
     for at in map(torch.from_numpy, _rounds(opens)):
@@ -68,7 +68,7 @@ def _noted(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> np.ndarray
 
 
 def corpus_of(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> Corpus:
-    return Corpus(join([_noted(timelines, lexicon), _CLOSING]), timelines.records)
+    return Corpus(concatenate_rows([_noted(timelines, lexicon), _CLOSING]), timelines.records)
 
 
 def write_corpus(folder: Path, batches: Iterable[Timelines], lexicon: VocabArrays[np.ndarray]) -> None:
@@ -79,7 +79,7 @@ def write_corpus(folder: Path, batches: Iterable[Timelines], lexicon: VocabArray
             file.write(_noted(timelines, lexicon).tobytes())
             records.append(timelines.records)
         file.write(_CLOSING.tobytes())
-    np.save(folder / "records.npy", join(records))
+    np.save(folder / "records.npy", concatenate_rows(records))
 
 
 def open_corpus(folder: Path) -> Corpus:

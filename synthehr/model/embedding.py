@@ -10,7 +10,7 @@ from synthehr.conventions import DAY, HOUR, POOLED_AGE, YEAR
 from synthehr.model import memory
 from synthehr.model.transformer import linear
 from synthehr.model.windows import Past, StepState
-from synthehr.timeline.vocab_arrays import END, HIDDEN, MAX_STAYS, NO_BIN, STAY_BITS, VocabArrays
+from synthehr.timeline.vocab_arrays import END, MAX_STAYS, NO_BIN, NO_CONTROL, STAY_BITS, VocabArrays
 
 _HOURS, _LATER = 96, 20  # elapsed time is known by the hour at first, then by half-octaves up to ten years
 _AGE_STEP = 3
@@ -32,18 +32,20 @@ class Embedding(nn.Module):
 
     def __init__(self, lexicon: VocabArrays, width: int) -> None:
         super().__init__()
-        self.code, self.part = table(lexicon.codes, width, 0.4), table(int(lexicon.parts.max()) + 1, width)
+        self.code, self.part = table(lexicon.codes, width, 0.4), table(int(lexicon.ancestors.max()) + 1, width)
         self.gap, self.elapsed = table(lexicon.gaps, width), table(_HOURS + _LATER + 1, width, 0.05)
         self.age = table(POOLED_AGE // _AGE_STEP + 2, width, 0.0)
         self.timing, self.history = linear(_WHEN_FEATURES, width), linear(memory.FEATURES, width)
         self.level, self.change = table(lexicon.codes, width), linear(_VALUE_FEATURES, width)
         self.summary = table(lexicon.codes, 2 * width, 0.02)  # having had a code, and its latest level
         # An outcome moves each value only a little. Unless it stands out from the start, training barely finds it.
-        nn.init.normal_(self.summary.data[lexicon.first_hindsight : lexicon.first_event, :width], std=0.4)
+        nn.init.normal_(self.summary.data[lexicon.first_control : lexicon.first_event, :width], std=0.4)
 
     def codes(self, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Return [codes, width]. Codes share the vectors of their ancestors, which helps the rare ones."""
-        return self.code + F.embedding(lexicon.parts, self.part, padding_idx=0).mul(lexicon.parts[..., None] > 0).sum(1)
+        return self.code + F.embedding(lexicon.ancestors, self.part, padding_idx=0).mul(
+            lexicon.ancestors[..., None] > 0
+        ).sum(1)
 
     def when(self, before: StepState, gap: Tensor, clock: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Describe the time of the step that follows `before`. Until the first event, only the gap is known."""
@@ -82,14 +84,14 @@ class Embedding(nn.Module):
 
     def news(self, code: Tensor, bin: Tensor, recalled: Tensor, since: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Return what a step adds to the summary."""
-        first = (since == torch.inf) & (code > HIDDEN)
+        first = (since == torch.inf) & (code > NO_CONTROL)
         change = (lexicon.bin_middle[bin] - recalled[..., 0]) * (bin != NO_BIN)
         had, level = F.embedding(code, self.summary).chunk(2, -1)
         return torch.addcmul(had * first[..., None], level, change[..., None])
 
     def summarise(self, past: Past, lexicon: VocabArrays[Tensor]) -> Tensor:
         """Return the sum of all earlier `news`: every code that the timeline has had, and its latest level."""
-        seen = (past.seen_at > -torch.inf) & (torch.arange(lexicon.codes, device=past.seen_at.device) > HIDDEN)
+        seen = (past.seen_at > -torch.inf) & (torch.arange(lexicon.codes, device=past.seen_at.device) > NO_CONTROL)
         latest = lexicon.bin_middle[past.memory[..., memory.LAST_BIN].long()]
         with torch.autocast(seen.device.type, enabled=False):
             had, level = self.summary.chunk(2, -1)

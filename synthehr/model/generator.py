@@ -13,7 +13,7 @@ from synthehr.model.heads import BANNED, CodeHead, GapHead, ValueHead, Values, i
 from synthehr.model.memory import LAST_BIN, recall
 from synthehr.model.transformer import Cache, ModelConfig, Transformer
 from synthehr.model.windows import StepState, Windows
-from synthehr.timeline.vocab_arrays import END, TILTS, VocabArrays
+from synthehr.timeline.vocab_arrays import BIASES_PER_CODE, END, VocabArrays
 
 
 class Embedded(NamedTuple):
@@ -54,22 +54,22 @@ class Generator(nn.Module):
     def __init__(self, lexicon: VocabArrays[np.ndarray], shape: ModelConfig) -> None:
         super().__init__()
         self.lexicon, self.shape = lexicon, shape
-        self.tables = lexicon.converted(torch.as_tensor)
+        self.tables = lexicon.map_arrays(torch.as_tensor)
         self.embedding = Embedding(lexicon, shape.width)
         self.transformer = Transformer(shape)
         self.gap_head = GapHead(lexicon, shape.width)
         self.code_head = CodeHead(lexicon, shape.width)
         self.value_head = ValueHead(lexicon, shape.width)
-        self.register_buffer("tilt", torch.zeros(lexicon.outcomes, lexicon.codes, TILTS))
+        self.register_buffer("tilt", torch.zeros(lexicon.outcomes, lexicon.codes, BIASES_PER_CODE))
         self.register_buffer("gap_tilt", torch.zeros(lexicon.outcomes, lexicon.gaps))
         self.register_load_state_dict_post_hook(refuse_diverged)
 
     @property
     def device(self) -> torch.device:
-        return self.tables.bare.device
+        return self.tables.may_lack_value.device
 
     def on(self, device: torch.device) -> "Generator":
-        self.tables = self.lexicon.converted(lambda array: torch.as_tensor(array, device=device))
+        self.tables = self.lexicon.map_arrays(lambda array: torch.as_tensor(array, device=device))
         return self.to(device)
 
     def embed(self, windows: Windows) -> Embedded:

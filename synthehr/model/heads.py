@@ -45,7 +45,7 @@ class GapHead(nn.Module):
         super().__init__()
         self.out = zeroed(nn.Linear(width, lexicon.gaps + _SPANS + 1))
         self.pace = nn.Parameter(torch.zeros(STAGES, lexicon.gaps), requires_grad=False)
-        ticks, grid = torch.as_tensor(lexicon.gap_ticks), torch.as_tensor(lexicon.gap_grid)
+        ticks, grid = torch.as_tensor(lexicon.gap_units), torch.as_tensor(lexicon.gap_resolution)
         typical = (ticks[:, ticks.shape[1] // 2] - 1) * torch.tensor(PERIODS)[grid]
         self.register_buffer("reach", typical.float(), persistent=False)
 
@@ -53,7 +53,7 @@ class GapHead(nn.Module):
         """Score each gap by itself, by the time it would take from here, and by whether it skips a day's turn."""
         logits, by_span, skipping = self.out(hidden).float().split([lexicon.gaps, _SPANS, 1], -1)
         until = until_grids(moment.clock, moment.start, moment.beat).float()
-        wait = until[..., lexicon.gap_grid] + self.reach
+        wait = until[..., lexicon.gap_resolution] + self.reach
         timed = by_span.gather(-1, _span(wait)) + skipping * (wait > until[..., SINCE_START, None])
         gap = torch.arange(lexicon.gaps, device=hidden.device)
         logits = logits + F.embedding(stage, self.pace) + torch.where(gap > END, timed, 0)
@@ -76,13 +76,13 @@ class CodeHead(nn.Module):
         super().__init__()
         self.feed_forward = FeedForward(width, 2 * width)
         self.code = nn.Parameter(torch.zeros(lexicon.codes, width))
-        self.part = nn.Parameter(torch.zeros(int(lexicon.parts.max()) + 1, width))
+        self.part = nn.Parameter(torch.zeros(int(lexicon.ancestors.max()) + 1, width))
         self.rhythm = nn.Parameter(torch.zeros(_SPANS, width))
         self.recency = nn.Parameter(torch.zeros(lexicon.codes, _SPANS))
         self.pace = nn.Parameter(torch.zeros(lexicon.codes, STAGES), requires_grad=False)
 
     def weights(self, lexicon: VocabArrays[Tensor]) -> Tensor:
-        shared = F.embedding(lexicon.parts, self.part).mul(lexicon.parts[..., None] > 0).sum(1)
+        shared = F.embedding(lexicon.ancestors, self.part).mul(lexicon.ancestors[..., None] > 0).sum(1)
         return torch.cat([self.code + shared, self.rhythm]) * self.code.shape[1] ** -0.5
 
     def forward(self, x: Tensor, weights: Tensor, since: Tensor, stage: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,7 +119,7 @@ class Values(NamedTuple):
         bare, again, fresh = self.kinds.log_softmax(-1).unbind(-1)
         drawn = fresh + (self.weights.log_softmax(-1) + inside).logsumexp(-1)
         # A fresh draw can equal the last value too.
-        repeated = torch.logaddexp(again, drawn + lexicon.bin_tie[bin].log())
+        repeated = torch.logaddexp(again, drawn + lexicon.bin_tie_chance[bin].log())
         return torch.where(bin == NO_BIN, bare, torch.where(repeat, repeated, drawn))
 
 
@@ -145,6 +145,9 @@ class ValueHead(nn.Module):
         # Each component starts between the last, recent and usual level, so values drift and do not jump.
         anchors = [*recalled[..., :3].unbind(-1), *shifts]
         centres = offsets + sum((pull + 0.3) * anchor[..., None] for pull, anchor in zip(pulls, anchors, strict=True))
-        allowed = torch.stack([lexicon.bare[code], (last_bin != NO_BIN) & lexicon.repeats, lexicon.valued[code]], -1)
+        allowed = torch.stack(
+            [lexicon.may_lack_value[code], (last_bin != NO_BIN) & lexicon.allows_repeats, lexicon.may_have_value[code]],
+            -1,
+        )
         scales = (log_scales + self.spread).clamp(-6, 2).exp()
         return Values(torch.where(allowed, kinds, BANNED), weights, centres, scales)

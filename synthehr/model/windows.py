@@ -8,8 +8,8 @@ from torch import Tensor
 
 from synthehr.model.corpus import Corpus
 from synthehr.model.memory import SLOTS
-from synthehr.timeline.tokens import take
-from synthehr.timeline.vocab_arrays import HIDDEN, HINDSIGHT_BITS, NO_BIN, VocabArrays
+from synthehr.timeline.tokens import take_rows
+from synthehr.timeline.vocab_arrays import CONTROL_BITS, NO_BIN, NO_CONTROL, VocabArrays
 
 
 class StepState(NamedTuple):
@@ -55,9 +55,9 @@ def read_past(
     codes = np.asarray(corpus.steps)["code"]
     for row, first, stop in zip(latest, firsts, before, strict=True):
         np.maximum.at(row, codes[first:stop], np.arange(first, stop))
-    latest[hide, lexicon.first_hindsight : lexicon.first_event] = -1
+    latest[hide, lexicon.first_control : lexicon.first_event] = -1
     seen = latest >= 0
-    steps = take(corpus.steps, latest[seen])
+    steps = take_rows(corpus.steps, latest[seen])
     seen_at[seen], memory[seen] = steps["clock"], steps["memory"]
     return Past(torch.as_tensor(seen_at, device=device), torch.as_tensor(memory, device=device))
 
@@ -71,22 +71,22 @@ def read_windows(
     """
     wanted = starts[:, None] + np.arange(-1, (stops - starts).max() + 1)
     index = wanted.clip(0, stops[:, None])
-    steps = take(corpus.steps, index)
+    steps = take_rows(corpus.steps, index)
     owner = np.searchsorted(corpus.offsets, index, "right") - 1
-    first, records = corpus.offsets[owner], take(corpus.records, owner.clip(max=len(corpus) - 1))
-    earlier = take(corpus.steps, index - steps["back"])
+    first, records = corpus.offsets[owner], take_rows(corpus.records, owner.clip(max=len(corpus) - 1))
+    earlier = take_rows(corpus.steps, index - steps["back"])
     hide_steps = hide[:, None]
-    hidden = hide_steps & lexicon.is_hindsight(steps["code"])
+    hidden = hide_steps & lexicon.is_control(steps["code"])
     seen = (steps["back"] > 0) & ~hidden
 
     def tensor(array: np.ndarray, dtype: type = np.int64) -> Tensor:
         return torch.as_tensor(array.astype(dtype), device=device)
 
     moment = StepState(
-        code=tensor(np.where(hidden, HIDDEN, steps["code"])),
+        code=tensor(np.where(hidden, NO_CONTROL, steps["code"])),
         clock=tensor(steps["clock"]),
         beat=tensor(steps["beat"]),
-        state=tensor(np.where(hide_steps, steps["state"] & ~HINDSIGHT_BITS, steps["state"])),
+        state=tensor(np.where(hide_steps, steps["state"] & ~CONTROL_BITS, steps["state"])),
         position=tensor(index - first),
         start=tensor(np.asarray(corpus.steps)["clock"][first]),
         age=tensor(records["age"], np.float32),

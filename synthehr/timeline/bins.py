@@ -11,11 +11,12 @@ import numpy as np
 from scipy.special import logit, ndtr, ndtri
 
 from synthehr.conventions import MIN_PEOPLE
+from synthehr.timeline.vocab_arrays import LOGISTIC_SPREAD
 
 _STEPS = np.array([1000, 100, 10, 5, *(10.0**-power for power in range(13))])
 _OWN_BIN_SHARE = 0.005  # a common value this frequent gets a bin to itself
 _STEP_SHARE = 0.9
-_MAX_SCORE, _LOGISTIC_SPREAD = 30.0, 1.8
+_MAX_SCORE = 30.0
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class BinTable:
         below -= below[opens][np.cumsum(opens) - 1]
         total = np.bincount(self.series, mass)[self.series] if len(mass) else mass
         # The model draws scores from logistics. On a normal scale their tails would give far too many extreme values.
-        scores = (logit(((below + part * mass) / total).clip(0, 1)) / _LOGISTIC_SPREAD for part in (0, 0.5, 1))
+        scores = (logit(((below + part * mass) / total).clip(0, 1)) / LOGISTIC_SPREAD for part in (0, 0.5, 1))
         self.low, self.middle, self.high = (score.clip(-_MAX_SCORE, _MAX_SCORE) for score in scores)
         self.high[np.roll(opens, -1)] = _MAX_SCORE
 

@@ -7,7 +7,7 @@ from synthehr.cohort.read import SCHEMA
 from synthehr.conventions import DAY, POOLED_AGE, YEAR
 from synthehr.timeline.clock import MAX_CLOCK
 from synthehr.timeline.tokenizer import Tokenizer
-from synthehr.timeline.tokens import Timelines, series
+from synthehr.timeline.tokens import Timelines, sort_into_series
 from synthehr.timeline.vocab_arrays import NO_BIN
 
 # Leap days move a birthday by up to this much, so without it a calendar could count one year fewer.
@@ -17,10 +17,10 @@ _BIRTHDAY_MARGIN = 0.75 * DAY
 def _values(timelines: Timelines, owner: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator) -> np.ndarray:
     steps, values = timelines.steps, np.full(len(owner), np.nan, np.float32)
     valued = np.flatnonzero(steps["bin"] != NO_BIN)
-    order, opens = series(owner[valued], steps["code"][valued])
+    order, opens = sort_into_series(owner[valued], steps["code"][valued])
     rows = valued[order]
     fresh = opens | ~steps["repeat"][rows]
-    drawn = tokenizer.values.draw(steps["bin"][rows[fresh]], rng.random(int(fresh.sum())))
+    drawn = tokenizer.value_bins.draw(steps["bin"][rows[fresh]], rng.random(int(fresh.sum())))
     values[rows] = drawn[np.cumsum(fresh) - 1]
     return values
 

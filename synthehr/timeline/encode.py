@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from synthehr.conventions import DAY, MINUTE
-from synthehr.timeline.clock import BEAT, MAX_CLOCK, PERIODS, SINCE_START, beats
+from synthehr.timeline.clock import HOURLY_PHASE, MAX_CLOCK, PERIODS, SINCE_START, hourly_phases, units_in_gap
 from synthehr.timeline.published import INTERVAL_SECONDS
-from synthehr.timeline.records import Records, last_of, matches, tidy
+from synthehr.timeline.records import TidyEvents, last_of, matches, tidy
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
-from synthehr.timeline.tokens import RECORD, STEP, Timelines, series
+from synthehr.timeline.tokens import RECORD, STEP, Timelines, sort_into_series
 from synthehr.timeline.vocab_arrays import END, NO_BIN, START
 
 WITHHELD = -1  # the code of an event that the vocabulary has no place for
@@ -34,7 +34,10 @@ class Layout:
         opens = self.code == START
         seconds = np.diff(self.clock, prepend=0)
         steps = np.flatnonzero((seconds > 0) & ~opens)
-        origins = {SINCE_START: self.clock[opens][self.owner[steps]], BEAT: beats(self.clock, opens)[steps - 1]}
+        origins = {
+            SINCE_START: self.clock[opens][self.owner[steps]],
+            HOURLY_PHASE: hourly_phases(self.clock, opens)[steps - 1],
+        }
         clock = self.clock[steps]
         return (
             steps,
@@ -62,16 +65,16 @@ def entries_of(
     return table.ravel()[cell], own.ravel()[cell]
 
 
-def _look_up(records: Records, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+def _look_up(records: TidyEvents, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     """Return each event's entry and the value that it keeps."""
     code, own = entries_of(records.names, records.code, records.static, tokenizer)
     # A value belongs to its own code's unit, so it does not move up to an ancestor.
     value = np.where(own, records.value, np.float32(np.nan))
-    needs_value = np.array([not entry.bare for entry in tokenizer.entries])
+    needs_value = np.array([not entry.may_lack_value for entry in tokenizer.entries])
     return np.where(needs_value[code] & np.isnan(value), WITHHELD, code), value
 
 
-def _first_statics(records: Records, tokenizer: Tokenizer) -> np.ndarray:
+def _first_statics(records: TidyEvents, tokenizer: Tokenizer) -> np.ndarray:
     """Mark the rows to keep: every timed one, and a subject's first of each static code or group."""
     _, groups = np.unique(
         [entry.group or f" {code}" for code, entry in enumerate(tokenizer.entries)], return_inverse=True
@@ -85,7 +88,7 @@ def _first_statics(records: Records, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _header(
-    records: Records, tokenizer: Tokenizer, start: np.ndarray, age: np.ndarray
+    records: TidyEvents, tokenizer: Tokenizer, start: np.ndarray, age: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the codes and values, [slots, subjects], of the steps that every timeline has. Length comes last."""
     index, count = tokenizer.index, len(records.ids)
@@ -95,7 +98,7 @@ def _header(
         (index["clock", ""], start % DAY // MINUTE),
     ]
     for name in tokenizer.conditions:
-        has = records.having(tokenizer.meeting(name)[records.code])
+        has = records.having(tokenizer.codes_meeting(name)[records.code])
         slots.append((np.where(has, index["has", name], index["lacks", name]), np.nan))
     endings = np.array([index.get(("ending", name), index["ending", ""]) for name in tokenizer.names])
     last = last_of(matches(tokenizer.profile.stays["hospital"].end, tokenizer.names)[records.code], records.owner)
@@ -109,14 +112,14 @@ def _header(
 
 def _repeats(owner: np.ndarray, code: np.ndarray, value: np.ndarray) -> np.ndarray:
     valued = np.flatnonzero(~np.isnan(value))
-    order, opens = series(owner[valued], code[valued])
+    order, opens = sort_into_series(owner[valued], code[valued])
     rows, repeat = valued[order], np.zeros(len(value), bool)
     values = value[rows]
     repeat[rows] = (values == np.roll(values, 1)) & ~opens
     return repeat
 
 
-def lay_out(records: Records, tokenizer: Tokenizer) -> Layout:
+def lay_out(records: TidyEvents, tokenizer: Tokenizer) -> Layout:
     code, value = _look_up(records, tokenizer)
     withheld = int((code == WITHHELD).sum())
     records = replace(records, code=code, value=value).where(code != WITHHELD)
@@ -155,20 +158,15 @@ def lay_out(records: Records, tokenizer: Tokenizer) -> Layout:
     return Layout(table, owner, code, with_header(start - origin, clock)[order], value, repeat, withheld)
 
 
-def ticks(seconds: np.ndarray, grid: int | np.ndarray) -> np.ndarray:
-    """Count a grid's points within a gap that ends on one."""
-    return -(-seconds // np.array(PERIODS)[grid])
-
-
 def tokens_of(layout: Layout, tokenizer: Tokenizer) -> Timelines:
     steps = np.zeros(len(layout.code), STEP)
     valued = np.array([entry.bins is not None for entry in tokenizer.entries])[layout.code] & ~np.isnan(layout.value)
     bin, gap = np.full(len(steps), NO_BIN, np.int32), np.where(layout.code == START, END, 0)
-    bin[valued] = tokenizer.values.locate(layout.code[valued], layout.value[valued])
+    bin[valued] = tokenizer.value_bins.locate(layout.code[valued], layout.value[valued])
     if grids := [grid for grid, bins in enumerate(tokenizer.gaps) if bins]:
         after, seconds, lies_on = layout.gaps()
         grid = np.select([lies_on[grid] for grid in grids], grids, default=grids[-1])
-        gap[after] = tokenizer.intervals.locate(grid, ticks(seconds, grid))
+        gap[after] = tokenizer.gap_bins.locate(grid, units_in_gap(seconds, grid))
     steps["gap"], steps["code"], steps["bin"], steps["clock"] = gap, layout.code, bin, layout.clock
     steps["repeat"] = layout.repeat & valued
     return Timelines(steps, layout.records)

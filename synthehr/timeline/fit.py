@@ -11,8 +11,8 @@ from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import Cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.timeline.bins import Bins, fit_bins
-from synthehr.timeline.clock import PERIODS
-from synthehr.timeline.encode import lay_out, ticks
+from synthehr.timeline.clock import PERIODS, units_in_gap
+from synthehr.timeline.encode import lay_out
 from synthehr.timeline.habits import Habits
 from synthehr.timeline.published import INTERVAL_SECONDS, QUANTILES
 from synthehr.timeline.tokenizer import Entry, Scheme, Tokenizer
@@ -36,7 +36,7 @@ def _enough(person: np.ndarray, draft: Tokenizer) -> bool:
 
 def _with_bins(entry: Entry, values: np.ndarray, person: np.ndarray, draft: Tokenizer) -> Entry:
     if not _enough(person, draft):
-        return replace(entry, bare=True)
+        return replace(entry, may_lack_value=True)
     if draft.scheme == "published" and entry.kind in ("static", "event"):
         deciles = np.quantile(values, np.arange(1, QUANTILES) / QUANTILES)
         bins = fit_bins(values, person, QUANTILES, deciles, means=True, min_people=draft.min_people)
@@ -51,7 +51,7 @@ def _gap_bins(seconds: np.ndarray, person: np.ndarray, lies_on: np.ndarray, draf
     for grid in range(len(PERIODS))[-1 if published else 0 :]:
         if _enough(person[own := left & lies_on[grid]], draft):
             edges = np.array(INTERVAL_SECONDS) if published else None
-            points = ticks(seconds[own], grid)
+            points = units_in_gap(seconds[own], grid)
             fitted[grid] = fit_bins(points, person[own], GAP_BINS, edges, min_people=draft.min_people)
             left &= ~own
     return fitted

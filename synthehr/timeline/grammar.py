@@ -7,7 +7,7 @@ import numpy as np
 
 from synthehr.timeline import vocab_arrays as bits
 from synthehr.timeline.tokenizer import DEATH, Entry, Tokenizer
-from synthehr.timeline.vocab_arrays import END, HIDDEN, START, VocabArrays
+from synthehr.timeline.vocab_arrays import END, NO_CONTROL, START, VocabArrays
 
 _GAP_DRAWS = 256
 _DEEPEST = 7
@@ -44,7 +44,7 @@ def _order(tokenizer: Tokenizer, first_event: int) -> tuple[np.ndarray, np.ndarr
     slots = [[code for code, _ in slot] for _, slot in groupby(enumerate(tokenizer.entries), _slot)]
     for slot, following in pairwise(slots):
         follow_from[slot], follow_to[slot] = following[0], max(following[-1], age) + 1
-    follow_from[START], follow_from[HIDDEN], follow_to[HIDDEN] = HIDDEN + 1, first_event, count
+    follow_from[START], follow_from[NO_CONTROL], follow_to[NO_CONTROL] = NO_CONTROL + 1, first_event, count
     follow_from[tokenizer.with_role(tokenizer.profile.death)] = count
     return follow_from, follow_to
 
@@ -70,7 +70,11 @@ def _state_rules(tokenizer: Tokenizer) -> dict[str, Any]:
         banned_by[code] |= sum(1 << bits.SEX_BIT + sex for sex in entry.never_in_sexes)
         banned_by[code] |= sum(1 << bits.AGE_BIT + decade for decade in entry.never_at_ages)
     for number, name in enumerate(tokenizer.conditions):
-        owed, lacks, meeting = 1 << bits.OWED_BIT + number, 1 << bits.LACKS_BIT + number, tokenizer.meeting(name)
+        owed, lacks, meeting = (
+            1 << bits.PENDING_BIT + number,
+            1 << bits.LACKS_BIT + number,
+            tokenizer.codes_meeting(name),
+        )
         sets[tokenizer.index["has", name]], sets[tokenizer.index["lacks", name]] = owed, lacks
         clears[meeting] |= owed
         banned_by[meeting | [name in entry.implies for entry in tokenizer.entries]] |= lacks
@@ -100,7 +104,7 @@ def _outcome(tokenizer: Tokenizer) -> np.ndarray:
 
 
 def vocab_arrays_of(tokenizer: Tokenizer) -> VocabArrays[np.ndarray]:
-    values, intervals = tokenizer.values, tokenizer.intervals
+    values, intervals = tokenizer.value_bins, tokenizer.gap_bins
     first_event = tokenizer.index["length", ""] + 1
     follow_from, follow_to = _order(tokenizer, first_event)
     gaps = np.arange(len(intervals.series)) + intervals.first
@@ -111,23 +115,23 @@ def vocab_arrays_of(tokenizer: Tokenizer) -> VocabArrays[np.ndarray]:
         return np.concatenate([[unvalued], column]).astype(np.float32)
 
     return VocabArrays(
-        first_hindsight=tokenizer.index["clock", ""] + 1,
+        first_control=tokenizer.index["clock", ""] + 1,
         first_event=first_event,
-        repeats=tokenizer.scheme == "fitted",
-        parts=_parts(tokenizer),
+        allows_repeats=tokenizer.scheme == "fitted",
+        ancestors=_parts(tokenizer),
         follow_from=follow_from,
         follow_to=follow_to,
         may_wait=tokenizer.of_kind("event") & ~tokenizer.with_role(tokenizer.profile.death),
         may_end=tokenizer.of_kind("event", "length", "hidden"),
         **_state_rules(tokenizer),
         outcome=_outcome(tokenizer),
-        bare=np.array([entry.bare for entry in tokenizer.entries]),
-        valued=np.array([entry.bins is not None for entry in tokenizer.entries]),
+        may_lack_value=np.array([entry.may_lack_value for entry in tokenizer.entries]),
+        may_have_value=np.array([entry.bins is not None for entry in tokenizer.entries]),
         bin_code=np.concatenate([[START], values.series]),
         bin_low=per_bin(-1, values.low),
         bin_high=per_bin(1, np.maximum(values.high, values.low + 1e-4)),
         bin_middle=per_bin(0, values.middle),
-        bin_tie=per_bin(1, values.ties),
-        gap_grid=np.concatenate([np.zeros(END + 1, np.int64), intervals.series]),
-        gap_ticks=np.concatenate([np.ones((END + 1, _GAP_DRAWS)), np.sort(ticks)]).round().clip(min=1).astype(np.int64),
+        bin_tie_chance=per_bin(1, values.ties),
+        gap_resolution=np.concatenate([np.zeros(END + 1, np.int64), intervals.series]),
+        gap_units=np.concatenate([np.ones((END + 1, _GAP_DRAWS)), np.sort(ticks)]).round().clip(min=1).astype(np.int64),
     )

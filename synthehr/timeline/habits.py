@@ -52,6 +52,6 @@ class Habits:
                 and not is_ordinary(lacking[code], holders, min_people)
             )
             twice = is_ordinary(self.twice[code], holders, min_people)
-            entries.append(replace(entry, bare=bool(self.bare[code]), twice=twice, implies=implies))
+            entries.append(replace(entry, may_lack_value=bool(self.bare[code]), twice=twice, implies=implies))
         one_discharge = not is_ordinary(self.discharged_again, everyone, min_people)
         return replace(self.draft, entries=entries, one_discharge=one_discharge)

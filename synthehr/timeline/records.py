@@ -28,7 +28,7 @@ def last_of(among: np.ndarray, owner: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Records:
+class TidyEvents:
     names: list[str]  # of the codes
     ids: np.ndarray  # one a subject
     birth: np.ndarray  # seconds since 1970, or NaN
@@ -40,7 +40,7 @@ class Records:
     value: np.ndarray  # NaN if there is none
     outside_life: int  # events left out because they came before birth or after death
 
-    def where(self, keep: np.ndarray) -> "Records":
+    def where(self, keep: np.ndarray) -> "TidyEvents":
         columns = ("owner", "code", "static", "time", "value")
         return replace(self, **{name: getattr(self, name)[keep] for name in columns})
 
@@ -80,13 +80,13 @@ def read_codes(events: pl.DataFrame, profile: Profile) -> tuple[list[str], np.nd
     return names, code, (events["time"].is_null().to_numpy() | demographic) & ~dead
 
 
-def tidy(events: pl.DataFrame, profile: Profile) -> Records:
+def tidy(events: pl.DataFrame, profile: Profile) -> TidyEvents:
     """Read one of `Cohort.batches`."""
     names, code, static = read_codes(events, profile)
     ids = events["subject_id"].rle().struct.unnest()
     undated = events["time"].is_null().to_numpy()
     born, dead = (matches(pattern, names)[code] for pattern in (profile.birth, profile.death))
-    records = Records(
+    records = TidyEvents(
         names=names,
         ids=ids["value"].to_numpy(),
         birth=np.empty(0),
@@ -118,7 +118,7 @@ def tidy(events: pl.DataFrame, profile: Profile) -> Records:
     return _capped(records.where(order[np.argsort(2 * records.owner[order] + dead[order], kind="stable")]))
 
 
-def _capped(records: Records) -> Records:
+def _capped(records: TidyEvents) -> TidyEvents:
     """Hold events that lie absurdly far from the start at the longest life there is."""
     start, _ = records.starts()
     return replace(records, time=np.minimum(records.time, start[records.owner] + MAX_CLOCK - DAY))

@@ -14,7 +14,7 @@ from synthehr.messages import as_json, checksum
 from synthehr.timeline.encode import WITHHELD, entries_of
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.records import matches, read_codes
-from synthehr.timeline.summary.facts import arrange
+from synthehr.timeline.summary.summarise import arrange
 from synthehr.timeline.tokenizer import Entry, StayRules, Tokenizer
 from synthehr.timeline.vocabulary import ORDINARY_SHARE, Survey, code_entries, survey
 
@@ -54,7 +54,7 @@ def _sex_ties(found: Survey, profile: Profile, people: int) -> dict[str, tuple[i
     return {entry.name: entry.never_in_sexes for entry in events}
 
 
-def restricted(
+def restrict_to_site(
     shared: Tokenizer, train: Cohort, conditions: Sequence[str] = (), min_people: int = MIN_PEOPLE
 ) -> Tokenizer:
     """Leave out the codes, and the codes' values, that too few of a site's own people have.
@@ -71,7 +71,9 @@ def restricted(
     for entry in shared.entries:
         if row := local.get((entry.kind, entry.name)):
             bins = entry.bins if row["valued"] >= min_people else None
-            entry = replace(entry, bins=bins, bare=entry.bare or not bins or row["bare"] >= min_people)
+            entry = replace(
+                entry, bins=bins, may_lack_value=entry.may_lack_value or not bins or row["bare"] >= min_people
+            )
             tied = ties[entry.name] if entry.kind == "event" else ()
             entries.append(replace(entry, never_in_sexes=entry.never_in_sexes or tied))
         elif entry.kind not in _CODES and (entry.kind != "ending" or found.endings.get(entry.name, 0) >= min_people):
@@ -83,7 +85,7 @@ def restricted(
     return replace(kept, descriptions=descriptions)
 
 
-def with_ties(shared: Tokenizer, sites: Sequence[Tokenizer]) -> Tokenizer:
+def with_agreed_sex_constraints(shared: Tokenizer, sites: Sequence[Tokenizer]) -> Tokenizer:
     """Tie a code to one sex where all the sites that have it do."""
 
     def tied(entry: Entry) -> Entry:
@@ -98,7 +100,7 @@ def _either(theirs: Entry, ours: Entry) -> Entry:
     """Allow whatever either allows. Their bins stay, since the weights have learned them."""
     return replace(
         theirs,
-        bare=theirs.bare or ours.bare,
+        may_lack_value=theirs.may_lack_value or ours.may_lack_value,
         bins=theirs.bins or ours.bins,
         group=theirs.group if ours.group else None,
         twice=theirs.twice or ours.twice,
@@ -109,13 +111,13 @@ def _either(theirs: Entry, ours: Entry) -> Entry:
 
 
 @dataclass(frozen=True)
-class Extension:
+class ExtendedTokenizer:
     """Another's tokenizer with a site's own common codes added."""
 
     tokenizer: Tokenizer
     local: Tokenizer
 
-    def own(self, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    def withhold_rare(self, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Withhold the site's rare codes and values from its events, though the tokenizer may know them."""
         profile = self.tokenizer.profile
         local = {(entry.kind, entry.name): entry for entry in self.local.entries}
@@ -130,15 +132,15 @@ class Extension:
             yield events.with_columns(pl.when(pl.Series(valued[entry])).then(VALUE)).filter(keep)
 
 
-def extended(
+def extend_with_site(
     theirs: Tokenizer, train: Cohort, conditions: Sequence[str] = (), min_people: int = MIN_PEOPLE
-) -> Extension:
+) -> ExtendedTokenizer:
     """Add a site's common codes to another's tokenizer. The higher of the two thresholds holds.
 
     Codes that were chosen under a lower threshold than the site's stay only if enough of its own people have them.
     """
     if theirs.min_people < min_people:
-        theirs = restricted(theirs, train, min_people=min_people)
+        theirs = restrict_to_site(theirs, train, min_people=min_people)
     ours = fit_tokenizer(train, theirs.profile, min_people=theirs.min_people)
     entries = {(entry.kind, entry.name): entry for entry in theirs.entries}
     for entry in ours.entries:
@@ -149,4 +151,6 @@ def extended(
     }
     joined = _with_entries(theirs, entries.values(), conditions).with_birth(ours.birth if ours.has_ages else None)
     one_discharge = theirs.one_discharge and ours.one_discharge
-    return Extension(replace(joined, stays=stays, one_discharge=one_discharge, descriptions=ours.descriptions), ours)
+    return ExtendedTokenizer(
+        replace(joined, stays=stays, one_discharge=one_discharge, descriptions=ours.descriptions), ours
+    )

@@ -1,4 +1,4 @@
-"""A fitted tokenizer: the vocabulary, its bins and the rules that the training data keeps."""
+"""A fitted tokenizer: the vocabulary, its bins and its grammar, as stored in tokenizer.json."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from synthehr.cohort.profile import Profile
 from synthehr.conventions import MIN_PEOPLE
@@ -18,48 +18,71 @@ from synthehr.timeline.vocab_arrays import END, NO_BIN
 
 FORMAT_VERSION = 1
 DEATH = "MEDS_DEATH"  # the name of the condition that every tokenizer with deaths has
-LENGTH_BASE = 1.3  # a record's length is known to within this factor
+LENGTH_BASE = 1.3  # the length token gives a record's number of steps to within this factor
 
 Scheme = Literal["fitted", "published"]
-Kind = Literal["start", "hidden", "static", "age", "clock", "has", "lacks", "ending", "length", "event"]
+Kind = Literal[
+    "start",  # the code START
+    "hidden",  # the code NO_CONTROL
+    "static",  # a MEDS code with no time, or one for sex or race
+    "age",  # its value is the age in years at the first event
+    "clock",  # its value is the first event's time of day, in minutes
+    "has",  # a control token: the record has the condition of this name
+    "lacks",  # a control token: it does not
+    "ending",  # a control token: the record's last discharge has this code; the name "" means none, or a rare one
+    "length",  # a control token: its value is the logarithm of the number of steps, to LENGTH_BASE
+    "event",  # a MEDS code with a time
+]
+MEDS_KINDS: tuple[Kind, ...] = ("static", "event")  # the other kinds exist only in the header
 MinPeople = Annotated[int, Field(ge=MIN_PEOPLE)]  # a stored file that says less is refused
 
 
+@with_config(ConfigDict(serialize_by_alias=True))
 @dataclass(frozen=True)
 class Entry:
-    """One code of the vocabulary. Only `static` and `event` entries are MEDS codes; the others make the header."""
+    """One code of the vocabulary, with its bins and its constraints. An alias is a field's key in tokenizer.json."""
 
     kind: Kind
     name: str = ""
-    bare: bool = True  # may come without a value
-    bins: Bins | None = None
+    may_lack_value: Annotated[bool, Field(alias="bare")] = True
+    bins: Bins | None = None  # None if the code never has a value
     group: str | None = None  # a patient has at most one static code of a group
     never_in_sexes: tuple[int, ...] = ()  # 0 female, 1 male
     never_at_ages: tuple[int, ...] = ()  # decades
     twice: bool = True  # may come more than once in an instant
     implies: tuple[str, ...] = ()  # conditions that everyone with this code has
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """The kind and the name, which together identify an entry in any tokenizer."""
+        return self.kind, self.name
+
 
 @dataclass(frozen=True)
 class StayRules:
-    """Which irregularities of one kind of stay are ordinary in the training data, and so allowed."""
+    """Which irregularities of one kind of stay the grammar allows, because the training data has them."""
 
-    starts_while_open: bool = True
-    ends_while_closed: bool = True
-    stays_open: bool = True
+    starts_while_open: bool = True  # a stay starts before the last one has ended
+    ends_while_closed: bool = True  # a stay ends that never started
+    stays_open: bool = True  # the record ends during a stay
     overlaps: bool = False  # time passes while two are open; otherwise the second start is a transfer
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """All that is needed to turn MEDS events into timelines and back. A code's number is its place in `entries`.
+
+    While it is being fitted, a tokenizer is a draft: it has its entries, but no bins, and `gaps` is empty.
+    """
+
     profile: Profile
     scheme: Scheme
-    entries: list[Entry]  # in the order that model.lexicon describes
-    gaps: list[Bins | None]  # one a grid of model.clock, in numbers of the grid's points
+    entries: list[Entry]  # in the order that timeline.vocab_arrays describes
+    gaps: list[Bins | None]  # for each time resolution of timeline.clock, in its units
     stays: dict[str, StayRules]
     descriptions: dict[str, str] = field(default_factory=dict)
     one_discharge: bool = False  # a record is one hospital stay, so its header names its only discharge
-    birth: str = "MEDS_BIRTH"  # as the source spells it
+    birth: str = "MEDS_BIRTH"  # the code for birth, as the source spells it
     min_people: MinPeople = MIN_PEOPLE  # the fewest training people behind anything learned, here or by the model
 
     @cached_property
@@ -68,24 +91,31 @@ class Tokenizer:
 
     @cached_property
     def codes(self) -> frozenset[str]:
-        """The MEDS codes of the vocabulary. A condition or an ending may share a name with one, but is none."""
-        return frozenset(entry.name for entry in self.entries if entry.kind in ("static", "event"))
+        """The MEDS codes of the vocabulary. A control token may have the name of a MEDS code, but does not count."""
+        return frozenset(entry.name for entry in self.entries if entry.kind in MEDS_KINDS)
 
     @cached_property
     def index(self) -> dict[tuple[str, str], int]:
-        """Number each (kind, name)."""
-        return {(entry.kind, entry.name): code for code, entry in enumerate(self.entries)}
+        """Each entry's number, by its kind and name."""
+        return {entry.key: code for code, entry in enumerate(self.entries)}
 
     @cached_property
-    def values(self) -> BinTable:
+    def value_bins(self) -> BinTable:
+        """The bins of all codes' values, numbered as in a step's `bin`. Each code is one series."""
         return BinTable([entry.bins for entry in self.entries], first=NO_BIN + 1)
 
+    @property
+    def values(self) -> BinTable:
+        return self.value_bins
+
     @cached_property
-    def intervals(self) -> BinTable:
+    def gap_bins(self) -> BinTable:
+        """The bins of all gaps, numbered as in a step's `gap`. Each time resolution is one series."""
         return BinTable(self.gaps, first=END + 1)
 
     @property
     def conditions(self) -> list[str]:
+        """The conditions that the header states: prefixes of codes, and DEATH."""
         return [entry.name for entry in self.entries if entry.kind == "has"]
 
     @property
@@ -95,24 +125,34 @@ class Tokenizer:
 
     @property
     def size(self) -> int:
-        """Count distinct tokens. Bins are counted once, since a bin's token is its rank within the code."""
-        ranks = max((len(entry.bins.smooth) for entry in self.entries if entry.bins), default=0)
-        return len(self.entries) + END + len(self.intervals.series) + ranks
+        """The number of distinct tokens, which a checkpoint's config.json reports as `vocab_size`.
+
+        A value's token is its bin's rank within the code, so all codes share the value tokens.
+        """
+        value_tokens = max((len(entry.bins.smooth) for entry in self.entries if entry.bins), default=0)
+        gap_tokens = 1 + len(self.gap_bins.series)  # END and the bins; SAME_INSTANT is the absence of a token
+        return len(self.entries) + gap_tokens + value_tokens
 
     def of_kind(self, *kinds: Kind) -> np.ndarray:
+        """Mark the entries of these kinds."""
         return np.array([entry.kind in kinds for entry in self.entries])
 
     def with_role(self, pattern: str, kind: Kind = "event") -> np.ndarray:
+        """Mark the entries of one kind whose names match one of the profile's patterns, such as `profile.death`."""
         return self.of_kind(kind) & matches(pattern, self.names)
 
-    def meeting(self, condition: str) -> np.ndarray:
-        """Mark the codes that put a patient in a condition's stratum."""
+    def codes_meeting(self, condition: str) -> np.ndarray:
+        """Mark the event codes that give a patient this condition: those that start with it, or any death."""
         if condition == DEATH:
             return self.with_role(self.profile.death)
         return self.of_kind("event") & np.array([name.startswith(condition) for name in self.names])
 
     def with_birth(self, code: str | None) -> "Tokenizer":
-        """Write births under this code. With none that enough people have, no birth may be written, so ages go."""
+        """Return a copy that decodes births under `code`.
+
+        None means that no code for birth belongs to enough people. No birth may then be written, so the copy has no
+        bins for age.
+        """
         if code is not None:
             return replace(self, birth=code)
         return replace(self, entries=[Entry("age") if entry.kind == "age" else entry for entry in self.entries])

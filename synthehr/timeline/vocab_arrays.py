@@ -1,84 +1,125 @@
-"""What the model knows of a vocabulary: arrays of numbers, and no names.
+"""The vocabulary and its grammar as arrays of numbers, which is all that the model knows of them.
 
 A timeline is a sequence of steps. A step holds up to three tokens: a gap, a code and a value's bin.
 Codes are numbered in the order in which they may follow each other within one instant:
 
-    START, HIDDEN | static codes, age, time of day | hindsight | clinical events, death last
+    START, NO_CONTROL | static codes, age, time of day | control tokens | clinical events, death last
 
-A timeline's `state` is a set of bits that codes set and clear. The grammar bans a code while one of its
-`banned_by` bits is set.
+The control tokens say how the record turns out: which conditions it has, its ending (its last discharge) and its
+length. Under condition dropout, and in prediction, one NO_CONTROL step stands in for all of them.
+
+A timeline's `state` is an integer whose bits the codes set and clear. The grammar bans a code while any of its
+`banned_by` bits is set. From the lowest up, the bits say:
+
+    stays     for each kind of stay, whether none, one or two are open (two are open during a transfer)
+    sex       female, male
+    age       the current decade of age, which the sampler works out from the clock
+    pending   for each condition, that the header promises it and no event has met it yet
+    lacks     for each condition, that the header rules it out
+    ending    which discharge the header promises; the first of these bits means none, or no more
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar
 
-START, HIDDEN = 0, 1  # codes
-SAME_INSTANT, END = 0, 1  # gaps; the others are bins of time
+# Special codes.
+START = 0
+NO_CONTROL = 1
+# Special gaps. All higher ones are bins of time.
+SAME_INSTANT = 0
+END = 1
+# The bin of a step that has no value.
 NO_BIN = 0
-TILTS = 5  # of a code; see Generator
 
-MAX_STAYS, MAX_CONDITIONS, MAX_ENDINGS, AGE_BANDS = 6, 8, 16, 10
-STAY_BITS = 3  # each kind of stay has a bit for none open, one open, and two open, as in a transfer
-SEX_BIT = STAY_BITS * MAX_STAYS  # the first bit of each later family
+BIASES_PER_CODE = 5  # the biases that calibration fits for each code; model.generator lists them
+LOGISTIC_SPREAD = 1.8  # about the standard deviation of the standard logistic distribution, pi / sqrt(3)
+
+# These limits let the state fit in an int64.
+MAX_STAYS = 6
+MAX_CONDITIONS = 8
+MAX_ENDINGS = 16
+AGE_BANDS = 10  # decades of age; the last is 90 and over
+STAY_BITS = 3  # for each kind of stay
+
+# The first bit of each family after the stays.
+SEX_BIT = STAY_BITS * MAX_STAYS
 AGE_BIT = SEX_BIT + 2
-OWED_BIT = AGE_BIT + AGE_BANDS
-LACKS_BIT = OWED_BIT + MAX_CONDITIONS
+PENDING_BIT = AGE_BIT + AGE_BANDS
+LACKS_BIT = PENDING_BIT + MAX_CONDITIONS
 ENDING_BIT = LACKS_BIT + MAX_CONDITIONS
-HINDSIGHT_BITS = -1 << OWED_BIT
+CONTROL_BITS = -1 << PENDING_BIT  # a mask of all the bits that control tokens set
 
 A = TypeVar("A", bound=Any)  # numpy arrays, or the same as tensors
 
 
 @dataclass(frozen=True)
 class VocabArrays(Generic[A]):
-    first_hindsight: int
-    first_event: int
-    end_banned_by: int
-    wait_banned_by: int
-    repeats: bool  # whether a value may be "the same as last time"
-    parts: A  # [codes, depth] ids of each code's ancestors in its hierarchy, padded with 0
-    follow_from: A  # [codes] the range of codes that may come next in the same instant
-    follow_to: A
+    """Look-up tables by code, by value bin and by gap. `grammar.vocab_arrays_of` makes them from a tokenizer."""
+
+    first_control: int  # the lowest code of a control token
+    first_event: int  # the lowest code of a clinical event
+    end_banned_by: int  # state bits that keep the timeline from ending
+    wait_banned_by: int  # state bits that keep time from passing
+    allows_repeats: bool  # whether a value may be "the same as last time"
+
+    ancestors: A  # [codes, depth] ids of each code's ancestors in its hierarchy, padded with 0
+    follow_from: A  # [codes] the lowest code that may come next in the same instant
+    follow_to: A  # [codes] one past the highest
     may_wait: A  # [codes] time may pass after this code
     may_end: A  # [codes] the timeline may end after this code
-    sets: A  # [codes] state bits
-    clears: A
-    raises: A  # [codes] bits that move up one place, if they are set
-    lowers: A
-    banned_by: A
-    outcome: A  # [codes] the sum of these over a header numbers how the record turns out; 0 without hindsight
-    bare: A  # [codes] may come without a value
-    valued: A  # [codes] may come with one
-    bin_code: A  # [bins] bins are sorted by code, then by value; bin 0 is NO_BIN
-    bin_low: A  # [bins] a bin's edges and middle, as logistic scores within its code
-    bin_high: A
-    bin_middle: A
-    bin_tie: A  # [bins] the chance that two draws from the bin are equal
-    gap_grid: A  # [gaps] index into clock.PERIODS
-    gap_ticks: A  # [gaps, draws] equally likely numbers of grid points to advance, ascending
+    sets: A  # [codes] state bits that the code sets
+    clears: A  # [codes] state bits that it clears
+    raises: A  # [codes] state bits that move up one place if they are set: a stay opens
+    lowers: A  # [codes] state bits that move down one place if they are set: a stay closes
+    banned_by: A  # [codes] state bits that ban the code
+    outcome: A  # [codes] summed over a header, these give its outcome class; see Timelines.outcomes
+    may_lack_value: A  # [codes]
+    may_have_value: A  # [codes]
+
+    bin_code: A  # [bins] each bin's code. Bins are sorted by code, then by value; bin 0 is NO_BIN.
+    bin_low: A  # [bins] the bin's lower edge, as a quantile score within its code; see bins.BinTable
+    bin_high: A  # [bins] its upper edge, likewise
+    bin_middle: A  # [bins] its median, likewise
+    bin_tie_chance: A  # [bins] the chance that two draws from the bin are equal
+
+    gap_resolution: A  # [gaps] the gap's time resolution, as an index into clock.PERIODS
+    gap_units: A  # [gaps, draws] equally likely lengths of the gap in units of that resolution, ascending
+
+    @property
+    def valued(self) -> A:
+        return self.may_have_value
 
     @property
     def codes(self) -> int:
-        return len(self.bare)
+        """The number of codes."""
+        return len(self.may_lack_value)
 
     @property
     def gaps(self) -> int:
-        return len(self.gap_grid)
+        """The number of gap tokens, with SAME_INSTANT and END."""
+        return len(self.gap_resolution)
 
     @property
     def outcomes(self) -> int:
-        return int(self.outcome.max()) + 3  # the largest ending, a death, and having hindsight
+        """The number of outcome classes."""
+        # The highest class is the largest ending's term, plus 1 for a death, plus 1 for having control tokens.
+        highest = int(self.outcome.max()) + 2
+        return highest + 1
 
-    def converted(self, convert: Callable[[A], Any]) -> "VocabArrays[Any]":
+    def map_arrays(self, convert: Callable[[A], Any]) -> "VocabArrays[Any]":
         """Return a copy with `convert` applied to every array, to make tensors of them for example."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {name: convert(value) for name, value in values.items() if not isinstance(value, int)}
         return replace(self, **arrays)
 
     def next_state(self, state: Any, code: Any) -> Any:
-        rising, falling = state & self.raises[code], state & self.lowers[code]
-        return state & ~(self.clears[code] | rising | falling) | self.sets[code] | rising << 1 | falling >> 1
+        """Return the grammar's state after `code`. Both arguments may be arrays of one shape."""
+        rising = state & self.raises[code]
+        falling = state & self.lowers[code]
+        kept = state & ~(self.clears[code] | rising | falling)
+        return kept | self.sets[code] | (rising << 1) | (falling >> 1)
 
-    def is_hindsight(self, code: Any) -> Any:
-        return (code >= self.first_hindsight) & (code < self.first_event)
+    def is_control(self, code: Any) -> Any:
+        """Mark the codes that are control tokens. NO_CONTROL is not one."""
+        return (code >= self.first_control) & (code < self.first_event)

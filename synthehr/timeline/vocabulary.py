@@ -11,7 +11,7 @@ from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import Cohort
 from synthehr.conventions import MIN_PEOPLE, YEAR
 from synthehr.errors import InputError
-from synthehr.timeline.records import Records, last_of, matches, tidy
+from synthehr.timeline.records import TidyEvents, last_of, matches, tidy
 from synthehr.timeline.tokenizer import DEATH, Entry, StayRules
 from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_CONDITIONS, MAX_STAYS
 
@@ -40,7 +40,7 @@ class Survey:
         return code if people >= self.min_people else None
 
 
-def tidy_batches(cohort: Cohort, profile: Profile) -> Iterator[tuple[Records, np.ndarray]]:
+def tidy_batches(cohort: Cohort, profile: Profile) -> Iterator[tuple[TidyEvents, np.ndarray]]:
     """Yield records, each with its subjects' people."""
     for events in cohort.batches():
         records = tidy(events, profile)
@@ -52,7 +52,7 @@ def static_group(name: str, profile: Profile) -> str:
     return "sex" if matches(profile.sex, [name])[0] else name.split("/")[0]
 
 
-def irregular_stays(records: Records, start: str, end: str) -> list[np.ndarray]:
+def irregular_stays(records: TidyEvents, start: str, end: str) -> list[np.ndarray]:
     """Return the owners of any such stay, and of each irregularity that StayRules names."""
     opens, closes = (matches(pattern, records.names)[records.code] & ~records.static for pattern in (start, end))
     rows = np.flatnonzero(opens | closes)
@@ -67,7 +67,7 @@ def irregular_stays(records: Records, start: str, end: str) -> list[np.ndarray]:
     return [owner, *(owner[kind] for kind in kinds)]
 
 
-def _code_counts(records: Records, person: np.ndarray, profile: Profile) -> tuple[pl.DataFrame, np.ndarray]:
+def _code_counts(records: TidyEvents, person: np.ndarray, profile: Profile) -> tuple[pl.DataFrame, np.ndarray]:
     sexes = (records.having(matches(sex, records.names)[records.code]) for sex in (profile.female, profile.male))
     sex = sum(having << bit for bit, having in enumerate(sexes))
     age = (records.time - records.birth[records.owner]) / YEAR

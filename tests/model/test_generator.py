@@ -44,7 +44,7 @@ def test_diverged_weights_never_score_better(model, corpus, head, factor):
 
 def test_steps_that_break_the_grammar_add_no_loss(model, corpus):
     before = mean_loss(model, corpus)
-    model.tables.valued[:] = False
+    model.tables.may_have_value[:] = False
     assert 0 < mean_loss(model, corpus) < before
 
 

@@ -5,10 +5,10 @@ import polars as pl
 
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.timeline.summary.values import SELECTIONS
+from synthehr.timeline.summary.values import CELL_QUERIES
 from tests.records import frame
 
-SUMMARY_QUERIES = ("people", "codes", "facts", *SELECTIONS, "values")
+SUMMARY_QUERIES = ("people", "codes", "facts", *CELL_QUERIES, "values")
 
 
 def patients(count, seed=0, mean=140):

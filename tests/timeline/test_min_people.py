@@ -13,9 +13,9 @@ from synthehr.messages import as_json, checksum
 from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
-from synthehr.timeline.shared_vocabulary import extended, restricted, tokenizer_id
-from synthehr.timeline.summary.facts import Summary, summarise
-from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.shared_vocabulary import extend_with_site, restrict_to_site, tokenizer_id
+from synthehr.timeline.summary.merge import tokenizer_from_summaries
+from synthehr.timeline.summary.summarise import Summary, summarise
 from synthehr.timeline.tokenizer import load_tokenizer
 from tests.timeline.sites import cohort_of, patients
 
@@ -85,11 +85,11 @@ def test_a_summary_keeps_to_its_gates_threshold(summaries):
     counts = [summary.people, *(fact[-1] for fact in summary.facts)]
     counts += [row[-1] for *_, own in summary.series for row in (*own.cells, *own.steps)]
     assert min(counts) == 20 and not any(count % 20 for count in counts)
-    assert_rests_on_twenty(tokenizer_of([summary]))
+    assert_rests_on_twenty(tokenizer_from_summaries([summary]))
 
 
 def test_merged_summaries_claim_the_lowest_threshold(summaries):
-    assert tokenizer_of([summaries[20], summaries[11]]).min_people == 11
+    assert tokenizer_from_summaries([summaries[20], summaries[11]]).min_people == 11
 
 
 def test_a_noisy_gate_names_no_key_under_its_threshold():
@@ -100,16 +100,16 @@ def test_a_noisy_gate_names_no_key_under_its_threshold():
 
 
 def test_a_strict_site_keeps_its_threshold_with_a_laxer_federations_tokenizer(site, summaries):
-    lax = tokenizer_of([summaries[11]])
+    lax = tokenizer_from_summaries([summaries[11]])
     assert "NINETEEN" in lax.codes
-    assert_rests_on_twenty(restricted(lax, site, min_people=20))
-    assert_rests_on_twenty(extended(lax, site, min_people=20).tokenizer)
+    assert_rests_on_twenty(restrict_to_site(lax, site, min_people=20))
+    assert_rests_on_twenty(extend_with_site(lax, site, min_people=20).tokenizer)
 
 
 def test_a_strict_federations_threshold_holds_at_a_site_that_sets_none(site, summaries):
-    strict = tokenizer_of([summaries[20]])
-    assert_rests_on_twenty(restricted(strict, site))
-    assert_rests_on_twenty(extended(strict, site).tokenizer)
+    strict = tokenizer_from_summaries([summaries[20]])
+    assert_rests_on_twenty(restrict_to_site(strict, site))
+    assert_rests_on_twenty(extend_with_site(strict, site).tokenizer)
 
 
 def test_a_summary_survives_json_and_one_without_a_threshold_opens_as_eleven(summaries):

@@ -17,9 +17,9 @@ from synthehr.privacy.answers import AnswerStore
 from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression, bounded
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
-from synthehr.timeline.shared_vocabulary import restricted, with_ties
-from synthehr.timeline.summary.facts import summarise
-from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.shared_vocabulary import restrict_to_site, with_agreed_sex_constraints
+from synthehr.timeline.summary.merge import tokenizer_from_summaries
+from synthehr.timeline.summary.summarise import summarise
 from tests.records import frame
 from tests.timeline.sites import cohort_of, patients
 
@@ -90,7 +90,9 @@ def test_a_summary_has_no_small_count_rare_code_or_rare_value(with_outsiders, tm
 def test_merged_bins_keep_both_sites_values_and_rules(tmp_path):
     sites = [patients(600, seed=1, mean=130), patients(300, seed=2, mean=150)]
     cohorts = [cohort_of(site, tmp_path / str(number)) for number, site in enumerate(sites)]
-    shared = tokenizer_of([summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path) for cohort in cohorts])
+    shared = tokenizer_from_summaries(
+        [summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path) for cohort in cohorts]
+    )
     events = frame(*sites[0], *sites[1])
     again = decode(encode(events, shared), shared, np.random.default_rng(0))
     for code, step in (("SODIUM", 1), ("PH", 0.01)):
@@ -117,7 +119,7 @@ def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
         return list(enumerate(codes))
 
     cohort = cohort_of([patient(number) for number in range(300)], tmp_path / "site")
-    shared = tokenizer_of([summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path)])
+    shared = tokenizer_from_summaries([summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path)])
     assert shared.one_discharge != again
     assert {entry.name for entry in shared.entries if entry.implies} == {"HOSPITAL_DISCHARGE//DIED"}
 
@@ -125,9 +127,9 @@ def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
 def test_a_tie_to_one_sex_that_summaries_miss_holds_where_every_site_sees_it(tmp_path):
     female, mixed = patients(100), [[*person, (4, "PREGNANT")] for person in patients(100)]
     cohorts = [cohort_of(site, tmp_path / str(number)) for number, site in enumerate((female, female, mixed))]
-    shared = tokenizer_of(
+    shared = tokenizer_from_summaries(
         [summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path) for cohort in cohorts[:2]]
     )
-    sites = [restricted(shared, cohort) for cohort in cohorts]
-    tokenizers = shared, with_ties(shared, sites[:2]), with_ties(shared, sites)
+    sites = [restrict_to_site(shared, cohort) for cohort in cohorts]
+    tokenizers = shared, with_agreed_sex_constraints(shared, sites[:2]), with_agreed_sex_constraints(shared, sites)
     assert [own.entries[own.index["event", "PREGNANT"]].never_in_sexes for own in tokenizers] == [(), (1,), ()]

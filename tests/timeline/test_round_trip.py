@@ -56,7 +56,7 @@ def test_common_events_come_back_exactly_and_birth_as_a_date(tokenizer):
 
 def test_dropping_a_rare_event_keeps_the_time_it_spanned(tokenizer):
     timelines = encode(frame([(1, "LAB//K", 4.5), (2, "RARE"), (3, "LAB//K", 3.5)]), tokenizer)
-    waited = vocab_arrays_of(tokenizer).gap_ticks[timelines.steps["gap"][-1]]
+    waited = vocab_arrays_of(tokenizer).gap_units[timelines.steps["gap"][-1]]
     assert set(waited) == {2}
     assert story(decode(timelines, tokenizer, np.random.default_rng(0))) == [(1, "LAB//K", 4.5), (3, "LAB//K", 3.5)]
 
@@ -125,7 +125,7 @@ def test_the_published_scheme_has_deciles_decoded_to_means_and_no_short_gaps(hos
     tokenizer = fit_tokenizer(train, load_profile(), scheme="published")
     back = there_and_back(train.frame(), tokenizer)
     assert back.group_by("code").agg(pl.col("numeric_value").n_unique())["numeric_value"].max() == 10
-    assert len(tokenizer.intervals.series) <= 19
+    assert len(tokenizer.gap_bins.series) <= 19
     gaps = back.filter(pl.col("code") != "MEDS_BIRTH").select(pl.col("time").diff().over("subject_id"))["time"]
     assert gaps.filter(gaps > timedelta(0)).min() >= timedelta(minutes=5)
 

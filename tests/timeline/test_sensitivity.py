@@ -17,8 +17,8 @@ from synthehr.generate.train.dp import noisy_statistics
 from synthehr.model.corpus import open_corpus
 from synthehr.privacy import counts
 from synthehr.timeline.grammar import vocab_arrays_of
-from synthehr.timeline.summary.facts import summarise
-from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.summary.merge import tokenizer_from_summaries
+from synthehr.timeline.summary.summarise import summarise
 from synthehr.timeline.tokens import Timelines
 from tests.timeline.sites import SUMMARY_QUERIES
 
@@ -59,7 +59,7 @@ def asked(events, folder, answers):
     events = events.with_columns(ID.rank("dense").cast(pl.Int64)).drop("person")
     write_cohort(folder / "real", [events], {}, splits=splits.cast({"subject_id": pl.Int64, "person": pl.Int64}))
     real, gate = open_cohort(folder / "real"), Replaying(answers)
-    tokenizer = tokenizer_of([summarise(real, load_profile(), gate, folder)])
+    tokenizer = tokenizer_from_summaries([summarise(real, load_profile(), gate, folder)])
     write_corpora(folder, real, tokenizer)
     train = open_corpus(folder / TRAIN)
     given = Timelines(train.steps, train.records), person_of_timelines(train, real), vocab_arrays_of(tokenizer)

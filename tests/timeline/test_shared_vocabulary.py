@@ -8,9 +8,9 @@ from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
-from synthehr.timeline.shared_vocabulary import extended, restricted
-from synthehr.timeline.summary.facts import summarise
-from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.shared_vocabulary import extend_with_site, restrict_to_site
+from synthehr.timeline.summary.merge import tokenizer_from_summaries
+from synthehr.timeline.summary.summarise import summarise
 from tests.timeline.sites import SUMMARY_QUERIES, cohort_of, patients
 
 PROFILE = load_profile().model_copy(update={"birth": "^(DOB|BORN)", "death": "^DECEASED$"})
@@ -45,8 +45,8 @@ def source_codes(cohort):
 def test_a_site_keeps_its_common_code_whatever_else_has_that_name(tmp_path, theirs, condition, ours):
     other = cohort_of([[*person, *theirs] for person in patients(50)], tmp_path / "other")
     site = cohort_of([[*person, *ours] for person in patients(50)], tmp_path / "site")
-    extension = extended(fit_tokenizer(other, load_profile(), [condition]), site)
-    (kept,) = extension.own(site.batches())
+    extension = extend_with_site(fit_tokenizer(other, load_profile(), [condition]), site)
+    (kept,) = extension.withhold_rare(site.batches())
     assert kept.equals(site.frame())
 
 
@@ -54,7 +54,7 @@ def test_a_sites_rare_codes_and_values_are_withheld_though_the_tokenizer_knows_t
     extra = [(5, "THEIRS"), (5, "THEIRS//CHILD"), (5, "SCORE", 3)]
     other = cohort_of([[*person, (5, "THEIRS"), (5, "SCORE", 3)] for person in patients(50)], tmp_path / "other")
     site = cohort_of([[*one, *(extra if n < 5 else [(5, "SCORE")])] for n, one in enumerate(patients(50))], tmp_path)
-    (kept,) = extended(fit_tokenizer(other, load_profile(), ["THEIRS"]), site).own(site.batches())
+    (kept,) = extend_with_site(fit_tokenizer(other, load_profile(), ["THEIRS"]), site).withhold_rare(site.batches())
     assert set(kept["code"]) == source_codes(site) - {"THEIRS", "THEIRS//CHILD"}
     assert kept.filter(code="SCORE")["numeric_value"].to_list() == [None] * 50
 
@@ -62,17 +62,17 @@ def test_a_sites_rare_codes_and_values_are_withheld_though_the_tokenizer_knows_t
 def test_a_private_tokenizer_writes_the_profiles_own_codes(tmp_path):
     site = cohort_of(born(lambda number: "DOB" if number else "DOB//ONLY_MINE"), tmp_path / "site")
     gate = GaussianMechanism(0.5, dict.fromkeys(SUMMARY_QUERIES, 0.1), 1e-6)
-    tokenizer = tokenizer_of([summarise(site, PROFILE, gate, tmp_path)])
+    tokenizer = tokenizer_from_summaries([summarise(site, PROFILE, gate, tmp_path)])
     assert {"DOB", "DECEASED"} <= written_codes(site, tokenizer) <= source_codes(site) - {"DOB//ONLY_MINE"}
 
 
 def test_each_site_writes_births_in_its_own_spelling(tmp_path):
     north = cohort_of(born(lambda number: "DOB"), tmp_path / "north")
-    shared = tokenizer_of([summarise(north, PROFILE, SmallCellSuppression(), tmp_path)])
+    shared = tokenizer_from_summaries([summarise(north, PROFILE, SmallCellSuppression(), tmp_path)])
     assert written_codes(north, shared) == source_codes(north)
     for name, people in (("south", born(lambda number: "BORN", 60)), ("undated", patients(60))):
         site = cohort_of(people, tmp_path / name)
-        for tokenizer in (restricted(shared, site), extended(shared, site).tokenizer):
+        for tokenizer in (restrict_to_site(shared, site), extend_with_site(shared, site).tokenizer):
             assert written_codes(site, tokenizer) == source_codes(site)
             assert tokenizer.has_ages == (name == "south")
 
@@ -81,7 +81,7 @@ def test_no_birth_is_written_if_every_code_for_it_is_rare(tmp_path):
     site = cohort_of(born(lambda number: f"DOB//{number}", 60), tmp_path / "site")
     for tokenizer in (
         fit_tokenizer(site, PROFILE),
-        tokenizer_of([summarise(site, PROFILE, SmallCellSuppression(), tmp_path)]),
+        tokenizer_from_summaries([summarise(site, PROFILE, SmallCellSuppression(), tmp_path)]),
     ):
         assert written_codes(site, tokenizer) == {code for code in source_codes(site) if not code.startswith("DOB")}
 
@@ -93,7 +93,7 @@ def test_a_birth_code_that_few_of_many_people_have_is_found(tmp_path):
 
 def test_a_coarse_cell_of_stated_ages_stops_at_the_pooled_age(tmp_path):
     site = cohort_of([[(0, "AGE", age), (0, "WEIGHT", age)] for age in range(70, 85)], tmp_path / "site")
-    shared = tokenizer_of([summarise(site, load_profile(), SmallCellSuppression(), tmp_path)])
+    shared = tokenizer_from_summaries([summarise(site, load_profile(), SmallCellSuppression(), tmp_path)])
     age, weight = (shared.entries[shared.index["event", code]].bins.edges[-1] for code in ("AGE", "WEIGHT"))
     assert age < 91 < weight
 
@@ -106,6 +106,8 @@ def test_a_sites_ties_to_one_sex_do_not_tell_nine_men_from_ten(tmp_path):
             [(None, "GENDER//M"), (0, "MAMMOGRAM")]
         ] * men
         site = cohort_of([*people, *[[(None, "GENDER//M"), (0, "OTHER")]] * 20], tmp_path / str(men))
-        own = restricted(tokenizer_of([summarise(site, load_profile(), SmallCellSuppression(), tmp_path)]), site)
+        own = restrict_to_site(
+            tokenizer_from_summaries([summarise(site, load_profile(), SmallCellSuppression(), tmp_path)]), site
+        )
         ties.append(own.entries[own.index["event", "MAMMOGRAM"]].never_in_sexes)
     assert ties == [(1,), (1,)]

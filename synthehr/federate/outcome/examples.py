@@ -21,8 +21,8 @@ from synthehr.stats.bootstrap import has_enough_of_each_label
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
-from synthehr.timeline.tokens import Timelines, series, take
-from synthehr.timeline.vocab_arrays import HIDDEN, NO_BIN, VocabArrays
+from synthehr.timeline.tokens import Timelines, sort_into_series, take_rows
+from synthehr.timeline.vocab_arrays import NO_BIN, NO_CONTROL, VocabArrays
 
 SPANS = 8
 _USUAL_SIZE = 0.7  # of a level, so that an ordinary value weighs about as much as a missing one
@@ -54,8 +54,8 @@ class FeatureLayout(NamedTuple):
 def pool_timelines(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sparse.csr_array:
     """Return [timelines, Columns.total], without hindsight. Spans hold equal shares of a timeline's steps."""
     columns, code = FeatureLayout.of(lexicon), timelines.steps["code"]
-    known = np.flatnonzero((code > HIDDEN) & ~lexicon.is_hindsight(code))
-    steps, owner = take(timelines.steps, known), timelines.owners[known]
+    known = np.flatnonzero((code > NO_CONTROL) & ~lexicon.is_control(code))
+    steps, owner = take_rows(timelines.steps, known), timelines.owners[known]
     sizes = np.bincount(owner, minlength=len(timelines))
     ends = np.cumsum(sizes)
     span = (np.arange(len(owner)) - (ends - sizes)[owner]) * SPANS // sizes[owner]
@@ -67,7 +67,7 @@ def pool_timelines(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sp
 
     def runs(among: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Line these steps up by code. Also return where a timeline's run of a code opens, and a span's run."""
-        order, opens = series(owner[among], steps["code"][among])
+        order, opens = sort_into_series(owner[among], steps["code"][among])
         rows = among[order]
         return rows, np.flatnonzero(opens), np.flatnonzero(opens | (np.diff(span[rows], prepend=-1) != 0))
 

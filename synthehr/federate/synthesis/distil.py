@@ -24,7 +24,7 @@ from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.model.device import pick_device
 from synthehr.model.generator import Generator
 from synthehr.timeline.grammar import vocab_arrays_of
-from synthehr.timeline.shared_vocabulary import tokenizer_id, with_ties
+from synthehr.timeline.shared_vocabulary import tokenizer_id, with_agreed_sex_constraints
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def global_generator(
 ) -> Checkpoint:
     """Train on `scale` synthetic patients for each real one. With no `size`, start from the largest site's weights."""
     patients, largest = sum(own.patients for own in sites.values()), max(sites.values(), key=lambda own: own.patients)
-    shared = with_ties(shared, [own.tokenizer for own in sites.values()])
+    shared = with_agreed_sex_constraints(shared, [own.tokenizer for own in sites.values()])
     shared = shared.with_birth(largest.tokenizer.birth)  # summaries of earlier versions did not name it
     train = _sampled(sites, shared, scale, seed, scratch / "train")
     tuning = _sampled(sites, shared, np.clip(patients / 10, *_TUNING) / patients, seed + len(sites), scratch / "tuning")

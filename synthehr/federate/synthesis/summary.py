@@ -16,8 +16,8 @@ from synthehr.generate.settings import Training
 from synthehr.messages import read_message, require_vacant, validate_site_name, write_message
 from synthehr.privacy.counts import SmallCellSuppression
 from synthehr.run.folder import open_run
-from synthehr.timeline.summary.facts import Summary, summarise
-from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.summary.merge import tokenizer_from_summaries
+from synthehr.timeline.summary.summarise import Summary, summarise
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def merge_summaries(summaries: Sequence[str | Path], out: str | Path, condition_
     for own in sites:
         if not own.summary.profile.agrees_with(sites[0].summary.profile):
             raise InputError(f"Sites {sites[0].site} and {own.site} used different profiles; agree on one --profile.")
-    tokenizer = tokenizer_of([own.summary for own in sites], condition_on)
+    tokenizer = tokenizer_from_summaries([own.summary for own in sites], condition_on)
     holders = Counter(code for own in sites for code in own.summary.codes)
     common = sum(count == len(sites) for count in holders.values())
     log.info(f"Vocabulary: {len(holders):,} codes, of which {common:,} are common at every site.")

@@ -11,7 +11,7 @@ import polars as pl
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.model.corpus import Corpus, corpus_of
 from synthehr.timeline.tokens import Timelines
-from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_CONDITIONS, OWED_BIT, SEX_BIT, VocabArrays
+from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_CONDITIONS, PENDING_BIT, SEX_BIT, VocabArrays
 
 POOLED_CELL = -1  # stands for all the cells that are too small to be named
 UNKNOWN_DECADE = AGE_BANDS
@@ -55,7 +55,7 @@ def cells_of(corpus: Corpus, vocab: VocabArrays[np.ndarray]) -> np.ndarray:
     state = steps["state"][ends_header]
     parts = CellParts(
         outcome=Timelines(corpus.steps, corpus.records).outcomes(vocab),
-        conditions=(state >> OWED_BIT) & (_CONDITION_SETS - 1),
+        conditions=(state >> PENDING_BIT) & (_CONDITION_SETS - 1),
         decade=np.nan_to_num(corpus.records["age"] // 10, nan=UNKNOWN_DECADE).astype(np.int64),
         sex=(state >> SEX_BIT) & (_SEXES - 1),
     )

@@ -13,7 +13,7 @@ import polars as pl
 from synthehr.conventions import DAY, MIN_PEOPLE, POOLED_AGE, YEAR
 from synthehr.timeline.decode import birth_clocks
 from synthehr.timeline.tokenizer import Tokenizer
-from synthehr.timeline.tokens import Timelines, take
+from synthehr.timeline.tokens import Timelines, take_rows
 from synthehr.timeline.vocab_arrays import NO_BIN
 
 # By the calendar, leap days can bring the 91st birthday almost two days sooner than 91 years of average length.
@@ -53,13 +53,13 @@ class Censor:
         self.is_event = tokenizer.of_kind("event")
         self.is_death = tokenizer.with_role(profile.death)
         self.stated_ages = _oldest_stated_ages(tokenizer)
-        self.conditions = [tokenizer.meeting(name) for name in tokenizer.conditions if name in strata]
+        self.conditions = [tokenizer.codes_meeting(name) for name in tokenizer.conditions if name in strata]
         # For each kind of stay, 1 at a code that opens one and -1 at a code that closes one.
         self.stays = [
             tokenizer.with_role(stay.start).astype(np.int64) - tokenizer.with_role(stay.end)
             for stay in profile.stays.values()
         ]
-        bare = np.array([entry.bare for entry in tokenizer.entries])
+        bare = np.array([entry.may_lack_value for entry in tokenizer.entries])
         self.may_be_exit = self.is_event & bare & ~self.is_death & ~np.any(self.stays, axis=0)
         # Over the survivors sampled so far: each code's events, and those in the last instant of their timeline.
         self.survivors = 0
@@ -124,7 +124,7 @@ class Censor:
             kept[place] = True
         records = timelines.records.copy()
         records["steps"] = _count(timelines, kept)
-        return Timelines(take(steps, kept), records)
+        return Timelines(take_rows(steps, kept), records)
 
     def __call__(self, timelines: Timelines) -> Censored:
         self._note_endings(timelines)

@@ -15,7 +15,7 @@ from synthehr.model.device import free_memory, mixed_precision
 from synthehr.model.generator import Generator
 from synthehr.model.graphs import captured
 from synthehr.timeline.clock import MAX_CLOCK
-from synthehr.timeline.tokens import RECORD, STEP, Timelines, concatenate, join, take
+from synthehr.timeline.tokens import RECORD, STEP, Timelines, concatenate, concatenate_rows, take_rows
 
 BURST = 16  # steps between two looks at which rows have finished
 SHARD_STEPS = 1_000_000
@@ -115,11 +115,11 @@ class _Outbox:
         done = np.concatenate(self.done)
         done = done[np.argsort(done[:, 0])]
         tickets, live, chances = (np.concatenate([burst[part] for burst in self.bursts]) for part in (0, 1, 3))
-        steps = join([burst[2] for burst in self.bursts])
+        steps = concatenate_rows([burst[2] for burst in self.bursts])
         whole = np.isin(tickets, done[:, 0])
         order = np.flatnonzero(whole)[np.argsort(tickets[whole], kind="stable")]
         self.bursts, self.done, self.fresh = (
-            [(tickets[~whole], live[~whole], take(steps, ~whole), chances[~whole])],
+            [(tickets[~whole], live[~whole], take_rows(steps, ~whole), chances[~whole])],
             [],
             0,
         )
@@ -127,7 +127,7 @@ class _Outbox:
         records["id"] = done[:, 0]
         records["steps"] = np.bincount(np.searchsorted(done[:, 0], tickets[order]), live.sum(1), len(done))
         return Continuations(
-            Timelines(take(take(steps, order), live), records), done[:, 1], done[:, 2], chances[order][live]
+            Timelines(take_rows(take_rows(steps, order), live), records), done[:, 1], done[:, 2], chances[order][live]
         )
 
 

@@ -20,7 +20,7 @@ def sample_headers(model: Generator, tokenizer: Tokenizer, count: int, temperatu
 
     def drawn(kind: str) -> np.ndarray:
         bins, values = headers.steps["bin"][headers.steps["code"] == tokenizer.index[kind, ""]], np.full(count, np.nan)
-        values[bins != NO_BIN] = tokenizer.values.draw(bins[bins != NO_BIN], rng.random(np.count_nonzero(bins)))
+        values[bins != NO_BIN] = tokenizer.value_bins.draw(bins[bins != NO_BIN], rng.random(np.count_nonzero(bins)))
         return values
 
     headers.records["age"], headers.records["length"] = drawn("age").round(2), LENGTH_BASE ** drawn("length")

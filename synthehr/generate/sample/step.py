@@ -85,7 +85,7 @@ class Stepper:
         last_of_class = np.zeros(len(bans), np.int64)
         np.maximum.at(last_of_class, ban_class, np.arange(lexicon.codes))
         self.bans, self.ban_class, self.last_of_class = tensor(bans), tensor(ban_class), tensor(last_of_class)
-        self.periods = tensor(np.array(PERIODS)[lexicon.gap_grid])
+        self.periods = tensor(np.array(PERIODS)[lexicon.gap_resolution])
         self.bin_keys = tensor((lexicon.bin_code * _SCORE_RANGE + lexicon.bin_low.astype(np.float64))[1:])
 
     def _uniforms(self, rows: Rows, count: int) -> Sequence[Tensor | None]:
@@ -128,7 +128,7 @@ class Stepper:
 
     def draw_gap(self, rows: Rows, after: Tensor | None = None) -> None:
         """Draw the next step's gap, given that it arrives later than `after`, and stop the rows that are done."""
-        moment, ticks, logits = rows.moment, self.tables.gap_ticks, self.gap_logits(rows)
+        moment, ticks, logits = rows.moment, self.tables.gap_units, self.gap_logits(rows)
         until, draws = until_grids(moment.clock, moment.start, moment.beat), ticks.shape[1]
         for_gap, for_tick = self._uniforms(rows, 2)
         if for_gap is not None and after is not None:
@@ -138,13 +138,15 @@ class Stepper:
         if after is None:
             gap = self._race(logits, for_gap)
         else:
-            too_few = (after[:, None] - moment.clock[:, None] - until[:, self.tables.gap_grid]) // self.periods + 1
+            too_few = (
+                after[:, None] - moment.clock[:, None] - until[:, self.tables.gap_resolution]
+            ) // self.periods + 1
             passed = torch.searchsorted(ticks, too_few.T.contiguous(), right=True).T / draws
             passed[:, SAME_INSTANT], passed[:, END] = self.tables.may_wait[moment.code].float(), 0
             gap = draw_categorical(logits + (1 - passed).log().clamp(min=BANNED / self.rules.temperature), for_gap)
             uniform = torch.lerp(passed.gather(1, gap[:, None])[:, 0], torch.ones_like(uniform), uniform)
         count = ticks[gap, (uniform * draws).long().clamp(max=draws - 1)]
-        wait = until.gather(1, self.tables.gap_grid[gap, None])[:, 0] + (count - 1) * self.periods[gap]
+        wait = until.gather(1, self.tables.gap_resolution[gap, None])[:, 0] + (count - 1) * self.periods[gap]
         arrival = moment.clock + wait * (gap > END)
         status = torch.where((moment.position >= rows.last_position) | (arrival > MAX_CLOCK), CAPPED, RUNNING)
         status = torch.where(gap == END, ENDED, torch.where(arrival > rows.horizon, PAST_HORIZON, status))

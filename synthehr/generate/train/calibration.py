@@ -23,7 +23,7 @@ from synthehr.model.generator import Generator
 from synthehr.progress import track
 from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import concatenate
-from synthehr.timeline.vocab_arrays import TILTS
+from synthehr.timeline.vocab_arrays import BIASES_PER_CODE
 
 SHARE = 0.12  # of the training's time. A short training needs a minute all the same, or a third of what it has.
 _FEWEST_MINUTES = 0.3  # in less, samples are too small to correct anything by
@@ -64,7 +64,7 @@ def _carried_back(change: np.ndarray, counts: np.ndarray, at: MomentLayout) -> n
 
 
 def _lean(model: Generator, tilts: np.ndarray, at: MomentLayout) -> None:
-    model.tilt.copy_(torch.as_tensor(tilts[:, : at.gap[0]]).unflatten(1, (TILTS, -1)).mT)
+    model.tilt.copy_(torch.as_tensor(tilts[:, : at.gap[0]]).unflatten(1, (BIASES_PER_CODE, -1)).mT)
     model.gap_tilt.copy_(torch.as_tensor(tilts[:, at.gap]))
 
 

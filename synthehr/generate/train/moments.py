@@ -10,7 +10,7 @@ from synthehr.cohort.read import BATCH_EVENTS
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.model.corpus import Corpus
 from synthehr.timeline.tokens import Timelines
-from synthehr.timeline.vocab_arrays import END, NO_BIN, SAME_INSTANT, TILTS, VocabArrays
+from synthehr.timeline.vocab_arrays import BIASES_PER_CODE, END, NO_BIN, SAME_INSTANT, VocabArrays
 
 _MOST_RECORDS = 50_000
 _LONGEST = 1_000  # steps. A sample takes as long as its longest timeline, so longer ones are measured on neither side.
@@ -31,8 +31,8 @@ class MomentLayout:
 
     @classmethod
     def of(cls, lexicon: VocabArrays) -> "MomentLayout":
-        gap = TILTS * lexicon.codes + np.arange(lexicon.gaps)
-        has, again, first, level, goes_on = np.arange(gap[0]).reshape(TILTS, -1)
+        gap = BIASES_PER_CODE * lexicon.codes + np.arange(lexicon.gaps)
+        has, again, first, level, goes_on = np.arange(gap[0]).reshape(BIASES_PER_CODE, -1)
         return cls(has, again, first, level, goes_on, gap, int(gap[-1]) + 1, int(gap[-1]) + 2)
 
     def __len__(self) -> int:
@@ -79,8 +79,8 @@ def _amounts(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> sparse.c
     owner, code, *amounts = held.fill_null(0).to_numpy().T
     gap_owner, gap, gaps = events.filter(pl.col("gap") != END).group_by("owner", "gap").len().to_numpy().T
     everyone, code = np.arange(count), code.astype(int)
-    rows = np.concatenate([np.tile(owner, TILTS), gap_owner, everyone, everyone]).astype(int)
-    by_code = np.arange(TILTS)[:, None] * lexicon.codes + code
+    rows = np.concatenate([np.tile(owner, BIASES_PER_CODE), gap_owner, everyone, everyone]).astype(int)
+    by_code = np.arange(BIASES_PER_CODE)[:, None] * lexicon.codes + code
     columns = np.concatenate([*by_code, at.gap[gap], np.repeat([at.records, at.steps], count)])
     data = np.concatenate([np.ones(len(code)), *amounts, gaps, np.ones(count), timelines.records["steps"]])
     columns += timelines.outcomes(lexicon)[rows] * len(at)

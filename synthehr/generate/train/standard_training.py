@@ -28,7 +28,7 @@ from synthehr.run.manifest import ModelEntry, TrainingEntry
 from synthehr.storage import atomic_folder
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.grammar import vocab_arrays_of
-from synthehr.timeline.shared_vocabulary import extended, restricted
+from synthehr.timeline.shared_vocabulary import extend_with_site, restrict_to_site
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,10 @@ def _tokenize(run: Run, entry: TrainingEntry, device: torch.device) -> None:
     synthetic = borrowed.synthetic_batches(entry.seed, device) if options.synthetic else None
     with atomic_folder(run.training) as work:
         if options.start_from:
-            extension = extended(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
+            extension = extend_with_site(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
             write_corpora(work, real, extension.tokenizer, extension.own, synthetic)
         elif options.tokenizer:
-            tokenizer = restricted(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
+            tokenizer = restrict_to_site(borrowed.tokenizer(), train, conditions, min_people=options.min_people)
             write_corpora(work, real, tokenizer, synthetic=synthetic)
         else:
             tokenizer = fit_tokenizer(train, run.profile(), conditions, options.bins, min_people=options.min_people)

@@ -35,7 +35,7 @@ def resize_embeddings(trained: Checkpoint, tokenizer: Tokenizer) -> Generator:
             parameter.copy_(weight)
         else:
             if own == "code" and f"{module}.part" in weights:
-                parts = old.tables.parts
+                parts = old.tables.ancestors
                 weight = weight + (weights[f"{module}.part"][parts] * (parts[..., None] > 0)).sum(1)
             parameter[to] = weight[source]
     return new

@@ -43,9 +43,9 @@ from synthehr.report.study import write_study
 from synthehr.run.folder import open_run
 from synthehr.storage import atomic_folder
 from synthehr.timeline.grammar import vocab_arrays_of
-from synthehr.timeline.shared_vocabulary import extended, restricted
-from synthehr.timeline.summary.facts import summarise
-from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.shared_vocabulary import extend_with_site, restrict_to_site
+from synthehr.timeline.summary.merge import tokenizer_from_summaries
+from synthehr.timeline.summary.summarise import summarise
 from synthehr.timeline.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class _Lab:
 
     def alone(self, arm: str, site: Cohort) -> Checkpoint:
         """Big and small send their weights, so they stop where a pack would have to."""
-        work, tokenizer = self._work(arm), restricted(self.shared, site.split(TRAIN))
+        work, tokenizer = self._work(arm), restrict_to_site(self.shared, site.split(TRAIN))
         write_corpora(work, site, tokenizer)
         model = Generator(vocab_arrays_of(tokenizer), config_of_size(self.size)).on(self.device)
         return fit_generator(
@@ -82,8 +82,8 @@ class _Lab:
         )[0]
 
     def mixed(self, arm: str, site: Cohort, start: Checkpoint, synthetic: Cohort) -> Checkpoint:
-        work, extension = self._work(arm), extended(start.tokenizer, site.split(TRAIN))
-        write_corpora(work, site, extension.tokenizer, extension.own, synthetic.batches())
+        work, extension = self._work(arm), extend_with_site(start.tokenizer, site.split(TRAIN))
+        write_corpora(work, site, extension.tokenizer, extension.withhold_rare, synthetic.batches())
         model, material = resize_embeddings(start, extension.tokenizer), open_training_data(work, site)
         return fit_generator(model, extension.tokenizer, material, self.minutes / 4, self.seed, continued=True)[0]
 
@@ -103,7 +103,7 @@ def _agree(sites: dict[str, Cohort], profile: Profile, scratch: Path) -> tuple[T
     summaries = {
         name: summarise(sites[name].split(TRAIN), profile, SmallCellSuppression(), scratch) for name in (BIG, SMALL)
     }
-    shared, file, sent = tokenizer_of(list(summaries.values())), scratch / "message.json", {}
+    shared, file, sent = tokenizer_from_summaries(list(summaries.values())), scratch / "message.json", {}
     for name, summary in summaries.items():
         write_message(file, SiteSummary(name, summary))
         sent[name] = {"summary": file.stat().st_size}

@@ -11,7 +11,7 @@ import numpy as np
 
 from synthehr.conventions import DAY, HOUR, MINUTE
 from synthehr.model.corpus import Corpus
-from synthehr.timeline.tokens import spans
+from synthehr.timeline.tokens import concatenated_ranges
 from synthehr.timeline.vocab_arrays import END, SAME_INSTANT
 
 CODES, HORIZONS, SETS, SET_SIZE = 96, 10, 12, 12  # in one batch
@@ -57,7 +57,7 @@ def draw_times(corpus: Corpus, appeal: np.ndarray, longest: float, count: int, r
     kept = rng.choice(len(picks), count, p=weights / weights.sum())
     firsts, ends, stops, now = firsts[kept], ends[kept], stops[kept], now[kept]
 
-    later, rows = spans(stops, ends - stops), np.repeat(np.arange(count), ends - stops)
+    later, rows = concatenated_ranges(stops, ends - stops), np.repeat(np.arange(count), ends - stops)
     waits = np.full(count * len(appeal), np.inf)
     np.minimum.at(waits, rows * len(appeal) + code[later], (clock[later] - now[rows]).astype(float))
     return Times(firsts, stops, now, waits.reshape(count, -1), clock[ends - 1] - now)

@@ -16,7 +16,7 @@ from synthehr.timeline.bins import Bins, fit_bins
 from synthehr.timeline.clock import MAX_CLOCK, PERIODS
 from synthehr.timeline.fit import GAP_BINS, VALUE_BINS
 from synthehr.timeline.records import matches
-from synthehr.timeline.summary.facts import DISCHARGED_AGAIN, EVERYONE, GAP, Summary, arrange
+from synthehr.timeline.summary.summarise import DISCHARGED_AGAIN, EVERYONE, GAP, Summary, arrange
 from synthehr.timeline.summary.values import CELLS_AN_OCTAVE, Distribution
 from synthehr.timeline.tokenizer import DEATH, Entry, StayRules, Tokenizer
 from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_STAYS
@@ -95,7 +95,7 @@ def _birth_code(summaries: Sequence[Summary]) -> str | None:
     return max(named)[1] if named else None
 
 
-def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -> Tokenizer:
+def tokenizer_from_summaries(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -> Tokenizer:
     """Merge summaries that share a profile.
 
     A code is in the vocabulary if any of them has it, so the tokenizer can claim only the lowest of their thresholds.
@@ -119,7 +119,7 @@ def tokenizer_of(summaries: Sequence[Summary], conditions: Sequence[str] = ()) -
     def filled(entry: Entry) -> Entry:
         parts = series.get((entry.kind, entry.name), [])
         bins = _bins(entry.kind, parts, ceilings.get(entry.name, _LARGEST))
-        entry = replace(entry, bins=bins, bare=not parts or any(part.bare for part in parts))
+        entry = replace(entry, bins=bins, may_lack_value=not parts or any(part.bare for part in parts))
         entry = replace(entry, twice=facts["twice", entry.name, 0] > 0)
         if entry.kind in ("event", "ending") and entry.name and 0 in _never(facts, floor, "death", entry.name, 2):
             entry = replace(entry, implies=(DEATH,))

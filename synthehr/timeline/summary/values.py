@@ -14,7 +14,7 @@ from synthehr.privacy.counts import CountMechanism
 
 CELLS_AN_OCTAVE = {1: 32, 2: 4, 3: 0.5}  # by level
 EXACT, BARE, STEP = 0, -1, -2  # the other levels: a value itself, no value, and a value's precision
-SELECTIONS = [f"cells {level}" for level in (EXACT, *CELLS_AN_OCTAVE)]
+CELL_QUERIES = [f"cells {level}" for level in (EXACT, *CELLS_AN_OCTAVE)]
 _STEPS = (1000, 100, 10, 5, *(10.0**-power for power in range(9)), 0)  # 0 stands for any finer one
 _KEY = ["family", "level", "cell"]
 _VALUE, _LEVEL, _CELL = pl.col("value"), pl.col("level"), pl.col("cell")
@@ -72,7 +72,7 @@ def _measured(table: pl.DataFrame, chosen: list[pl.DataFrame]) -> pl.DataFrame:
 def distributions(values: Values, gate: CountMechanism) -> dict[int, Distribution]:
     """Return each series that has a cell. Series are numbered from 1."""
     chosen: list[pl.DataFrame] = []
-    for level, query in enumerate(SELECTIONS):
+    for level, query in enumerate(CELL_QUERIES):
         left = (_placed(table, chosen).filter(_LEVEL == level).with_columns(amount=1) for table in values())
         chosen.append(gate.select(query, left).select(_KEY))
     cells = pl.concat(chosen)

@@ -9,7 +9,7 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
 from synthehr.privacy import counts
-from synthehr.timeline.summary.facts import select_codes
+from synthehr.timeline.summary.summarise import select_codes
 from tests.extracts import DAYS_A_YEAR, Extract, as_number, inside
 
 PROFILE = load_profile()

@@ -14,7 +14,7 @@ from synthehr.timeline.grammar import vocab_arrays_of
 
 def slowly_pooled(steps, lexicon):
     columns = FeatureLayout.of(lexicon)
-    steps = [step for step in steps if step["code"] > 1 and not lexicon.is_hindsight(step["code"])]
+    steps = [step for step in steps if step["code"] > 1 and not lexicon.is_control(step["code"])]
     slots = {code: slot for slot, code in enumerate(columns.valued)}
 
     def describe(part):

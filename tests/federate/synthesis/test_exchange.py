@@ -30,7 +30,7 @@ from synthehr.pipeline.generate import train_generator
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest
 from synthehr.timeline.encode import encode
-from synthehr.timeline.shared_vocabulary import extended
+from synthehr.timeline.shared_vocabulary import extend_with_site
 from synthehr.timeline.tokenizer import load_tokenizer
 
 CPU = torch.device("cpu")
@@ -178,9 +178,9 @@ def newcomer(exchange, tmp_path_factory):
 
 def test_adding_local_codes_changes_no_forecast_and_rare_codes_stay_out(exchange, newcomer):
     start, own = read_pack(exchange.south.folder / "global", CPU), open_cohort(newcomer).split(TRAIN)
-    extension = extended(start.tokenizer, own)
+    extension = extend_with_site(start.tokenizer, own)
     assert {"A//LOCAL//CODE", "COMMON_IN_NORTH"} <= set(extension.tokenizer.names)
-    (kept,) = extension.own(own.batches())
+    (kept,) = extension.withhold_rare(own.batches())
     assert "COMMON_IN_NORTH" in own.frame()["code"] and "COMMON_IN_NORTH" not in kept["code"]
     assert kept.filter(CODE == "MEDS_BIRTH").height == len(own)
 

@@ -113,8 +113,8 @@ def test_the_grammar_forbids_nothing_in_unseen_real_patients(trained, unseen):
 @torch.no_grad()
 def test_hidden_hindsight_leaves_no_trace_in_what_the_model_reads(trained, unseen):
     model, one = trained.model, unseen[np.array([0, 0])]
-    second = (one.owners == 1) & model.lexicon.is_hindsight(one.steps["code"])
-    one.steps["code"][second], one.steps["bin"][second], one.records["length"][1] = model.lexicon.first_hindsight, 0, 9
+    second = (one.owners == 1) & model.lexicon.is_control(one.steps["code"])
+    one.steps["code"][second], one.steps["bin"][second], one.records["length"][1] = model.lexicon.first_control, 0, 9
     corpus = corpus_of(one, model.lexicon)
     for skipped in (0, 15):
         starts, stops = corpus.offsets[:-1] + skipped, corpus.offsets[1:]

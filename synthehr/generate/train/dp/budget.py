@@ -47,7 +47,7 @@ from synthehr.run.folder import Run
 from synthehr.run.manifest import Options, Privacy, TrainingEntry
 from synthehr.storage import atomic_folder
 from synthehr.timeline.grammar import vocab_arrays_of
-from synthehr.timeline.summary.values import SELECTIONS
+from synthehr.timeline.summary.values import CELL_QUERIES
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer, load_tokenizer
 from synthehr.timeline.tokens import Timelines
 
@@ -59,7 +59,7 @@ QUERY_SHARES = {
     identifier_votes.QUERY: identifier_votes.SHARE,
     "codes": 0.08,
     "facts": 0.03,
-    **dict.fromkeys(SELECTIONS, 0.018),
+    **dict.fromkeys(CELL_QUERIES, 0.018),
     "values": 0.025,
     "strata": 0.02,
     "rates": 0.04,

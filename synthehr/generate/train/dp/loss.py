@@ -22,7 +22,7 @@ _GAP_WEIGHT, _VALUE_WEIGHT, _OUTCOME_WEIGHT = 2.0, 0.3, 60.0  # beside a code's 
 
 def _gap_weights(shares: np.ndarray, lexicon: VocabArrays[np.ndarray]) -> np.ndarray:
     """A gap is as rare as all gaps of at least its length are together."""
-    seconds = np.median(lexicon.gap_ticks, axis=1) * np.array(PERIODS)[lexicon.gap_grid]
+    seconds = np.median(lexicon.gap_units, axis=1) * np.array(PERIODS)[lexicon.gap_resolution]
     timed = np.arange(lexicon.gaps) > END
     rarity = np.where(timed, (seconds >= seconds[:, None]) @ (shares * timed), shares)
     rarity[SAME_INSTANT] = waits = 1 - shares[SAME_INSTANT]

@@ -15,10 +15,10 @@ from synthehr.cohort.read import BATCH_EVENTS, Cohort
 from synthehr.generate.train.moments import MomentLayout, TargetMoments, amounts_of, longest_measured
 from synthehr.model.heads import STAGES, stage_of
 from synthehr.privacy.counts import GaussianMechanism
-from synthehr.timeline.summary.facts import summarise
-from synthehr.timeline.summary.merge import tokenizer_of
+from synthehr.timeline.summary.merge import tokenizer_from_summaries
+from synthehr.timeline.summary.summarise import summarise
 from synthehr.timeline.tokenizer import Tokenizer
-from synthehr.timeline.tokens import Timelines, spans, take
+from synthehr.timeline.tokens import Timelines, concatenated_ranges, take_rows
 from synthehr.timeline.vocab_arrays import VocabArrays
 
 _BALLAST, _HEADROOM = -1, 1.2
@@ -45,10 +45,14 @@ def _rows(
     table = table.with_columns(part=pl.col("size").cum_sum() // BATCH_EVENTS)
     for part in table.with_columns(pl.col("part").first().over("person")).partition_by("part"):
         owners, firsts, sizes, lengths = (part[name].to_numpy() for name in ("person", "first", "size", "length"))
-        index = spans(firsts, sizes)
-        code, position, length = take(train.steps, index)["code"], index - firsts.repeat(sizes), lengths.repeat(sizes)
+        index = concatenated_ranges(firsts, sizes)
+        code, position, length = (
+            take_rows(train.steps, index)["code"],
+            index - firsts.repeat(sizes),
+            lengths.repeat(sizes),
+        )
         stage = stage_of(torch.tensor(code.copy()), torch.tensor(position), torch.tensor(length), lexicon).clamp(min=1)
-        following = take(train.steps, index + 1)
+        following = take_rows(train.steps, index + 1)
         tokens = pl.DataFrame({family: following[family].astype(int) for family in ("gap", "code")})
         tokens = tokens.with_columns(person=owners.repeat(sizes), stage=stage.numpy())
         tokens = tokens.unpivot(index=["person", "stage"], variable_name="family", value_name="token")
@@ -110,7 +114,7 @@ def fit_dp_tokenizer(
 ) -> tuple[Tokenizer, int]:
     """Return the tokenizer and a noisy count of people."""
     summary = summarise(train, profile, gate, scratch)
-    tokenizer = tokenizer_of([summary], conditions)
+    tokenizer = tokenizer_from_summaries([summary], conditions)
     descriptions = {code: text for code, text in train.descriptions().items() if code in tokenizer.codes}
     log.info(f"Vocabulary: {len(summary.codes):,} codes are common enough to be named within the privacy budget.")
     return replace(tokenizer, descriptions=descriptions), summary.people

@@ -18,9 +18,9 @@ from synthehr.conventions import MIN_PEOPLE, YEAR
 from synthehr.errors import InputError
 from synthehr.privacy.counts import CountMechanism
 from synthehr.progress import track
-from synthehr.timeline.clock import PERIODS
-from synthehr.timeline.encode import lay_out, ticks
-from synthehr.timeline.records import Records, last_of, matches
+from synthehr.timeline.clock import PERIODS, units_in_gap
+from synthehr.timeline.encode import lay_out
+from synthehr.timeline.records import TidyEvents, last_of, matches
 from synthehr.timeline.summary.values import Distribution, distributions
 from synthehr.timeline.tokenizer import Entry, MinPeople, Tokenizer
 from synthehr.timeline.vocab_arrays import AGE_BANDS
@@ -70,7 +70,7 @@ def arrange(
     return choose_entries(found, profile, min_people, conditions)
 
 
-def _names(records: Records) -> pl.Series:
+def _names(records: TidyEvents) -> pl.Series:
     return pl.Series(records.names, dtype=pl.String)
 
 
@@ -92,7 +92,7 @@ def select_codes(train: Cohort, profile: Profile, gate: CountMechanism) -> list[
     return pl.concat([chosen.filter(~is_birth), birth]).select("kind", "name").rows()
 
 
-def _facts(records: Records, person: np.ndarray, profile: Profile) -> pl.DataFrame:
+def _facts(records: TidyEvents, person: np.ndarray, profile: Profile) -> pl.DataFrame:
     names, owner, code = _names(records), records.owner, records.code
     age = (records.time - records.birth[owner]) / YEAR
     events = pl.DataFrame({"owner": owner, "code": code, "detail": (age // 10).clip(0, AGE_BANDS - 1)})
@@ -146,7 +146,7 @@ def _possible_facts(codes: list[tuple[str, str]], profile: Profile) -> pl.DataFr
     return pl.DataFrame(sorted(set(facts)), _FACT, orient="row")
 
 
-def _values(records: Records, person: np.ndarray, draft: Tokenizer) -> pl.DataFrame:
+def _values(records: TidyEvents, person: np.ndarray, draft: Tokenizer) -> pl.DataFrame:
     """Number a series by its code. Those of gaps come after the codes, by the first grid that they lie on."""
     layout = lay_out(records, draft)
     rows = np.flatnonzero(~layout.repeat & draft.of_kind("static", "age", "clock", "length", "event")[layout.code])
@@ -155,7 +155,7 @@ def _values(records: Records, person: np.ndarray, draft: Tokenizer) -> pl.DataFr
     table = {
         "person": person[layout.owner[np.concatenate([rows, after])]],
         "family": np.concatenate([layout.code[rows], len(draft.entries) + grid]).astype(np.int32),
-        "value": np.concatenate([layout.value[rows], ticks(seconds, grid)]).astype(np.float32),
+        "value": np.concatenate([layout.value[rows], units_in_gap(seconds, grid)]).astype(np.float32),
     }
     return pl.DataFrame(table).group_by(list(table)).agg(amount=pl.len().cast(pl.Int64))
 
