@@ -112,7 +112,7 @@ def main():
     setup, events = SETUPS[device.type], round(args.tokens / TOKENS_AN_EVENT)
     # Our attention covers a whole timeline of the mean length, as the baselines' does.
     shape = ModelConfig(setup["layers"], setup["width"], setup["heads"], context=2 ** round(np.log2(events)))
-    model = toy_generator(shape, setup["vocabulary"] - GAPS - BINS, BINS).on(device)
+    model = toy_generator(shape, setup["vocabulary"] - GAPS - BINS, BINS).to_device(device)
     uneven = np.random.default_rng(0).lognormal(np.log(events) - 0.08, 0.4, setup["patients"]).astype(int)
 
     results = {}

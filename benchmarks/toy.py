@@ -5,7 +5,7 @@ import torch
 
 from synthehr.conventions import MINUTE
 from synthehr.model.generator import Generator
-from synthehr.model.heads import BARE, REPEAT
+from synthehr.model.heads import NO_VALUE, REPEATED_VALUE
 from synthehr.model.transformer import ModelConfig
 from synthehr.timeline.clock import PERIODS
 from synthehr.timeline.tokens import RECORD, STEP, Timelines
@@ -15,7 +15,7 @@ GAPS = 19
 SAME_INSTANT_SHARE, BARE_SHARE = 0.82, 0.03  # as in PhysioNet 2012, which gives about 2.15 tokens an event
 
 
-def toy_lexicon(codes, bins):
+def toy_vocab(codes, bins):
     """Any code may follow any gap, and no timeline ends by itself. Two codes make a stay, so the grammar has work."""
     first = NO_CONTROL + 1
     index, count = np.arange(first + codes), first + codes
@@ -58,11 +58,11 @@ def toy_lexicon(codes, bins):
 @torch.no_grad()
 def toy_generator(shape: ModelConfig, codes, bins=10, noise=0.01):
     torch.manual_seed(0)
-    model = Generator(toy_lexicon(codes, bins), shape).eval()
+    model = Generator(toy_vocab(codes, bins), shape).eval()
     for parameter in model.parameters():
         parameter.add_(noise * torch.randn_like(parameter))
     model.gap_head.out.bias[SAME_INSTANT] = np.log(GAPS * SAME_INSTANT_SHARE / (1 - SAME_INSTANT_SHARE))
-    model.value_head.out.bias[[BARE, REPEAT]] = torch.tensor([np.log(BARE_SHARE), -2.0]).float()
+    model.value_head.out.bias[[NO_VALUE, REPEATED_VALUE]] = torch.tensor([np.log(BARE_SHARE), -2.0]).float()
     return model
 
 

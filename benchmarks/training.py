@@ -19,11 +19,11 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import TRAIN, TUNING, open_cohort
 from synthehr.generate.train.model_size import config_of_size
 from synthehr.generate.train.next_event import pretrain
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import timeline_losses
-from synthehr.model.optimise import Score
+from synthehr.model.optimise import ValidationScore
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.grammar import vocab_arrays_of
@@ -81,8 +81,8 @@ def main():
     torch.manual_seed(0)
     model = Generator(lexicon, config_of_size(3))
     size = sum(parameter.numel() for parameter in model.parameters())
-    pretrain(model, corpus_of(train, lexicon), lambda: Score(0.0), args.seconds / 3 / 60)
-    losses, steps = timeline_losses(model, corpus_of(tuning, lexicon), np.arange(len(tuning)), most=10**6)
+    pretrain(model, build_corpus(train, lexicon), lambda: ValidationScore(0.0), args.seconds / 3 / 60)
+    losses, steps = timeline_losses(model, build_corpus(tuning, lexicon), np.arange(len(tuning)), most=10**6)
     theirs, their_size = recipe(flattened(train, lexicon), flattened(tuning, lexicon), size, args.seconds)
     results = {
         "synthehr": {

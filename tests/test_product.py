@@ -15,7 +15,7 @@ import synthehr
 from synthehr.cohort.write import write_cohort
 from synthehr.generate.train import standard_training as training
 from synthehr.generate.train import train_and_calibrate
-from synthehr.model.optimise import Score
+from synthehr.model.optimise import ValidationScore
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,7 +67,7 @@ def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
 
     def by_heart(model, corpus, watch, *options, **more):
         watch()
-        return pretrain(model, corpus, lambda: Score(0.0), 10, epochs=250)
+        return pretrain(model, corpus, lambda: ValidationScore(0.0), 10, epochs=250)
 
     monkeypatch.setattr(train_and_calibrate, "pretrain", by_heart)
     monkeypatch.setattr(training, "default_dropout", lambda *options: 0.0)

@@ -31,7 +31,7 @@ class Checkpoint:
         hashes = {name: sha256(folder / name) for name in (WEIGHTS, TOKENIZER)}
         sizes = {"kv_heads": 1, "vocab_size": self.tokenizer.size, "patients": self.patients, "cells": self.cells}
         write_json(
-            folder / CONFIG, {"format_version": FORMAT_VERSION, **asdict(self.model.shape), **sizes, "sha256": hashes}
+            folder / CONFIG, {"format_version": FORMAT_VERSION, **asdict(self.model.config), **sizes, "sha256": hashes}
         )
         return hashes[WEIGHTS]
 
@@ -48,6 +48,6 @@ def load_checkpoint(folder: Path, device: torch.device) -> Checkpoint:
         )
         model.load_state_dict(load_file(folder / WEIGHTS))
         cells = {int(cell): float(share) for cell, share in config["cells"].items()}
-        return Checkpoint(model.on(device).eval(), tokenizer, int(config["patients"]), cells)
+        return Checkpoint(model.to_device(device).eval(), tokenizer, int(config["patients"]), cells)
     except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The model in {folder} is damaged; restore it from a copy, or start a new run.") from error

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from synthehr.model.memory import SLOTS, remember
+from synthehr.model.value_stats import SLOTS, update_stats
 from synthehr.timeline.clock import hourly_phases
 from synthehr.timeline.tokens import STEP, Timelines, concatenate_rows, sort_into_series
 from synthehr.timeline.vocab_arrays import END, START, VocabArrays
@@ -20,12 +20,9 @@ _CLOSING["gap"] = END
 
 
 @dataclass(frozen=True)
-class Corpus:
+class Corpus(Timelines):
     steps: np.ndarray  # NOTED, perhaps memory-mapped; one extra step closes the last timeline
     records: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.records)
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -60,14 +57,14 @@ def _noted(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> np.ndarray
     steps["back"][order] = np.where(opens, 0, np.diff(order, prepend=0))
     tables, bins = lexicon.map_arrays(torch.as_tensor), torch.from_numpy(timelines.steps["bin"][order]).long()
     memory = torch.zeros(len(steps), SLOTS)
-    memory[opens] = remember(memory[opens], bins[opens], tables)
+    memory[opens] = update_stats(memory[opens], bins[opens], tables)
     for at in map(torch.from_numpy, _rounds(opens)):
-        memory[at] = remember(memory[at - 1], bins[at], tables)
+        memory[at] = update_stats(memory[at - 1], bins[at], tables)
     steps["memory"][order] = memory.numpy()
     return steps
 
 
-def corpus_of(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> Corpus:
+def build_corpus(timelines: Timelines, lexicon: VocabArrays[np.ndarray]) -> Corpus:
     return Corpus(concatenate_rows([_noted(timelines, lexicon), _CLOSING]), timelines.records)
 
 

@@ -40,7 +40,7 @@ def free_memory(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-def join_ranks(device: torch.device) -> None:
+def init_distributed(device: torch.device) -> None:
     """Meet the other processes, if torchrun started this one."""
     if distributed.is_torchelastic_launched() and not distributed.is_initialized():
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
@@ -50,12 +50,12 @@ def rank() -> int:
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
-def ranks() -> int:
+def world_size() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
 def _reduced(values: list[float], operation: "distributed.ReduceOp.RedOpType") -> list[float]:
-    if ranks() == 1:
+    if world_size() == 1:
         return values
     shared = torch.tensor(values, dtype=torch.float64, device="cuda" if distributed.get_backend() == "nccl" else "cpu")
     distributed.all_reduce(shared, operation)

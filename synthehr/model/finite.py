@@ -11,7 +11,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     return all(tensor.isfinite().all() for tensor in tensors)
 
 
-def refuse_diverged(model: nn.Module, _keys: object = None) -> None:
+def require_finite_weights(model: nn.Module, _keys: object = None) -> None:
     """Raise if a model has NaN or infinite weights. It also serves as a hook after `load_state_dict`."""
     if not all_finite(model.state_dict().values()):
         raise InputError("The model has NaN or infinite weights, because its training diverged; train a new one.")

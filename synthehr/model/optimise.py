@@ -33,13 +33,13 @@ class TrainConfig:
     steps: int
     seconds: float = float("inf")
     checks: int = 12
-    rate: float = 0.008
+    learning_rate: float = 0.008
     weight_decay: float = 0.1
-    table_decay: float = 0.01
+    embedding_weight_decay: float = 0.01
     seed: int = 0
 
 
-class Score(NamedTuple):
+class ValidationScore(NamedTuple):
     loss: float  # on patients that the model is not trained on
     memorising: bool = False  # such a checkpoint is never kept, and ends the training
 
@@ -63,16 +63,16 @@ def _optimisers(model: nn.Module, budget: TrainConfig) -> list[torch.optim.Optim
     groups = [
         {
             "params": [p for p in parameters if p not in outputs],
-            "lr": 2 * budget.rate,
-            "weight_decay": budget.table_decay,
+            "lr": 2 * budget.learning_rate,
+            "weight_decay": budget.embedding_weight_decay,
         },
-        {"params": [p for p in parameters if p in outputs and p not in hidden], "lr": budget.rate / 2},
+        {"params": [p for p in parameters if p in outputs and p not in hidden], "lr": budget.learning_rate / 2},
     ]
     optimisers: list[torch.optim.Optimizer] = [
         torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=budget.weight_decay / 10, fused=True)
     ]
     if matrices := [p for p in parameters if p in hidden]:
-        optimisers.append(torch.optim.Muon(matrices, budget.rate, budget.weight_decay))
+        optimisers.append(torch.optim.Muon(matrices, budget.learning_rate, budget.weight_decay))
     return optimisers
 
 
@@ -100,7 +100,7 @@ class _Training:
         """Say whether a weight is NaN or infinite. No later step can mend that."""
         return not all_finite([*self.weights, *self.average])
 
-    def check(self, validate: Callable[[], Score]) -> Score:
+    def check(self, validate: Callable[[], ValidationScore]) -> ValidationScore:
         """Score the averaged weights, and keep them if they are the best so far."""
         current = [weight.clone() for weight in self.weights]
         torch._foreach_copy_(self.weights, self.average)
@@ -140,7 +140,7 @@ class _Training:
         self.rates = [(group, rate) for group, (_, rate) in zip(groups, self.rates, strict=True)]
 
 
-def seconds_a_step(model: nn.Module, backward: Callable[[], object]) -> float:
+def seconds_per_step(model: nn.Module, backward: Callable[[], object]) -> float:
     """Time a few steps of training, which change the model."""
     training = _Training(model, TrainConfig(steps=1))
     times = []
@@ -156,7 +156,7 @@ def seconds_a_step(model: nn.Module, backward: Callable[[], object]) -> float:
 def fit(
     model: nn.Module,
     backward: Callable[[np.random.Generator], object],
-    validate: Callable[[], Score],
+    validate: Callable[[], ValidationScore],
     budget: TrainConfig,
     checkpoint: Path | None = None,
 ) -> TrainResult:

@@ -28,7 +28,7 @@ def norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:])
 
 
-def zeroed(layer: nn.Linear) -> nn.Linear:
+def zero_init(layer: nn.Linear) -> nn.Linear:
     nn.init.zeros_(layer.weight)
     return layer
 
@@ -36,7 +36,7 @@ def zeroed(layer: nn.Linear) -> nn.Linear:
 class FeedForward(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.up, self.down = linear(width, hidden), zeroed(linear(hidden, width))
+        self.up, self.down = linear(width, hidden), zero_init(linear(hidden, width))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(norm(x))))
@@ -50,7 +50,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     return torch.baddbmm(bias, query, key.mT, alpha=query.shape[-1] ** -0.5).softmax(-1) @ value
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     keys: Tensor  # [rows, steps, head width]
     values: Tensor
 
@@ -58,26 +58,26 @@ class Cache(NamedTuple):
 class Block(nn.Module):
     def __init__(self, shape: ModelConfig) -> None:
         super().__init__()
-        self.shape = shape
+        self.config = shape
         self.project = linear(shape.width, shape.width + 2 * shape.head_width)
-        self.mix = zeroed(linear(shape.width, shape.width))
+        self.mix = zero_init(linear(shape.width, shape.width))
         self.feed_forward = FeedForward(shape.width, 4 * shape.width)
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        width = self.shape.head_width
-        query, key, value = self.project(norm(x)).split([self.shape.width, width, width], -1)
+        width = self.config.head_width
+        query, key, value = self.project(norm(x)).split([self.config.width, width, width], -1)
         return query.reshape(len(x), -1, width), key.contiguous(), value.contiguous()
 
     def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + F.dropout(self.mix(attended.reshape(x.shape)), self.shape.dropout, self.training)
-        return x + F.dropout(self.feed_forward(x), self.shape.dropout, self.training)
+        x = x + F.dropout(self.mix(attended.reshape(x.shape)), self.config.dropout, self.training)
+        return x + F.dropout(self.feed_forward(x), self.config.dropout, self.training)
 
-    def forward(self, x: Tensor, bias: Tensor) -> tuple[Tensor, Cache]:
+    def forward(self, x: Tensor, bias: Tensor) -> tuple[Tensor, KVCache]:
         """Read x [rows, steps, width] at once."""
         query, key, value = self._split(x)
-        return self._finish(x, attend(query, key, value, bias)), Cache(key, value)
+        return self._finish(x, attend(query, key, value, bias)), KVCache(key, value)
 
-    def step(self, x: Tensor, bias: Tensor, cache: Cache, slot: tuple[Tensor, Tensor]) -> Tensor:
+    def step(self, x: Tensor, bias: Tensor, cache: KVCache, slot: tuple[Tensor, Tensor]) -> Tensor:
         """Read one step, x [rows, width], writing it into the cache."""
         query, cache.keys[slot], cache.values[slot] = self._split(x)
         return self._finish(x, attend(query, *cache, bias))
@@ -89,7 +89,7 @@ class Transformer(nn.Module):
 
     def __init__(self, shape: ModelConfig) -> None:
         super().__init__()
-        self.shape = shape
+        self.config = shape
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.register_buffer("slopes", 2 ** -torch.linspace(1, 7, shape.heads)[:, None], persistent=False)
         # The cache is a ring, so two turns hold every bias that a step can need: [position, heads, slot].
@@ -107,26 +107,26 @@ class Transformer(nn.Module):
     def causal_bias(self, position: Tensor) -> Tensor:
         """Let each step see the last `context` steps of its own timeline. `position` is [rows, steps]."""
         index = torch.arange(position.shape[1], device=position.device)
-        distance, furthest = index[:, None] - index, position.clamp(max=self.shape.context - 1)
+        distance, furthest = index[:, None] - index, position.clamp(max=self.config.context - 1)
         return self.bias(distance, (distance >= 0) & (distance <= furthest[..., None]))
 
-    def forward(self, x: Tensor, bias: Tensor) -> tuple[Tensor, list[Cache]]:
+    def forward(self, x: Tensor, bias: Tensor) -> tuple[Tensor, list[KVCache]]:
         caches = []
         for block in self.blocks:
             x, cache = block(x, bias)
             caches.append(cache)
         return norm(x), caches
 
-    def step(self, x: Tensor, position: Tensor, rings: list[Cache]) -> Tensor:
-        slot, rows = position % self.shape.context, torch.arange(len(x), device=x.device)
-        bias = self.ring_bias.index_select(0, torch.minimum(position, slot + self.shape.context))
+    def step(self, x: Tensor, position: Tensor, rings: list[KVCache]) -> Tensor:
+        slot, rows = position % self.config.context, torch.arange(len(x), device=x.device)
+        bias = self.ring_bias.index_select(0, torch.minimum(position, slot + self.config.context))
         for block, ring in zip(self.blocks, rings, strict=True):
             x = block.step(x, bias, ring, (rows, slot))  # type: ignore[operator]
         return norm(x)
 
-    def rings(self, caches: list[Cache], last: Tensor, position: Tensor) -> list[Cache]:
+    def ring_caches(self, caches: list[KVCache], last: Tensor, position: Tensor) -> list[KVCache]:
         """Lay `forward`'s caches out as rings, for rows whose step `last` is at `position` of its timeline."""
-        slots = torch.arange(self.shape.context, device=last.device)
-        source = (last[:, None] - (position[:, None] - slots) % self.shape.context).clamp(min=0)
+        slots = torch.arange(self.config.context, device=last.device)
+        source = (last[:, None] - (position[:, None] - slots) % self.config.context).clamp(min=0)
         rows = torch.arange(len(last), device=last.device)[:, None]
-        return [Cache(keys[rows, source], values[rows, source]) for keys, values in caches]
+        return [KVCache(keys[rows, source], values[rows, source]) for keys, values in caches]

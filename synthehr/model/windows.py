@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from synthehr.model.corpus import Corpus
-from synthehr.model.memory import SLOTS
+from synthehr.model.value_stats import SLOTS
 from synthehr.timeline.tokens import take_rows
 from synthehr.timeline.vocab_arrays import CONTROL_BITS, NO_BIN, NO_CONTROL, VocabArrays
 
@@ -17,7 +17,7 @@ class StepState(NamedTuple):
 
     code: Tensor
     clock: Tensor
-    beat: Tensor
+    hourly_phase: Tensor
     state: Tensor
     position: Tensor  # 0 at START
     start: Tensor
@@ -25,29 +25,29 @@ class StepState(NamedTuple):
     length: Tensor
 
 
-class Past(NamedTuple):
+class CodeHistory(NamedTuple):
     """What a timeline knows of every code."""
 
     seen_at: Tensor  # [rows, codes] the clock of its latest step, or -inf
-    memory: Tensor  # [rows, codes, SLOTS]
+    value_stats: Tensor  # [rows, codes, SLOTS]
 
 
 class Windows(NamedTuple):
     """[windows, steps] arrays. Step 0 is the one before the window, so the model reads from step 1 on."""
 
-    moment: StepState
+    step_state: StepState
     gap: Tensor
     bin: Tensor
     repeat: Tensor
     memory: Tensor  # [windows, steps, SLOTS] of the step's code, before the step
     since: Tensor  # seconds since the code's previous step, or inf
     scored: Tensor  # false for padding and for hidden steps
-    past: Past  # before step 1
+    past: CodeHistory  # before step 1
 
 
-def read_past(
+def read_code_history(
     corpus: Corpus, firsts: np.ndarray, before: np.ndarray, hide: np.ndarray, lexicon: VocabArrays, device: torch.device
-) -> Past:
+) -> CodeHistory:
     """Return what the timelines that begin at `firsts` know just before the steps at `before`."""
     seen_at = np.full((len(before), lexicon.codes), -np.inf, np.float32)
     memory = np.zeros((len(before), lexicon.codes, SLOTS), np.float32)
@@ -59,7 +59,7 @@ def read_past(
     seen = latest >= 0
     steps = take_rows(corpus.steps, latest[seen])
     seen_at[seen], memory[seen] = steps["clock"], steps["memory"]
-    return Past(torch.as_tensor(seen_at, device=device), torch.as_tensor(memory, device=device))
+    return CodeHistory(torch.as_tensor(seen_at, device=device), torch.as_tensor(memory, device=device))
 
 
 def read_windows(
@@ -85,7 +85,7 @@ def read_windows(
     moment = StepState(
         code=tensor(np.where(hidden, NO_CONTROL, steps["code"])),
         clock=tensor(steps["clock"]),
-        beat=tensor(steps["beat"]),
+        hourly_phase=tensor(steps["beat"]),
         state=tensor(np.where(hide_steps, steps["state"] & ~CONTROL_BITS, steps["state"])),
         position=tensor(index - first),
         start=tensor(np.asarray(corpus.steps)["clock"][first]),
@@ -94,18 +94,18 @@ def read_windows(
     )
     since = steps["clock"].astype(np.float32) - earlier["clock"].astype(np.float32)
     return Windows(
-        moment=moment,
+        step_state=moment,
         gap=tensor(steps["gap"]),
         bin=tensor(np.where(hidden, NO_BIN, steps["bin"])),
         repeat=tensor(steps["repeat"], bool),
         memory=tensor(earlier["memory"] * seen[..., None], np.float32),
         since=tensor(np.where(seen, since, np.inf), np.float32),
         scored=tensor((wanted == index) & ~hidden, bool),
-        past=read_past(corpus, first[:, 1], starts, hide, lexicon, device),
+        past=read_code_history(corpus, first[:, 1], starts, hide, lexicon, device),
     )
 
 
-def tile(corpus: Corpus, timelines: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def tile_timelines(corpus: Corpus, timelines: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cover whole timelines with windows of at most `size` steps. Return starts, stops and indices into `timelines`."""
     firsts, ends = corpus.offsets[timelines], corpus.offsets[timelines + 1]
     counts = -((firsts - ends) // size)

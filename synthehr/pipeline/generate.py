@@ -11,7 +11,7 @@ from synthehr.conventions import DEFAULT_RUN
 from synthehr.generate.sample.cohort import Sampled, write_synthetic
 from synthehr.generate.settings import Request, Training
 from synthehr.generate.train.ensure_model import ensure_model
-from synthehr.model.device import join_ranks, on_rank_zero, pick_device
+from synthehr.model.device import init_distributed, on_rank_zero, pick_device
 from synthehr.run.folder import Run, open_run
 from synthehr.storage import atomic_folder, temporary_path
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def _shared_run(path: str | Path, device: torch.device) -> Iterator[Run]:
     """Open a run for this process or, under torchrun, for all ranks; the first holds the lock."""
-    join_ranks(device)
+    init_distributed(device)
     with ExitStack() as stack:
         on_rank_zero(lambda: stack.enter_context(open_run(path, create=True)))
         yield Run(Path(path))

@@ -190,7 +190,7 @@ def simulate(
     results = [Drawn.empty(len(histories), most, question.answers.shape[1]) for question in questions]
     clocks = [_Clocks.of(question, histories) for question in questions]
     horizon = np.max([np.minimum(own.horizon, own.limit) for own in clocks], 0)
-    rules = _rules(questions, estimator, simulation, trained.model.lexicon.may_lack_value)
+    rules = _rules(questions, estimator, simulation, trained.model.vocab.may_lack_value)
     columns = np.cumsum([result.classes.shape[1] for result in results])[:-1]
     risks = [result for q, result in zip(questions, results, strict=True) if q.task.answer == "probability"]
 

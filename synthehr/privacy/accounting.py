@@ -19,7 +19,7 @@ EPSILONS = (0.1, 50.0)  # the range in which the accountant is both quick and ex
 _LEAST_NOISE = 0.4
 
 
-class Gaussian(NamedTuple):
+class SampledGaussian(NamedTuple):
     """`steps` noisy sums over people, each of whom takes part in a step with probability `rate`."""
 
     noise: float  # standard deviation, in units of the most that one person can add
@@ -27,7 +27,7 @@ class Gaussian(NamedTuple):
     steps: int = 1
 
 
-def check_budget(epsilon: float, delta: float = DEFAULT_DELTA) -> None:
+def validate_budget(epsilon: float, delta: float = DEFAULT_DELTA) -> None:
     if not EPSILONS[0] <= epsilon <= EPSILONS[1]:
         raise InputError(f"--epsilon must be a number from {EPSILONS[0]} to {EPSILONS[1]:.0f}.")
     if not 1e-10 <= delta <= 1e-3:
@@ -40,7 +40,7 @@ def secret_rng() -> np.random.Generator:
 
 
 @cache
-def _spent(history: tuple[Gaussian, ...], delta: float, error: float) -> float:
+def _spent(history: tuple[SampledGaussian, ...], delta: float, error: float) -> float:
     try:
         from opacus.accountants import PRVAccountant
     except ImportError:
@@ -52,21 +52,23 @@ def _spent(history: tuple[Gaussian, ...], delta: float, error: float) -> float:
         return float(accountant.get_epsilon(delta, eps_error=error))
 
 
-def epsilon_spent(mechanisms: Iterable[Gaussian], delta: float = DEFAULT_DELTA) -> float:
+def epsilon_spent(mechanisms: Iterable[SampledGaussian], delta: float = DEFAULT_DELTA) -> float:
     """Return an upper bound on the ε of all these together, by opacus's PRV accountant (Gopi et al., 2021)."""
     history = tuple(mechanism for mechanism in mechanisms if mechanism.steps)
     return _spent(history, delta, 0.01) if history else 0.0
 
 
 def calibrate_noise(
-    epsilon: float, delta: float, rate: float = 1.0, steps: int = 1, besides: Sequence[Gaussian] = ()
-) -> Gaussian:
+    epsilon: float, delta: float, rate: float = 1.0, steps: int = 1, besides: Sequence[SampledGaussian] = ()
+) -> SampledGaussian:
     """Return the mechanism with the least noise that, together with those `besides` it, spends at most `epsilon`."""
     from scipy.optimize import brentq  # it takes half a second, which every training would pay
 
     def excess(log_noise: float, error: float = min(0.1, epsilon / 40)) -> float:
         # The accountant's bound includes its error, so take that off a coarse, quick answer.
-        return _spent((*besides, Gaussian(math.exp(log_noise), rate, steps)), delta, error) - error + 0.01 - epsilon
+        return (
+            _spent((*besides, SampledGaussian(math.exp(log_noise), rate, steps)), delta, error) - error + 0.01 - epsilon
+        )
 
     high = math.log(max(1.0, 8 * rate * math.sqrt(steps) / epsilon))
     while excess(high) > 0:
@@ -78,4 +80,4 @@ def calibrate_noise(
     found = low if excess(low) < 0 else brentq(excess, low, high, xtol=0.002)
     while excess(found, 0.01) > 0:
         found += 0.003
-    return Gaussian(math.exp(found), rate, steps)
+    return SampledGaussian(math.exp(found), rate, steps)

@@ -14,9 +14,9 @@ import polars as pl
 from scipy.special import ndtri
 
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.privacy.accounting import Gaussian, secret_rng
+from synthehr.privacy.accounting import SampledGaussian, secret_rng
 
-_MOST_KEYS = 2_000  # of one person, in one query
+_MAX_KEYS_PER_PERSON = 2_000  # of one person, in one query
 _SIGNIFICANT = 3  # standard deviations
 _KEY = pl.exclude("person", "amount")
 
@@ -83,14 +83,14 @@ def _thinned(table: pl.DataFrame) -> pl.DataFrame:
 
     A draw by the person's number would not do: that may be a rank, which changes with who else is there.
     """
-    if table.is_empty() or table["person"].unique_counts().to_numpy().max() <= _MOST_KEYS:
+    if table.is_empty() or table["person"].unique_counts().to_numpy().max() <= _MAX_KEYS_PER_PERSON:
         return table
     place = pl.int_range(pl.len()).over("person")
     keys = pl.len().over("person")
-    return table.sort(_KEY).filter(place * _MOST_KEYS % keys < _MOST_KEYS)
+    return table.sort(_KEY).filter(place * _MAX_KEYS_PER_PERSON % keys < _MAX_KEYS_PER_PERSON)
 
 
-def bounded(table: pl.DataFrame) -> pl.DataFrame:
+def bound_contributions(table: pl.DataFrame) -> pl.DataFrame:
     """Scale each person's amounts to an L2 norm of 1, shared equally among the person's families."""
     amount = pl.col("amount").cast(pl.Float64)
     squares = amount.pow(2).sum().over("person", "family") * pl.col("family").n_unique().over("person")
@@ -110,8 +110,8 @@ class GaussianMechanism:
         self.min_people = max(min_people, MIN_PEOPLE)
         self.noise = {query: noise / math.sqrt(share) for query, share in shares.items()}
         self._unasked, self._rng = set(shares), secret_rng()
-        self._margin = -ndtri(delta / len(shares) / _MOST_KEYS)
-        self.mechanism = Gaussian(noise / math.sqrt(sum(shares.values())))  # all the queries as one
+        self._margin = -ndtri(delta / len(shares) / _MAX_KEYS_PER_PERSON)
+        self.mechanism = SampledGaussian(noise / math.sqrt(sum(shares.values())))  # all the queries as one
 
     def noised(self, query: str, sums: np.ndarray) -> np.ndarray:
         """One person must move `sums` by a norm of at most 1."""
@@ -125,11 +125,11 @@ class GaussianMechanism:
         return max(self.min_people, round(self._noised("people", pl.DataFrame({"count": [exact]})).item()))
 
     def select(self, query: str, rows: Rows) -> pl.DataFrame:
-        counts = self._noised(query, _common(_totals(map(bounded, rows)), self.min_people))
+        counts = self._noised(query, _common(_totals(map(bound_contributions, rows)), self.min_people))
         return counts.filter(pl.col("count") > self.min_people + self._margin * self.noise[query])
 
     def count(self, query: str, rows: Rows, keys: pl.DataFrame) -> pl.DataFrame:
-        asked = (bounded(table.join(keys, on=keys.columns, how="semi")) for table in rows)
+        asked = (bound_contributions(table.join(keys, on=keys.columns, how="semi")) for table in rows)
         counts = self._noised(query, _for_keys(keys, _totals(asked)))
         return counts.with_columns(pl.col("count") * (pl.col("count") > self.floor(query)))
 

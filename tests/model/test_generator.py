@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from benchmarks.toy import toy_generator, toy_lexicon, toy_prompts
+from benchmarks.toy import toy_generator, toy_prompts, toy_vocab
 from synthehr.errors import InputError
 from synthehr.generate.sample.engine import Prompts, sample_all
 from synthehr.generate.sample.step import SamplingParams
 from synthehr.generate.train.corrections import estimate_corrections
 from synthehr.generate.train.moments import MomentLayout, TargetMoments
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.model.likelihood import MemorisationWatch, timeline_losses
 from synthehr.model.transformer import ModelConfig
 
@@ -25,7 +25,7 @@ def model():
 
 @pytest.fixture
 def corpus(model):
-    return corpus_of(sample_all(model, Prompts(toy_prompts(4)), SamplingParams(max_steps=12), seed=0), model.lexicon)
+    return build_corpus(sample_all(model, Prompts(toy_prompts(4)), SamplingParams(max_steps=12), seed=0), model.vocab)
 
 
 def mean_loss(model, corpus):
@@ -44,7 +44,7 @@ def test_diverged_weights_never_score_better(model, corpus, head, factor):
 
 def test_steps_that_break_the_grammar_add_no_loss(model, corpus):
     before = mean_loss(model, corpus)
-    model.tables.may_have_value[:] = False
+    model.vocab_tensors.may_have_value[:] = False
     assert 0 < mean_loss(model, corpus) < before
 
 
@@ -56,14 +56,14 @@ def test_nan_weights_do_not_become_the_reference(model, corpus, tmp_path):
 
 
 def test_stored_nan_weights_are_refused(model):
-    stored = model.state_dict() | {"gap_tilt": torch.full_like(model.gap_tilt, np.nan)}
+    stored = model.state_dict() | {"gap_tilt": torch.full_like(model.gap_calibration, np.nan)}
     with pytest.raises(InputError, match="diverged"):
         model.load_state_dict(stored)
 
 
 @given(st.integers(0, 2**32 - 1))
 def test_moments_that_are_not_finite_ask_for_no_tilt_that_is_not_finite(seed):
-    rng, lexicon = np.random.default_rng(seed), toy_lexicon(codes=3, bins=2)
+    rng, lexicon = np.random.default_rng(seed), toy_vocab(codes=3, bins=2)
     at = MomentLayout.of(lexicon)
     shape = (lexicon.outcomes, len(at))
     sums = rng.choice([np.nan, np.inf, -np.inf, -5, 0, 40, 900, 1e300], shape)

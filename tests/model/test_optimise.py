@@ -8,7 +8,7 @@ from torch import nn
 
 from synthehr.errors import InputError
 from synthehr.model import optimise as fitting
-from synthehr.model.optimise import Score, TrainConfig, fit
+from synthehr.model.optimise import TrainConfig, ValidationScore, fit
 
 
 def problem(fail_at=None):
@@ -23,7 +23,7 @@ def problem(fail_at=None):
         (model(x)[:, 0] - x[:, 0]).square().mean().backward()
 
     def validate():
-        return Score((model(torch.eye(32))[:, 0] - torch.eye(32)[0]).square().sum().item())
+        return ValidationScore((model(torch.eye(32))[:, 0] - torch.eye(32)[0]).square().sum().item())
 
     return model, backward, validate, calls
 
@@ -43,7 +43,10 @@ def test_a_resumed_training_ends_where_an_unbroken_one_does(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("scores", "kept"),
-    [([Score(3), Score(1), Score(2), Score(2), Score(2)], 1), ([Score(3), Score(2), Score(1, memorising=True)], 1)],
+    [
+        ([ValidationScore(3), ValidationScore(1), ValidationScore(2), ValidationScore(2), ValidationScore(2)], 1),
+        ([ValidationScore(3), ValidationScore(2), ValidationScore(1, memorising=True)], 1),
+    ],
     ids=["no longer improving", "memorising"],
 )
 def test_training_stops_and_keeps_the_best_safe_checkpoint(scores, kept):
@@ -70,7 +73,7 @@ def test_the_clock_ends_a_training_that_has_steps_left(monkeypatch):
 @given(st.lists(st.sampled_from([math.nan, math.inf, -math.inf, 1.0, 2.0, 3.0]), min_size=3, max_size=3))
 def test_the_best_checkpoint_has_the_lowest_finite_loss(losses):
     model, backward, _, _ = problem()
-    scores, budget = map(Score, losses), TrainConfig(steps=3, checks=3)
+    scores, budget = map(ValidationScore, losses), TrainConfig(steps=3, checks=3)
     if finite := [loss for loss in losses if math.isfinite(loss)]:
         assert fit(model, backward, lambda: next(scores), budget).best_loss == min(finite)
     else:
@@ -91,7 +94,7 @@ def diverging(step):
 
 def test_nan_weights_are_never_the_best_whatever_they_score(caplog):
     model, backward, calls = diverging(step=12)
-    fitted = fit(model, backward, lambda: Score(-len(calls)), TrainConfig(steps=40, checks=8))
+    fitted = fit(model, backward, lambda: ValidationScore(-len(calls)), TrainConfig(steps=40, checks=8))
     assert (fitted.best_loss, len(calls)) == (-10, 15)
     assert all(weight.isfinite().all() for weight in model.parameters())
     assert "diverged" in caplog.text
@@ -101,7 +104,7 @@ def test_a_training_that_diverges_before_its_first_check_fails_and_can_be_resume
     monkeypatch.setattr(fitting, "_SECONDS_BETWEEN_SAVES", -1)
     budget, checkpoint = TrainConfig(steps=10, checks=2), tmp_path / "checkpoint"
     with pytest.raises(InputError, match="diverged"):
-        fit(*diverging(step=3)[:2], lambda: Score(0.0), budget, checkpoint)
+        fit(*diverging(step=3)[:2], lambda: ValidationScore(0.0), budget, checkpoint)
     model, backward, validate, calls = problem()
     assert math.isfinite(fit(model, backward, validate, budget, checkpoint).best_loss)
     assert len(calls) == 8

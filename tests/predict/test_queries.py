@@ -9,7 +9,7 @@ import pytest
 from synthehr.cohort.hospital import GLUCOSE
 from synthehr.conventions import DAY
 from synthehr.errors import InputError
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.pipeline.predict import predict_outcomes
 from synthehr.pipeline.query import embed_codes, embed_patients, query
 from synthehr.predict.estimates import RISK
@@ -26,7 +26,7 @@ HOME, DIED = "HOSPITAL_DISCHARGE//HOME", "HOSPITAL_DISCHARGE//DIED"
 
 def test_labels_made_on_the_fly_are_the_true_labels(trained, few):
     tokenizer = trained.tokenizer
-    corpus = corpus_of(encode(few, tokenizer), trained.model.lexicon)
+    corpus = build_corpus(encode(few, tokenizer), trained.model.vocab)
     times = draw_times(corpus, tokenizer.of_kind("event") * 1.0, 400 * DAY, 300, np.random.default_rng(0))
     records = corpus.records[np.searchsorted(corpus.offsets, times.firsts)]
     at = pl.DataFrame({"subject_id": records["id"].copy(), "prediction_time": (records["origin"] + times.now) * 10**6})

@@ -14,7 +14,7 @@ from synthehr.generate.train.dp.budget import QUERY_SHARES, PrivacyBudget
 from synthehr.generate.train.dp.noisy_statistics import fit_dp_tokenizer
 from synthehr.messages import as_json
 from synthehr.privacy.answers import AnswerStore
-from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression, bounded
+from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression, bound_contributions
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
 from synthehr.timeline.shared_vocabulary import restrict_to_site, with_agreed_sex_constraints
@@ -50,9 +50,11 @@ def test_what_few_people_have_never_reaches_a_private_tokenizer(with_outsiders, 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2), st.integers(0, 9), st.integers(1, 10**6)), min_size=1))
 def test_a_person_moves_the_counts_by_one_whoever_else_is_there(rows):
     table = pl.DataFrame(rows, ["person", "family", "key", "amount"], orient="row").unique(["person", "family", "key"])
-    for (person,), part in bounded(table).group_by("person"):
+    for (person,), part in bound_contributions(table).group_by("person"):
         assert np.linalg.norm(part["amount"]) == pytest.approx(1)
-        assert part["amount"].to_list() == pytest.approx(bounded(table.filter(person=person))["amount"].to_list())
+        assert part["amount"].to_list() == pytest.approx(
+            bound_contributions(table.filter(person=person))["amount"].to_list()
+        )
 
 
 def gate_for(epsilon, folder):

@@ -10,7 +10,7 @@ from scipy.stats import ks_2samp
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import in_order, open_cohort
 from synthehr.errors import InputError
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.timeline import vocabulary
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
@@ -158,7 +158,7 @@ def test_the_grammar_learns_what_a_code_implies_and_allows_transfers(tmp_path):
     assert {entry.name for entry in tokenizer.entries if entry.implies} == {"HOSPITAL_DISCHARGE//DIED", "MEDS_DEATH"}
     assert tokenizer.one_discharge and tokenizer.stays["icu"] == StayRules(True, False, False, False)
     lexicon = vocab_arrays_of(tokenizer)
-    steps = corpus_of(encode(events, tokenizer), lexicon).steps
+    steps = build_corpus(encode(events, tokenizer), lexicon).steps
     assert not (steps["state"][:-1] & lexicon.banned_by[steps["code"][1:]]).any()
     home, died = (tokenizer.index["event", f"HOSPITAL_DISCHARGE//{end}"] for end in ("HOME", "DIED"))
     assert (steps["state"][np.flatnonzero(steps["code"] == home) - 1] & lexicon.banned_by[died]).all()

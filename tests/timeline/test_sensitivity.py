@@ -26,7 +26,7 @@ SHARES = dict.fromkeys((*SUMMARY_QUERIES, "rates", "moments"), 0.1)
 
 
 def exact_sums(tables):
-    rows = pl.concat(counts.bounded(table) for table in tables).drop("person")
+    rows = pl.concat(counts.bound_contributions(table) for table in tables).drop("person")
     return {tuple(key): amount for *key, amount in rows.group_by(pl.exclude("amount")).sum().iter_rows()}
 
 
@@ -68,7 +68,7 @@ def asked(events, folder, answers):
 
 
 def test_one_person_moves_each_querys_sums_by_at_most_one_whatever_the_ids_and_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(counts, "_MOST_KEYS", 12)
+    monkeypatch.setattr(counts, "_MAX_KEYS_PER_PERSON", 12)
     events = simulate(300, 0).filter(pl.int_range(pl.len()).over(ID) < 30)
     events = events.with_columns(person=ID.rank("dense") % 250)  # some people have two subjects
     answers = {}
@@ -89,9 +89,9 @@ def test_the_keys_that_a_person_keeps_follow_from_their_own_keys_alone(held, see
         return pl.DataFrame(rows, ["person", "family", "key", "amount"], orient="row")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(counts, "_MOST_KEYS", 3)
-        together = counts.bounded(table(held).sample(fraction=1, shuffle=True, seed=seed))
+        patch.setattr(counts, "_MAX_KEYS_PER_PERSON", 3)
+        together = counts.bound_contributions(table(held).sample(fraction=1, shuffle=True, seed=seed))
         for rank, keys in enumerate(held):
-            alone = counts.bounded(table([keys]))
+            alone = counts.bound_contributions(table([keys]))
             assert sorted(together.filter(person=rank)["key"]) == sorted(alone["key"])
             assert alone.height == min(len(keys), 3)

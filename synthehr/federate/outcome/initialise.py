@@ -84,7 +84,7 @@ def given_start(
         raise InputError("--pretrained starts a transformer from a generator; add --network transformer.")
     trained = _generator(Path(pretrained), leaves)
     plan, _ = fresh_start(trained.tokenizer, task, federation, sites)
-    plan = replace(plan, pretrained=replace(trained.model.shape, dropout=0.0))
+    plan = replace(plan, pretrained=replace(trained.model.config, dropout=0.0))
     model = plan.classifier()
     model.start_from(trained.model)
     return plan, model.weights()

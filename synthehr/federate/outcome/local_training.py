@@ -20,8 +20,8 @@ from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import OutcomeExamples
 from synthehr.federate.outcome.network import SUMMARY_NORM, OutcomeClassifier, in_chunks, rows_at_once
 from synthehr.federate.outcome.plan import FederatedPlan, Federation
-from synthehr.privacy.accounting import Gaussian, calibrate_noise, epsilon_spent, secret_rng
-from synthehr.privacy.clipping import PrivateGradients, clip_factors, clipped_sum
+from synthehr.privacy.accounting import SampledGaussian, calibrate_noise, epsilon_spent, secret_rng
+from synthehr.privacy.clipping import DPGradients, clip_factors, clipped_sum
 
 CLIP = 0.8 * SUMMARY_NORM  # about the gradient of a patient whose outcome surprises; less would bias risks down
 _SUMMARY_CLIP = 1.5 * SUMMARY_NORM
@@ -43,15 +43,18 @@ class ModelUpdate(NamedTuple):
 class Mechanisms(NamedTuple):
     """Everything that a private site ever releases."""
 
-    people: Gaussian
-    centre: Gaussian
-    steps: Gaussian
+    people: SampledGaussian
+    centre: SampledGaussian
+    steps: SampledGaussian
 
 
 @cache
 def mechanisms(federation: Federation) -> Mechanisms:
     assert federation.epsilon is not None
-    pace, opening = federation.pace, (Gaussian(60 / federation.epsilon), Gaussian(36 / federation.epsilon))
+    pace, opening = (
+        federation.pace,
+        (SampledGaussian(60 / federation.epsilon), SampledGaussian(36 / federation.epsilon)),
+    )
     steps = federation.rounds * pace.local_steps
     return Mechanisms(*opening, calibrate_noise(federation.epsilon, federation.delta, pace.batch_share, steps, opening))
 
@@ -176,10 +179,10 @@ class LocalTrainer:
         for chunk in in_chunks(rng.choice(rows, size, replace=False), self.model.columns.total):
             (log_loss(self.model(self.examples.inputs(chunk)), labels[chunk], reduction="sum") / size).backward()
 
-    def _private_backward(self, parameters: Sequence[Tensor]) -> PrivateGradients:
+    def _private_backward(self, parameters: Sequence[Tensor]) -> DPGradients:
         assert self.private
         steps = self.private.steps._replace(steps=self.federation.pace.local_steps)
-        return PrivateGradients(
+        return DPGradients(
             parameters,
             lambda people, clip: self.people.clipped_sum(self.model, people, clip),
             len(self.people),

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from synthehr.federate.outcome.examples import SPANS, FeatureLayout, OutcomeExamples
 from synthehr.model.generator import Generator
-from synthehr.model.transformer import ModelConfig, Transformer, linear, norm, zeroed
+from synthehr.model.transformer import ModelConfig, Transformer, linear, norm, zero_init
 
 SHAPE = ModelConfig(layers=1, width=24, heads=2, context=SPANS)
 SUMMARY_NORM = 9.0  # a longer summary is scaled down, so that one learning rate is stable on any vocabulary
@@ -51,10 +51,10 @@ class OutcomeClassifier(nn.Module):
         super().__init__()
         self.columns = columns
         self.centre = nn.Parameter(torch.zeros(columns.summary), requires_grad=False)  # the mean summary; round 0
-        self.direct = zeroed(linear(columns.summary, 1))
+        self.direct = zero_init(linear(columns.summary, 1))
         self.embed = linear(columns.span, shape.width)
         self.sequence = Lstm(shape.width) if network == "lstm" else Attention(shape)
-        self.head = zeroed(linear(shape.width, 1))
+        self.head = zero_init(linear(shape.width, 1))
         self.base = nn.Parameter(torch.zeros(1))
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -82,5 +82,8 @@ class OutcomeClassifier(nn.Module):
     def start_from(self, generator: Generator) -> None:
         """Take over a generator's transformer, and its vectors for codes and their values."""
         self.sequence.load_state_dict(generator.transformer.state_dict())
-        codes, levels = generator.embedding.codes(generator.tables), generator.embedding.level[self.columns.valued]
+        codes, levels = (
+            generator.embedding.codes(generator.vocab_tensors),
+            generator.embedding.score_vector[self.columns.valued],
+        )
         self.embed.weight[:, :-1] = torch.cat([codes, levels]).T

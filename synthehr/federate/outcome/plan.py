@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save
 from synthehr.errors import InputError
 from synthehr.federate.outcome.examples import FeatureLayout
 from synthehr.federate.outcome.network import SHAPE, OutcomeClassifier
-from synthehr.model.finite import refuse_diverged
+from synthehr.model.finite import require_finite_weights
 from synthehr.model.transformer import ModelConfig
 from synthehr.predict.task import Task
-from synthehr.privacy.accounting import DEFAULT_DELTA, check_budget
+from synthehr.privacy.accounting import DEFAULT_DELTA, validate_budget
 from synthehr.storage import atomic_folder, read_versioned, write_json
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ class Federation(BaseModel):
             first = error.errors()[0]
             raise InputError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg'].lower()}.") from error
         if self.epsilon is not None:
-            check_budget(self.epsilon, self.delta)
+            validate_budget(self.epsilon, self.delta)
         if self.secure and self.robust:
             raise InputError(
                 f"--rule {self.rule} compares the sites' updates, which secure aggregation hides; add --no-secure."
@@ -138,7 +138,7 @@ PLAN_JSON = TypeAdapter(FederatedPlan)
 
 def save_classifier(folder: Path, plan: FederatedPlan, weights: np.ndarray) -> None:
     model = plan.classifier(weights)
-    refuse_diverged(model)
+    require_finite_weights(model)
     with atomic_folder(folder) as partial:
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         (partial / _WEIGHTS).write_bytes(save(tensors))
@@ -152,5 +152,5 @@ def load_classifier(folder: Path) -> tuple[FederatedPlan, OutcomeClassifier]:
         model.load_state_dict(load_file(folder / _WEIGHTS))
     except (ValidationError, SafetensorError, RuntimeError, FileNotFoundError) as error:
         raise InputError(f"The outcome model in {folder} is damaged; restore it from a copy.") from error
-    refuse_diverged(model)
+    require_finite_weights(model)
     return plan, model

@@ -63,7 +63,7 @@ def global_generator(
         model = resize_embeddings(largest, shared)
     else:
         shape = PUBLISHED_CONFIG if size == "published" else config_of_size(int(size))
-        model = Generator(vocab_arrays_of(shared), shape).on(largest.model.device)
+        model = Generator(vocab_arrays_of(shared), shape).to_device(largest.model.device)
     log.info(f"Training the Global Generator on {len(train):,} synthetic patients, for up to {minutes:g} minutes.")
     material = TrainingData(train, np.arange(len(train)), tuning)
     trained, _, fitted = fit_generator(model, shared, material, minutes, seed, continued=size is None)

@@ -20,7 +20,7 @@ from synthehr.generate.settings import (
     option_flag,
     validate_combination,
 )
-from synthehr.privacy.accounting import DEFAULT_DELTA, check_budget
+from synthehr.privacy.accounting import DEFAULT_DELTA, validate_budget
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest, Options, TrainingEntry
 
@@ -52,7 +52,7 @@ def _check_privacy(run: Run, options: Options, new_data: bool) -> None:
         if options.delta is not None:
             raise InputError("--delta needs --epsilon.")
         return
-    check_budget(options.epsilon, options.delta)
+    validate_budget(options.epsilon, options.delta)
     if manifest.has_shared_anything:
         raise InputError(f"{run.path} has let out results with no privacy budget; give --epsilon a new --run folder.")
     if not new_data and not manifest.source.private_splits:

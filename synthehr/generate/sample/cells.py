@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.model.corpus import Corpus, corpus_of
+from synthehr.model.corpus import Corpus, build_corpus
 from synthehr.timeline.tokens import Timelines
 from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_CONDITIONS, PENDING_BIT, SEX_BIT, VocabArrays
 
@@ -85,7 +85,7 @@ def header_weights(headers: Timelines, vocab: VocabArrays[np.ndarray], shares: d
 
     A header whose cell is not in `shares` falls back as in `cell_shares`: first without its outcome, then to the pool.
     """
-    own_cells = cells_of(corpus_of(headers, vocab), vocab)
+    own_cells = cells_of(build_corpus(headers, vocab), vocab)
     candidates = [own_cells, own_cells % CELLS_PER_OUTCOME]
     has_share = [np.isin(candidate, list(shares)) for candidate in candidates]
     cells = np.select(has_share, candidates, POOLED_CELL)

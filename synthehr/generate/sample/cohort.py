@@ -14,7 +14,7 @@ from synthehr.generate.sample.dp_strata import validate_dp_strata
 from synthehr.generate.sample.patients import SamplingCounts, sample_patients
 from synthehr.generate.sample.quotas import plan_cohort, validate_strata
 from synthehr.generate.settings import Request
-from synthehr.model.device import all_reduce_sum, on_rank_zero, pick_device, rank, ranks
+from synthehr.model.device import all_reduce_sum, on_rank_zero, pick_device, rank, world_size
 from synthehr.progress import track
 from synthehr.run.folder import Run
 from synthehr.timeline.decode import decode
@@ -54,7 +54,7 @@ def write_synthetic(run: Run, folder: Path, request: Request) -> Sampled:
         validate_strata(request, tokenizer, real.split(TRAIN))
     began = time.monotonic()
     plan = plan_cohort(trained, request, patients)
-    shares = [plan.counts // ranks() + (plan.counts % ranks() > other) for other in range(ranks())]
+    shares = [plan.counts // world_size() + (plan.counts % world_size() > other) for other in range(world_size())]
     # Cohorts that differ in anything get other ids, so that releases can be stacked.
     asked = [manifest.model_id, request.temperature, patients, sorted(request.where), sorted(request.mix.items())]
     rng = np.random.default_rng([request.seed, *repr(asked).encode()])
@@ -66,7 +66,7 @@ def write_synthetic(run: Run, folder: Path, request: Request) -> Sampled:
         for number, timelines in enumerate(shards):
             # A shared or noisy bin may reach past a pooled age, and a pack knows nothing of this site's screening.
             shard = manifest.screening.apply(decode(timelines, tokenizer, rng))
-            write_shard(folder, f"{TRAIN}/{number * ranks() + rank()}", shard)
+            write_shard(folder, f"{TRAIN}/{number * world_size() + rank()}", shard)
             events += shard.height
     counts = events, tally.tokens, tally.capped, tally.redrawn, tally.censored
     events, tokens, capped, redrawn, censored = all_reduce_sum(*counts)

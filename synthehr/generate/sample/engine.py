@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from synthehr.generate.sample.rows import RUNNING, Rows, bytes_per_row, prefill, reach
 from synthehr.generate.sample.step import SamplingParams, StepOutput, Stepper
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
+from synthehr.model.cuda_graphs import capture_graph
 from synthehr.model.device import free_memory, mixed_precision
 from synthehr.model.generator import Generator
-from synthehr.model.graphs import captured
 from synthehr.timeline.clock import MAX_CLOCK
 from synthehr.timeline.tokens import RECORD, STEP, Timelines, concatenate, concatenate_rows, take_rows
 
@@ -46,7 +46,7 @@ class Continuations:
 
 def batch_size(model: Generator) -> int:
     """Fill a GPU's free memory, up to where speed levels off; on a CPU, stay near the caches."""
-    most = 16384 if model.device.type == "cuda" else int(np.clip(2**20 // model.lexicon.codes, 64, 2048))
+    most = 16384 if model.device.type == "cuda" else int(np.clip(2**20 // model.vocab.codes, 64, 2048))
     return 2 ** int(np.log2(np.clip(free_memory(model.device) // (3 * bytes_per_row(model)), 1, most)))
 
 
@@ -63,7 +63,7 @@ class _Queue:
 
     def _read(self, prompts: Prompts) -> Iterator[tuple[Rows, Tensor, Tensor | None]]:
         model, count = self.stepper.model, len(prompts.timelines)
-        corpus = corpus_of(prompts.timelines, model.lexicon)
+        corpus = build_corpus(prompts.timelines, model.vocab)
         longest = min(int(corpus.records["steps"].max(initial=1)), reach(model))
         size = int(np.clip(min(32 * self.batch // longest, 2**13 * self.batch // longest**2), 1, self.batch))
         for chosen in np.split(np.arange(count), range(size, count, size)) if count else []:
@@ -142,7 +142,7 @@ def _bursts(step: Callable[[Rows], StepOutput], rows: Rows) -> Callable[[], Step
     spare = tree_map(torch.clone, rows)
     for tensor in tree_leaves([rows, spare]):
         torch._dynamo.maybe_mark_dynamic(tensor, 0)  # one compilation serves a batch that shrinks
-    return captured(burst, lambda: step(spare))
+    return capture_graph(burst, lambda: step(spare))
 
 
 def _worth_shrinking(busy: int, rows: int, device: torch.device) -> bool:

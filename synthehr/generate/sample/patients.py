@@ -100,7 +100,7 @@ def sample_from_headers(
     ):
         chosen = tickets.claim(shard.timelines.records["id"])
         timelines = headers[chosen].followed_by(shard.timelines)
-        failed = _failed(timelines, shard, model.lexicon.end_banned_by * rules.grammar, strict and rules.grammar)
+        failed = _failed(timelines, shard, model.vocab.end_banned_by * rules.grammar, strict and rules.grammar)
         kept = np.flatnonzero(~failed)
         yield CheckedShard(timelines[kept], chosen[kept], shard.status[kept] == CAPPED, chosen[failed])
 

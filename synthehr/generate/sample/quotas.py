@@ -136,7 +136,7 @@ def plan_cohort(trained: Checkpoint, request: Request, patients: int) -> CohortP
             break
     if not fewest:
         raise InputError("The model gives no patients in these strata; widen them, or raise --temp.")
-    weights = header_weights(headers, model.lexicon, trained.cells)[within]
+    weights = header_weights(headers, model.vocab, trained.cells)[within]
     columns = np.array([inside[stratum][within] for stratum in mixed], bool).reshape(len(mixed), len(weights)).T
     patterns, pattern = np.unique(columns, axis=0, return_inverse=True)
     expected = patients * rake(np.bincount(pattern.ravel(), weights), patterns, [request.mix[name] for name in mixed])

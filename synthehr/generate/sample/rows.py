@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from synthehr.model.corpus import Corpus
 from synthehr.model.generator import Generator
-from synthehr.model.transformer import Cache
-from synthehr.model.windows import Past, StepState, read_past, read_windows
+from synthehr.model.transformer import KVCache
+from synthehr.model.windows import CodeHistory, StepState, read_code_history, read_windows
 
 RUNNING, ENDED, STOPPED, PAST_HORIZON, CAPPED = range(5)  # what became of a row
 
@@ -19,10 +19,10 @@ class Rows(NamedTuple):
     """Every tensor has the rows as its first axis, and is only ever changed in place."""
 
     moment: StepState
-    past: Past
+    past: CodeHistory
     summary: Tensor
     hidden: Tensor
-    caches: list[Cache]
+    caches: list[KVCache]
     outcome: Tensor
     lean: Tensor  # [rows, codes] the tilt that now holds for each code's logit
     gap: Tensor  # of the next step, already drawn
@@ -43,27 +43,27 @@ class Rows(NamedTuple):
 
 def bytes_per_row(model: Generator) -> int:
     """Estimate a row's state and its share of a step's working memory."""
-    shape = model.shape
-    return 8 * shape.layers * shape.context * shape.head_width + 100 * model.lexicon.codes + 100 * shape.width
+    shape = model.config
+    return 8 * shape.layers * shape.context * shape.head_width + 100 * model.vocab.codes + 100 * shape.width
 
 
 def reach(model: Generator) -> int:
     """Return how many steps back the last hidden state depends on, through every layer's attention."""
-    return model.shape.layers * (model.shape.context - 1) + 1
+    return model.config.layers * (model.config.context - 1) + 1
 
 
 def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, hide: bool) -> Rows:
     """Read whole prompts, and return rows that stand at their ends. The next gap is still to be drawn."""
     device, stops = model.device, corpus.offsets[prompts + 1]
     starts, hidden_rows = np.maximum(corpus.offsets[prompts], stops - reach(model)), np.full(len(prompts), hide)
-    windows = read_windows(corpus, starts, stops, hidden_rows, model.lexicon, device)
-    hidden, entries = model.read(windows, model.embed(windows))
+    windows = read_windows(corpus, starts, stops, hidden_rows, model.vocab, device)
+    hidden, entries = model.run_transformer(windows, model.embed(windows))
     rows, last = torch.arange(len(prompts), device=device), torch.as_tensor(stops - starts - 1, device=device)
-    moment = StepState(*(field[rows, last + 1] for field in windows.moment))
-    past = read_past(corpus, corpus.offsets[prompts], stops, hidden_rows, model.lexicon, device)
+    moment = StepState(*(field[rows, last + 1] for field in windows.step_state))
+    past = read_code_history(corpus, corpus.offsets[prompts], stops, hidden_rows, model.vocab, device)
     blank: Any = (torch.zeros_like(last) for _ in range(6))
-    caches = model.transformer.rings(entries, last, moment.position)
-    seen, summary = past.seen_at > -torch.inf, model.embedding.summarise(past, model.tables)
-    outcome = (seen * model.tables.outcome).sum(1)
-    lean = torch.where(seen, model.tilt[outcome, :, 1], model.tilt[outcome, :, 0])
+    caches = model.transformer.ring_caches(entries, last, moment.position)
+    seen, summary = past.seen_at > -torch.inf, model.embedding.summarise(past, model.vocab_tensors)
+    outcome = (seen * model.vocab_tensors.outcome).sum(1)
+    lean = torch.where(seen, model.code_calibration[outcome, :, 1], model.code_calibration[outcome, :, 0])
     return Rows(moment, past, summary, hidden[rows, last], caches, outcome, lean, *blank)

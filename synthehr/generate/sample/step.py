@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from synthehr.generate.sample.draws import draw_categorical, splitmix64
 from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON, RUNNING, STOPPED, Rows
-from synthehr.model.clock import next_beat, until_grids
+from synthehr.model.clock import next_hourly_phase, seconds_to_next_boundary
 from synthehr.model.device import has_bfloat16
 from synthehr.model.embedding import current_age
 from synthehr.model.generator import Generator
-from synthehr.model.heads import BANNED, BARE, REPEAT, Values, may_follow, stage_of
-from synthehr.model.memory import LAST_BIN, recall, remember
+from synthehr.model.heads import BANNED, NO_VALUE, REPEATED_VALUE, ValueDistribution, allowed_next_codes, length_stage
+from synthehr.model.value_stats import LAST_BIN, update_stats, value_features
 from synthehr.timeline.clock import MAX_CLOCK, PERIODS
 from synthehr.timeline.vocab_arrays import AGE_BIT, END, NO_BIN, SAME_INSTANT
 
@@ -58,10 +58,14 @@ def _gumbels(spare: int) -> Tensor:
 
 class Stepper:
     def __init__(self, model: Generator, rules: SamplingParams) -> None:
-        device, lexicon = model.device, model.lexicon
-        self.rules, self.tables, self.model = rules, model.tables, copy.deepcopy(model).eval().requires_grad_(False)
-        self.codes = self.model.embedding.codes(self.tables)
-        self.weights = self.model.code_head.weights(self.tables)
+        device, lexicon = model.device, model.vocab
+        self.rules, self.vocab_tensors, self.model = (
+            rules,
+            model.vocab_tensors,
+            copy.deepcopy(model).eval().requires_grad_(False),
+        )
+        self.codes = self.model.embedding.codes(self.vocab_tensors)
+        self.weights = self.model.code_head.weights(self.vocab_tensors)
         if has_bfloat16(device) and not rules.exact:  # cast once what mixed precision would cast at every step
             self.weights = self.weights.bfloat16()
             self.model.transformer.ring_bias = self.model.transformer.ring_bias.bfloat16()
@@ -109,15 +113,16 @@ class Stepper:
         return (rows.moment.state | decade)[:, None] & self.bans == 0
 
     def _stage(self, rows: Rows) -> Tensor:
-        return stage_of(rows.moment.code, rows.moment.position, rows.moment.length, self.tables)
+        return length_stage(rows.moment.code, rows.moment.position, rows.moment.length, self.vocab_tensors)
 
     def gap_logits(self, rows: Rows) -> Tensor:
         moment = rows.moment
         logits = (
-            self.model.gap_head(rows.hidden, moment, self._stage(rows), self.tables) + self.model.gap_tilt[rows.outcome]
+            self.model.gap_head(rows.hidden, moment, self._stage(rows), self.vocab_tensors)
+            + self.model.gap_calibration[rows.outcome]
         )
-        logits[:, SAME_INSTANT] += self.model.tilt[rows.outcome, moment.code, -1]
-        remaining = self.last_of_class >= self.tables.follow_from[moment.code, None]
+        logits[:, SAME_INSTANT] += self.model.code_calibration[rows.outcome, moment.code, -1]
+        remaining = self.last_of_class >= self.vocab_tensors.follow_from[moment.code, None]
         stuck = ~(self._permitted(rows, moment.clock) & remaining).any(-1)
         unfinished = moment.state & self.end_banned_by != 0
         must_go_on = moment.state & self.wait_banned_by != 0
@@ -128,8 +133,8 @@ class Stepper:
 
     def draw_gap(self, rows: Rows, after: Tensor | None = None) -> None:
         """Draw the next step's gap, given that it arrives later than `after`, and stop the rows that are done."""
-        moment, ticks, logits = rows.moment, self.tables.gap_units, self.gap_logits(rows)
-        until, draws = until_grids(moment.clock, moment.start, moment.beat), ticks.shape[1]
+        moment, ticks, logits = rows.moment, self.vocab_tensors.gap_units, self.gap_logits(rows)
+        until, draws = seconds_to_next_boundary(moment.clock, moment.start, moment.hourly_phase), ticks.shape[1]
         for_gap, for_tick = self._uniforms(rows, 2)
         if for_gap is not None and after is not None:
             # The first gap often decides a future, so a prompt's copies spread theirs evenly, by the golden ratio.
@@ -139,14 +144,14 @@ class Stepper:
             gap = self._race(logits, for_gap)
         else:
             too_few = (
-                after[:, None] - moment.clock[:, None] - until[:, self.tables.gap_resolution]
+                after[:, None] - moment.clock[:, None] - until[:, self.vocab_tensors.gap_resolution]
             ) // self.periods + 1
             passed = torch.searchsorted(ticks, too_few.T.contiguous(), right=True).T / draws
-            passed[:, SAME_INSTANT], passed[:, END] = self.tables.may_wait[moment.code].float(), 0
+            passed[:, SAME_INSTANT], passed[:, END] = self.vocab_tensors.may_wait[moment.code].float(), 0
             gap = draw_categorical(logits + (1 - passed).log().clamp(min=BANNED / self.rules.temperature), for_gap)
             uniform = torch.lerp(passed.gather(1, gap[:, None])[:, 0], torch.ones_like(uniform), uniform)
         count = ticks[gap, (uniform * draws).long().clamp(max=draws - 1)]
-        wait = until.gather(1, self.tables.gap_resolution[gap, None])[:, 0] + (count - 1) * self.periods[gap]
+        wait = until.gather(1, self.vocab_tensors.gap_resolution[gap, None])[:, 0] + (count - 1) * self.periods[gap]
         arrival = moment.clock + wait * (gap > END)
         status = torch.where((moment.position >= rows.last_position) | (arrival > MAX_CLOCK), CAPPED, RUNNING)
         status = torch.where(gap == END, ENDED, torch.where(arrival > rows.horizon, PAST_HORIZON, status))
@@ -160,13 +165,13 @@ class Stepper:
         x, logits = self.model.code_head(
             rows.hidden + when, self.weights, rows.arrival.float()[:, None] - rows.past.seen_at, self._stage(rows)
         )
-        allowed = may_follow(rows.moment.code, rows.gap, self.tables)
+        allowed = allowed_next_codes(rows.moment.code, rows.gap, self.vocab_tensors)
         if len(self.bans) > 1:
             allowed &= self._permitted(rows, rows.arrival).index_select(1, self.ban_class)
         return x, torch.where(allowed, logits.add_(rows.lean).div_(self.rules.temperature), BANNED)
 
     def _draw_value(
-        self, values: Values, code: Tensor, last_bin: Tensor, uniforms: Sequence[Tensor | None]
+        self, values: ValueDistribution, code: Tensor, last_bin: Tensor, uniforms: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor]:
         temperature, (for_kind, for_component, for_score) = self.rules.temperature, uniforms
         kind = draw_categorical(values.kinds / temperature, for_kind)
@@ -174,13 +179,15 @@ class Stepper:
         centre, scale = (part.gather(1, component)[:, 0] for part in (values.centres, values.scales))
         score = centre + scale * temperature * (torch.rand_like(scale) if for_score is None else for_score).logit(1e-7)
         fresh = torch.bucketize(code * _SCORE_RANGE + score.clamp(-9, 9).double(), self.bin_keys, right=True)
-        return torch.where(kind == BARE, NO_BIN, torch.where(kind == REPEAT, last_bin, fresh)), kind == REPEAT
+        return torch.where(
+            kind == NO_VALUE, NO_BIN, torch.where(kind == REPEATED_VALUE, last_bin, fresh)
+        ), kind == REPEATED_VALUE
 
     def step(self, rows: Rows) -> StepOutput:
         """Write the step whose gap is drawn, read it, and draw the next gap. Finished rows idle until refilled."""
-        model, tables, moment, past = self.model, self.tables, rows.moment, rows.past
+        model, tables, moment, past = self.model, self.vocab_tensors, rows.moment, rows.past
         live, gap, clock = rows.status == RUNNING, rows.gap.clone(), rows.arrival.clone()
-        when = model.embedding.when(moment, gap, clock, tables)
+        when = model.embedding.embed_time(moment, gap, clock, tables)
         x, logits = self.code_logits(rows, when)
         chances = logits[:, :0]
         if self.watch is not None:
@@ -190,22 +197,22 @@ class Stepper:
         code = self._race(logits if self.avoid is None else logits + self.avoid * (BANNED / 2), for_code)
 
         own = torch.arange(len(code), device=code.device), code
-        memory, since = past.memory[own], clock.float() - past.seen_at[own]
-        recalled, last_bin = recall(memory, since, tables), memory[:, LAST_BIN].long()
-        what = model.embedding.what(self.codes, code, recalled)
+        memory, since = past.value_stats[own], clock.float() - past.seen_at[own]
+        recalled, last_bin = value_features(memory, since, tables), memory[:, LAST_BIN].long()
+        what = model.embedding.embed_code(self.codes, code, recalled)
         values = model.value_head(x + what, rows.summary, code, recalled, last_bin, tables)
-        _, rows.lean[own], first, later, _ = model.tilt[rows.outcome, code].unbind(-1)
+        _, rows.lean[own], first, later, _ = model.code_calibration[rows.outcome, code].unbind(-1)
         values.centres.add_(torch.where(last_bin == NO_BIN, first, later)[:, None])
         bin, repeat = self._draw_value(values, code, last_bin, for_value)
 
-        past.memory[own], past.seen_at[own] = remember(memory, bin, tables), clock.float()
-        rows.summary.add_(model.embedding.news(code, bin, recalled, since, tables))
-        moment.beat.copy_(next_beat(moment.beat, moment.clock, clock))
+        past.value_stats[own], past.seen_at[own] = update_stats(memory, bin, tables), clock.float()
+        rows.summary.add_(model.embedding.summary_delta(code, bin, recalled, since, tables))
+        moment.hourly_phase.copy_(next_hourly_phase(moment.hourly_phase, moment.clock, clock))
         moment.state.copy_(torch.where(live, tables.next_state(moment.state, code), moment.state))
         moment.clock.copy_(clock)
         moment.code.copy_(code)
         moment.position.add_(1)
-        inputs = when + what + model.embedding.value(code, bin, recalled, tables) + rows.summary
+        inputs = when + what + model.embedding.embed_value(code, bin, recalled, tables) + rows.summary
         rows.hidden.copy_(model.transformer.step(inputs, moment.position, rows.caches))
         rows.status.copy_(torch.where(live & self.stop[code], STOPPED, rows.status))
         if self.stop_after_timestamp is not None:

@@ -40,7 +40,7 @@ def tilting_minutes(minutes: float, share: float = SHARE) -> float:
 def _evened(trained: Checkpoint, longest: float) -> CohortPlan:
     """Plan a sample in which rare outcomes are less rare, since each is measured by itself."""
     plan = plan_cohort(trained, Request(), 1)
-    outcome = plan.headers.outcomes(trained.model.lexicon)
+    outcome = plan.headers.outcomes(trained.model.vocab)
     weights = plan.weights * (plan.headers.records["length"] <= longest)
     return replace(plan, weights=weights / np.sqrt(np.bincount(outcome, weights)[outcome] + 1e-12))
 
@@ -64,8 +64,8 @@ def _carried_back(change: np.ndarray, counts: np.ndarray, at: MomentLayout) -> n
 
 
 def _lean(model: Generator, tilts: np.ndarray, at: MomentLayout) -> None:
-    model.tilt.copy_(torch.as_tensor(tilts[:, : at.gap[0]]).unflatten(1, (BIASES_PER_CODE, -1)).mT)
-    model.gap_tilt.copy_(torch.as_tensor(tilts[:, at.gap]))
+    model.code_calibration.copy_(torch.as_tensor(tilts[:, : at.gap[0]]).unflatten(1, (BIASES_PER_CODE, -1)).mT)
+    model.gap_calibration.copy_(torch.as_tensor(tilts[:, at.gap]))
 
 
 def _sampled(
@@ -87,7 +87,7 @@ def _sampled(
     lengths, asked = np.unique(plan.headers.records["length"][chosen], return_counts=True)
     own = np.searchsorted(lengths, sample.records["length"])
     weights = (asked[own] / np.bincount(own)[own]).clip(max=5)
-    return sparse.csr_array(amounts_of(sample, np.arange(len(sample)), model.lexicon, np.inf) * weights[:, None])
+    return sparse.csr_array(amounts_of(sample, np.arange(len(sample)), model.vocab, np.inf) * weights[:, None])
 
 
 def tilt(trained: Checkpoint, wanted: TargetMoments, end: float) -> None:
@@ -95,7 +95,7 @@ def tilt(trained: Checkpoint, wanted: TargetMoments, end: float) -> None:
     if not wanted.usable.any():
         return
     model, rng = trained.model, np.random.default_rng(0)
-    at, plan = MomentLayout.of(model.lexicon), _evened(trained, wanted.longest)
+    at, plan = MomentLayout.of(model.vocab), _evened(trained, wanted.longest)
     if not plan.weights.any():
         return
     stride, before = np.full(len(at), _STRIDE), np.zeros(wanted.sums.shape)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from synthehr.generate.train.next_event import MAX_EPOCHS
-from synthehr.model.device import ranks
+from synthehr.model.device import world_size
 from synthehr.model.transformer import ModelConfig
 
 # The published context is 2,048 tokens, which are about 1,024 events.
@@ -50,7 +50,7 @@ def default_size(steps: int, minutes: float, device: torch.device) -> int:
     One more size needs twice the data, and four times the time or the ranks.
     """
     by_data = _BASE_SIZE + np.log2(max(steps, 1) / _BASE_STEPS)
-    by_time = _BASE_SIZE + np.log2(minutes * ranks() / _BASE_MINUTES) / 2
+    by_time = _BASE_SIZE + np.log2(minutes * world_size() / _BASE_MINUTES) / 2
     if device.type == "cuda":
         by_time += _EXTRA_SIZES_ON_GPU
     return int(np.clip(round(min(by_data, by_time)), *_DEFAULT_SIZE_RANGE))
@@ -58,7 +58,7 @@ def default_size(steps: int, minutes: float, device: torch.device) -> int:
 
 def default_dropout(steps: int, minutes: float, device: torch.device) -> float:
     """Return the dropout: none unless the epochs will run out before the time does, since it slows learning."""
-    steps_per_epoch_in_time = _CPU_STEPS_PER_MINUTE * minutes * ranks() / MAX_EPOCHS
+    steps_per_epoch_in_time = _CPU_STEPS_PER_MINUTE * minutes * world_size() / MAX_EPOCHS
     finishes_every_epoch = device.type == "cuda" or steps < steps_per_epoch_in_time
     return _DROPOUT if finishes_every_epoch else 0.0
 

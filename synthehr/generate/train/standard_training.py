@@ -63,7 +63,7 @@ def _tokenize(run: Run, entry: TrainingEntry, device: torch.device) -> None:
 def _losses(model: Generator, reference: Generator, corpus: Corpus) -> pl.DataFrame:
     """Return what the audit's attack on the weights needs."""
     chosen = np.sort(np.random.default_rng(0).permutation(len(corpus))[:ATTACKED])
-    windows = max(1, _ATTACKED_STEPS // model.shape.context)
+    windows = max(1, _ATTACKED_STEPS // model.config.context)
     (loss, steps), (early, _) = (timeline_losses(scorer, corpus, chosen, windows) for scorer in (model, reference))
     return pl.DataFrame({"subject_id": corpus.records["id"][chosen], "loss": loss, "reference": early, "events": steps})
 
@@ -97,7 +97,7 @@ def _first_model(run: Run, entry: TrainingEntry, tokenizer: Tokenizer, steps: in
     )  # a resumed run may have another device
     dropout = default_dropout(steps, options.train_minutes, device)
     shape = PUBLISHED_CONFIG if size == "published" else config_of_size(int(size), dropout)
-    return Generator(vocab_arrays_of(tokenizer), shape).on(device)
+    return Generator(vocab_arrays_of(tokenizer), shape).to_device(device)
 
 
 def _train(run: Run, entry: TrainingEntry, device: torch.device) -> None:
@@ -107,7 +107,7 @@ def _train(run: Run, entry: TrainingEntry, device: torch.device) -> None:
     material = open_training_data(work, run.cohort())
     tokenizer = load_tokenizer(work / TOKENIZER)
     model = _first_model(run, entry, tokenizer, len((material.mixed or material.train).steps), device)
-    shape = model.shape
+    shape = model.config
     minutes = options.train_minutes
     log.info(f"Training {shape.layers} layers of width {shape.width} on {device.type}, for up to {minutes:g} minutes.")
     kind = {"shared": bool(options.tokenizer), "continued": bool(options.start_from)}

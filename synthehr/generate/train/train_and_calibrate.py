@@ -19,7 +19,7 @@ from synthehr.model.optimise import TrainConfig, TrainResult
 from synthehr.timeline.tokenizer import Tokenizer
 
 _PATIENTS_AN_EPOCH, _PATIENTS_A_SHARED_EPOCH = 400, 600
-_CONTINUED_RATE = TrainConfig.rate / 4  # the full rate would undo what the model knows from other patients
+_CONTINUED_RATE = TrainConfig.learning_rate / 4  # the full rate would undo what the model knows from other patients
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,17 @@ def fit_generator(
     train, tuning, tilting = material.train, material.tuning, tilting_minutes(minutes)
     everyone, (epochs, limit) = material.mixed or train, restraint(len(train), len(tuning), shared)
     watch = MemorisationWatch(model, train, tuning, work and work / "reference.safetensors", limit)
-    checkpoint, rate = work and work / "checkpoint.safetensors", _CONTINUED_RATE if continued else TrainConfig.rate
+    checkpoint, rate = (
+        work and work / "checkpoint.safetensors",
+        _CONTINUED_RATE if continued else TrainConfig.learning_rate,
+    )
     fitted = pretrain(model, everyone, watch, minutes - tilting, epochs, seed, checkpoint, rate)
     began = time.monotonic()
-    cells = cell_shares(cells_of(train, model.lexicon), material.person, tokenizer.min_people)
+    cells = cell_shares(cells_of(train, model.vocab), material.person, tokenizer.min_people)
     trained = Checkpoint(model.eval(), tokenizer, len(train), cells)
 
     def match_moments() -> None:
-        moments = moments_of(train, material.person, model.lexicon, material.mixed, tokenizer.min_people)
+        moments = moments_of(train, material.person, model.vocab, material.mixed, tokenizer.min_people)
         tilt(trained, moments, began + 60 * tilting)
 
     if tilting:

@@ -12,7 +12,7 @@ from synthehr.timeline.tokenizer import Entry, Tokenizer
 
 def _tables_by_code(model: Generator, tokenizer: Tokenizer) -> set[str]:
     """Name the weights that have a row for each code: those that one more code would lengthen."""
-    longer = Generator(vocab_arrays_of(replace(tokenizer, entries=[*tokenizer.entries, Entry("event")])), model.shape)
+    longer = Generator(vocab_arrays_of(replace(tokenizer, entries=[*tokenizer.entries, Entry("event")])), model.config)
     return {name for name, weight in longer.named_parameters() if len(weight) != len(model.get_parameter(name))}
 
 
@@ -20,7 +20,7 @@ def _tables_by_code(model: Generator, tokenizer: Tokenizer) -> set[str]:
 def resize_embeddings(trained: Checkpoint, tokenizer: Tokenizer) -> Generator:
     """Return a model for another vocabulary with the same gaps, which treats the codes of both as `trained` does."""
     old = trained.model
-    new = Generator(vocab_arrays_of(tokenizer), old.shape).on(old.device)
+    new = Generator(vocab_arrays_of(tokenizer), old.config).to_device(old.device)
     shared = [
         (code, trained.tokenizer.index[key]) for key, code in tokenizer.index.items() if key in trained.tokenizer.index
     ]
@@ -35,7 +35,7 @@ def resize_embeddings(trained: Checkpoint, tokenizer: Tokenizer) -> Generator:
             parameter.copy_(weight)
         else:
             if own == "code" and f"{module}.part" in weights:
-                parts = old.tables.ancestors
+                parts = old.vocab_tensors.ancestors
                 weight = weight + (weights[f"{module}.part"][parts] * (parts[..., None] > 0)).sum(1)
             parameter[to] = weight[source]
     return new

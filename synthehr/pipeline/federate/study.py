@@ -76,7 +76,7 @@ class _Lab:
         """Big and small send their weights, so they stop where a pack would have to."""
         work, tokenizer = self._work(arm), restrict_to_site(self.shared, site.split(TRAIN))
         write_corpora(work, site, tokenizer)
-        model = Generator(vocab_arrays_of(tokenizer), config_of_size(self.size)).on(self.device)
+        model = Generator(vocab_arrays_of(tokenizer), config_of_size(self.size)).to_device(self.device)
         return fit_generator(
             model, tokenizer, open_training_data(work, site), self.minutes, self.seed, shared=arm != LITTLE
         )[0]

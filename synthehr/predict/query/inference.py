@@ -10,7 +10,7 @@ from torch import Tensor
 
 from synthehr.conventions import HOUR
 from synthehr.errors import InputError
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.predict.encoded_task import EncodedTask, code_mask
 from synthehr.predict.estimates import RISK
 from synthehr.predict.history import Histories
@@ -39,8 +39,8 @@ class Answers(NamedTuple):
 
 
 def glimpses(model: QueryModel, histories: Histories) -> Iterator[Glimpse]:
-    corpus = corpus_of(histories.timelines, model.reader.lexicon)
-    size = int(np.clip(_CELLS // model.reader.lexicon.codes, 32, 512))
+    corpus = build_corpus(histories.timelines, model.reader.vocab)
+    size = int(np.clip(_CELLS // model.reader.vocab.codes, 32, 512))
     for first in range(0, len(histories), size):
         part = slice(first, first + size)
         yield model.glimpse(corpus, corpus.offsets[:-1][part], corpus.offsets[1:][part], histories.now[part].clip(0))
@@ -75,7 +75,7 @@ def ask(model: QueryModel, histories: Histories, sets: Sequence[np.ndarray], hor
             found.occurs[:, place], found.ends[:, place] = (hazard[:, 0] for hazard in unions)
         parts.append(torch.stack([chance(found.occurs), (-found.occurs).exp() * chance(found.ends)]))
     recorded, censored = torch.cat(parts, 1).cpu().numpy()
-    dead = ~model.reader.lexicon.may_wait[histories.last_code] & (histories.now >= 0)
+    dead = ~model.reader.vocab.may_wait[histories.last_code] & (histories.now >= 0)
     recorded[dead], censored[dead] = 0, 1
     return Answers(recorded, censored)
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.model import memory
+from synthehr.model import value_stats
 from synthehr.model.corpus import Corpus
-from synthehr.model.transformer import FeedForward, norm, zeroed
-from synthehr.model.windows import Past, StepState, Windows, read_past, read_windows
+from synthehr.model.transformer import FeedForward, norm, zero_init
+from synthehr.model.windows import CodeHistory, StepState, Windows, read_code_history, read_windows
 from synthehr.timeline.vocab_arrays import SAME_INSTANT
 
 _RANK = 32
@@ -52,7 +52,7 @@ class Glimpse(NamedTuple):
 
     windows: Windows
     last: Tensor  # each history's last step in its window
-    past: Past  # after that step
+    past: CodeHistory  # after that step
     now: Tensor
 
 
@@ -74,15 +74,15 @@ class QueryModel(nn.Module):
         self.design, self.reader = design, copy.deepcopy(trained.model)
         for head in [name for name, _ in self.reader.named_children() if name.endswith("_head")]:
             delattr(self.reader, head)
-        width, codes, outputs = self.reader.shape.width, self.reader.lexicon.codes, 2 * design.columns
-        self.details = nn.Linear(len(design.detailed) * (memory.FEATURES + _LEVELS), width)
+        width, codes, outputs = self.reader.config.width, self.reader.vocab.codes, 2 * design.columns
+        self.details = nn.Linear(len(design.detailed) * (value_stats.FEATURES + _LEVELS), width)
         self.think = nn.ModuleList(FeedForward(width, 2 * width) for _ in range(2))
-        self.rates = zeroed(nn.Linear(width, outputs * _RANK))
+        self.rates = zero_init(nn.Linear(width, outputs * _RANK))
         self.query = nn.Linear(width, _RANK)
         self.own_query = nn.Parameter(torch.zeros(codes, _RANK))
-        self.own_history = zeroed(nn.Linear(memory.FEATURES, outputs))
+        self.own_history = zero_init(nn.Linear(value_stats.FEATURES, outputs))
         self.base = nn.Parameter(torch.zeros(codes, outputs))
-        self.overlap = nn.Sequential(nn.Linear(width + _RANK + 3, 32), nn.GELU(), zeroed(nn.Linear(32, 3)))
+        self.overlap = nn.Sequential(nn.Linear(width + _RANK + 3, 32), nn.GELU(), zero_init(nn.Linear(32, 3)))
         self.to(self.device)
 
     @property
@@ -93,23 +93,25 @@ class QueryModel(nn.Module):
         """Cut out the histories that run from step `firsts` up to `stops`, without their hindsight."""
         starts, hide = np.maximum(firsts, stops - self.design.window), np.ones(len(stops), bool)
         return Glimpse(
-            read_windows(corpus, starts, stops, hide, self.reader.lexicon, self.device),
+            read_windows(corpus, starts, stops, hide, self.reader.vocab, self.device),
             torch.as_tensor(stops - starts - 1, device=self.device),
-            read_past(corpus, firsts, stops, hide, self.reader.lexicon, self.device),
+            read_code_history(corpus, firsts, stops, hide, self.reader.vocab, self.device),
             torch.as_tensor(now, device=self.device),
         )
 
     def _recall(self, glimpse: Glimpse, codes: Tensor | list[int]) -> Tensor:
         since = glimpse.now.float()[:, None] - glimpse.past.seen_at[:, codes]
-        return memory.recall(glimpse.past.memory[:, codes], since, self.reader.tables)
+        return value_stats.value_features(glimpse.past.value_stats[:, codes], since, self.reader.vocab_tensors)
 
     def state(self, glimpse: Glimpse) -> Tensor:
         """Return [rows, width]: the latest steps, the time of asking, and what is remembered of every code."""
         reader, windows, last = self.reader, glimpse.windows, glimpse.last
         rows = torch.arange(len(last), device=self.device)
-        hidden = reader.read(windows, reader.embed(windows))[0][rows, last]
-        moment = StepState(*(field[rows, last + 1] for field in windows.moment))
-        when = reader.embedding.when(moment, torch.full_like(last, SAME_INSTANT), glimpse.now, reader.tables)
+        hidden = reader.run_transformer(windows, reader.embed(windows))[0][rows, last]
+        moment = StepState(*(field[rows, last + 1] for field in windows.step_state))
+        when = reader.embedding.embed_time(
+            moment, torch.full_like(last, SAME_INSTANT), glimpse.now, reader.vocab_tensors
+        )
         recalled = self._recall(glimpse, self.design.detailed)
         details = torch.cat([recalled, recalled[..., :_LEVELS].abs()], -1)
         # Whole codes are dropped, since a few exact levels, such as age and height, would identify a training patient.
@@ -121,7 +123,7 @@ class QueryModel(nn.Module):
 
     def queries(self, codes: Tensor) -> Tensor:
         """Return [codes, rank]. A code that was never asked about still has the generator's vector."""
-        return self.query(norm(self.reader.embedding.codes(self.reader.tables)[codes])) + self.own_query[codes]
+        return self.query(norm(self.reader.embedding.codes(self.reader.vocab_tensors)[codes])) + self.own_query[codes]
 
     def hazards(self, state: Tensor, glimpse: Glimpse, codes: Tensor, covering: Tensor) -> Hazards:
         factors = self.rates(state).unflatten(-1, (-1, _RANK))

@@ -11,7 +11,7 @@ from torch import Tensor
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import mixed_precision
-from synthehr.model.optimise import Score, TrainConfig, TrainResult, fit
+from synthehr.model.optimise import TrainConfig, TrainResult, ValidationScore, fit
 from synthehr.predict.encoded_task import code_mask
 from synthehr.predict.query.examples import Catalogue, Queries, code_counts, draw_times, knots_of, label
 from synthehr.predict.query.model import Design, Glimpse, QueryModel, chance
@@ -120,15 +120,17 @@ def pretrain(
     model.base.data.copy_(torch.as_tensor(lessons.base_rates(train, rng)))
 
     @torch.no_grad()
-    def validate() -> Score:
+    def validate() -> ValidationScore:
         same = np.random.default_rng(0)
         exam = (lessons.batch(model, tuning, same) for _ in range(_TUNING_BATCHES))
-        return Score(float(np.mean([_loss(model, batch).item() for batch in exam])))
+        return ValidationScore(float(np.mean([_loss(model, batch).item() for batch in exam])))
 
     def backward(rng: np.random.Generator) -> None:
         _loss(model, lessons.batch(model, train, rng)).backward()
 
     steps = max(_FEWEST_STEPS, _TIMES_A_PATIENT * len(train) // lessons.rows)
     checks = int(np.clip(12 * minutes, 2, 12))
-    budget = TrainConfig(steps, 60 * minutes, checks, rate=_RATE, weight_decay=_DECAY, table_decay=0.0, seed=seed)
+    budget = TrainConfig(
+        steps, 60 * minutes, checks, learning_rate=_RATE, weight_decay=_DECAY, embedding_weight_decay=0.0, seed=seed
+    )
     return model, fit(model, backward, validate, budget, checkpoint)

@@ -32,7 +32,7 @@ def corpora(run: Run, trained: Checkpoint, folder: Path) -> tuple[Corpus, Corpus
             real = run.cohort()
             for name in (TRAIN, TUNING):
                 batches = (encode(events, trained.tokenizer) for events in real.split(name).batches())
-                write_corpus(partial / name, batches, trained.model.lexicon)
+                write_corpus(partial / name, batches, trained.model.vocab)
     return open_corpus(folder / TRAIN), open_corpus(folder / TUNING)
 
 

@@ -114,7 +114,7 @@ def test_a_transformer_starts_from_a_generator(trained_run):
     plan, start = given_start(None, trained_run, task, Federation(network="transformer"), 3)
     model = plan.classifier(start)
     assert all(map(torch.equal, model.sequence.parameters(), generator.transformer.parameters()))
-    assert torch.equal(model.embed.weight[:, 7], generator.embedding.codes(generator.tables)[7])
+    assert torch.equal(model.embed.weight[:, 7], generator.embedding.codes(generator.vocab_tensors)[7])
     private, _ = given_start(None, trained_run, task, Federation(network="transformer", epsilon=3), 3)
     assert all(p.requires_grad for p in model.sequence.parameters())
     assert not any(p.requires_grad for p in private.classifier().sequence.parameters())

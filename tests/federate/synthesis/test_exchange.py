@@ -20,8 +20,8 @@ from synthehr.generate.settings import Training
 from synthehr.generate.train import train_and_calibrate
 from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import write_message
-from synthehr.model.corpus import corpus_of
-from synthehr.model.optimise import Score
+from synthehr.model.corpus import build_corpus
+from synthehr.model.optimise import ValidationScore
 from synthehr.model.windows import read_windows
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.federate.clear import clear_cohort
@@ -136,7 +136,7 @@ def test_merging_survives_other_line_endings_and_overwrites_nothing(exchange, tm
 def test_an_overfitted_generator_cannot_be_packed(exchange, tmp_path, monkeypatch):
     class Blind(train_and_calibrate.MemorisationWatch):
         def __call__(self):
-            return Score(0.0) if self.before else super().__call__()
+            return ValidationScore(0.0) if self.reference_losses else super().__call__()
 
     real = open_cohort(exchange.north.folder / "data")
     few = pl.concat([real.split(TRAIN).subjects.head(100), real.split("tuning", "held_out").subjects.head(250)])
@@ -189,8 +189,8 @@ def test_adding_local_codes_changes_no_forecast_and_rare_codes_stay_out(exchange
         (start.model, start.tokenizer),
         (resize_embeddings(start, extension.tokenizer), extension.tokenizer),
     ):
-        corpus = corpus_of(encode(events, tokenizer), model.lexicon)
-        windows = read_windows(corpus, np.array([0]), corpus.offsets[1:] - 1, np.array([False]), model.lexicon, CPU)
+        corpus = build_corpus(encode(events, tokenizer), model.vocab)
+        windows = read_windows(corpus, np.array([0]), corpus.offsets[1:] - 1, np.array([False]), model.vocab, CPU)
         logits = model.eval().forecast(windows).code
         forecasts.append(logits[..., [tokenizer.index[key] for key in start.tokenizer.index]].clamp(min=-99))
     assert torch.allclose(*forecasts, atol=1e-3)

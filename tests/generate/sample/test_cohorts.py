@@ -20,7 +20,7 @@ from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.generate.sample.cohort import write_synthetic
 from synthehr.generate.sample.quotas import _exact_counts, validate_strata
 from synthehr.generate.settings import Request
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.model.windows import read_windows
 from synthehr.run.folder import Run
 from synthehr.storage import sha256
@@ -99,7 +99,7 @@ def test_the_grammar_holds_even_at_a_wild_temperature(cohort):
 
 
 def test_the_grammar_forbids_nothing_in_unseen_real_patients(trained, unseen):
-    lexicon, steps = trained.model.lexicon, corpus_of(unseen, trained.model.lexicon).steps
+    lexicon, steps = trained.model.vocab, build_corpus(unseen, trained.model.vocab).steps
     before, after = steps[:-1], steps[1:]
     same, ends = after["gap"] == 0, after["gap"] == 1
     in_range = (after["code"] >= lexicon.follow_from[before["code"]]) & (
@@ -113,14 +113,14 @@ def test_the_grammar_forbids_nothing_in_unseen_real_patients(trained, unseen):
 @torch.no_grad()
 def test_hidden_hindsight_leaves_no_trace_in_what_the_model_reads(trained, unseen):
     model, one = trained.model, unseen[np.array([0, 0])]
-    second = (one.owners == 1) & model.lexicon.is_control(one.steps["code"])
-    one.steps["code"][second], one.steps["bin"][second], one.records["length"][1] = model.lexicon.first_control, 0, 9
-    corpus = corpus_of(one, model.lexicon)
+    second = (one.owners == 1) & model.vocab.is_control(one.steps["code"])
+    one.steps["code"][second], one.steps["bin"][second], one.records["length"][1] = model.vocab.first_control, 0, 9
+    corpus = build_corpus(one, model.vocab)
     for skipped in (0, 15):
         starts, stops = corpus.offsets[:-1] + skipped, corpus.offsets[1:]
         for hide in (True, False):
             inputs = model.embed(
-                read_windows(corpus, starts, stops, np.full(2, hide), model.lexicon, model.device)
+                read_windows(corpus, starts, stops, np.full(2, hide), model.vocab, model.device)
             ).inputs
             assert torch.allclose(inputs[0, :-1], inputs[1, :-1], atol=1e-5) == hide
 

@@ -9,7 +9,7 @@ from benchmarks.toy import toy_generator, toy_prompts
 from synthehr.generate.sample.engine import Prompts, sample, sample_all
 from synthehr.generate.sample.rows import CAPPED, ENDED, prefill
 from synthehr.generate.sample.step import SamplingParams, Stepper
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.model.heads import BANNED
 from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import read_windows
@@ -29,7 +29,7 @@ def device(request):
 
 @pytest.fixture
 def model(device):
-    return toy_generator(ModelConfig(2, 64, 2, CONTEXT), codes=12, bins=6, noise=0.15).on(device)
+    return toy_generator(ModelConfig(2, 64, 2, CONTEXT), codes=12, bins=6, noise=0.15).to_device(device)
 
 
 def written(model, count, steps, seed=0, rules=EXACT):
@@ -39,9 +39,9 @@ def written(model, count, steps, seed=0, rules=EXACT):
 @torch.no_grad()
 def uncached(model, timelines):
     """Read each timeline in one piece, with no cache and no running state."""
-    corpus = corpus_of(timelines, model.lexicon)
+    corpus = build_corpus(timelines, model.vocab)
     starts, stops = corpus.offsets[:-1], corpus.offsets[1:]
-    return model.forecast(read_windows(corpus, starts, stops, starts < 0, model.lexicon, model.device))
+    return model.forecast(read_windows(corpus, starts, stops, starts < 0, model.vocab, model.device))
 
 
 def head(timelines, steps):
@@ -54,14 +54,16 @@ def head(timelines, steps):
 @torch.no_grad()
 def test_cached_and_uncached_logits_agree(model, length):
     prompt, stepper = head(written(model, 1, 5 * CONTEXT), length), Stepper(model, EXACT)
-    rows = prefill(stepper.model, corpus_of(prompt, model.lexicon), np.array([0]), hide=False)
+    rows = prefill(stepper.model, build_corpus(prompt, model.vocab), np.array([0]), hide=False)
     rows.last_position.fill_(10**6), rows.horizon.fill_(10**12)
     stepper.draw_gap(rows)
     gaps, codes, rest = [], [], head(written(model, 1, 3 * CONTEXT), 2 * CONTEXT + 3)
     for index in range(len(rest.steps)):
         gaps.append(stepper.gap_logits(rows))
         codes.append(
-            stepper.code_logits(rows, model.embedding.when(rows.moment, rows.gap, rows.arrival, model.tables))[1]
+            stepper.code_logits(
+                rows, model.embedding.embed_time(rows.moment, rows.gap, rows.arrival, model.vocab_tensors)
+            )[1]
         )
         rest.steps[index] = tuple(column.item() for column in stepper.step(rows)[1:6])
     plain = uncached(model, prompt.followed_by(rest))
@@ -72,12 +74,12 @@ def test_cached_and_uncached_logits_agree(model, length):
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_sampled_frequencies_match_a_known_distribution_over_200_tokens(device, temperature):
-    model = toy_generator(ModelConfig(1, 32, 1, CONTEXT), codes=200, bins=4, noise=0).on(device)
+    model = toy_generator(ModelConfig(1, 32, 1, CONTEXT), codes=200, bins=4, noise=0).to_device(device)
     odds = torch.ones(200) if temperature == 1 else torch.linspace(1, 4, 200)
     with torch.no_grad():
         model.gap_head.out.bias[SAME_INSTANT] = BANNED / 100  # every code gets its own instant, so any can come
         model.code_head.recency[-200:] = odds.log()[:, None]
-    code = written(model, 400, 100, rules=SamplingParams(temperature)).steps["code"] - model.lexicon.first_event
+    code = written(model, 400, 100, rules=SamplingParams(temperature)).steps["code"] - model.vocab.first_event
     counts, expected = np.bincount(code[code >= 0], minlength=200), odds.double().numpy() ** (1 / temperature)
     assert counts.min() > 0
     assert chisquare(counts, counts.sum() * expected / expected.sum()).pvalue > 1e-3
@@ -89,10 +91,10 @@ def test_fast_sampling_follows_the_distribution_that_the_plain_model_gives(model
     timelines = sample_all(model, Prompts(toy_prompts(600), max_steps=lengths), SamplingParams(), seed=1, batch=128)
     plain, steps = uncached(model, timelines), timelines.steps[timelines.steps["gap"] != END]
     real = torch.arange(plain.gap.shape[1]) < torch.as_tensor(lengths)[:, None]
-    bins = torch.arange(1, len(model.lexicon.bin_code), device=model.device)
+    bins = torch.arange(1, len(model.vocab.bin_code), device=model.device)
     value = type(plain.value)(*(part[real][:, None] for part in plain.value))
-    own = model.tables.bin_code[bins] == torch.as_tensor(steps["code"].copy(), device=model.device)[:, None]
-    fresh = (value.log_probability(bins, bins < 0, model.tables).exp() * own).sum(0)
+    own = model.vocab_tensors.bin_code[bins] == torch.as_tensor(steps["code"].copy(), device=model.device)[:, None]
+    fresh = (value.log_probability(bins, bins < 0, model.vocab_tensors).exp() * own).sum(0)
     for drawn, expected in (
         (steps["gap"], plain.gap[real].softmax(-1).sum(0)),
         (steps["code"], plain.code[real].softmax(-1).sum(0)),
@@ -119,9 +121,13 @@ def test_a_compiled_step_samples_like_the_plain_one(model):
 
 def test_one_patient_can_end_at_once_while_another_runs_three_contexts(model):
     prompts = toy_prompts(2).followed_by(head(written(model, 1, 3), 3)[np.array([0, 0])])
-    prompts.steps["code"][[1, 2, 3, 5, 6, 7]], prompts.steps["gap"][[1, 5]] = model.lexicon.first_event, SAME_INSTANT
-    prompts.steps["code"][3] = last = model.lexicon.codes - 1
-    model.tables.may_wait[last], model.tables.follow_from[last], model.tables.may_end[last] = False, last + 1, True
+    prompts.steps["code"][[1, 2, 3, 5, 6, 7]], prompts.steps["gap"][[1, 5]] = model.vocab.first_event, SAME_INSTANT
+    prompts.steps["code"][3] = last = model.vocab.codes - 1
+    model.vocab_tensors.may_wait[last], model.vocab_tensors.follow_from[last], model.vocab_tensors.may_end[last] = (
+        False,
+        last + 1,
+        True,
+    )
     rules = SamplingParams(max_steps=3 * CONTEXT, avoid=np.arange(last + 1) == last)
     (shard,) = sample(model, [Prompts(prompts)], rules, seed=0)
     assert shard.timelines.records["steps"].tolist() == [0, 3 * CONTEXT]

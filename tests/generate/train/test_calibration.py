@@ -10,7 +10,7 @@ from synthehr.generate.train import calibration, moments
 from synthehr.generate.train.corrections import estimate_corrections
 from synthehr.generate.train.dp.noisy_statistics import TokenRates, noisy_moments
 from synthehr.generate.train.moments import MomentLayout, amounts_of, moments_of
-from synthehr.model.corpus import corpus_of
+from synthehr.model.corpus import build_corpus
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.timeline.encode import encode
 
@@ -32,11 +32,11 @@ def timelines(trained_run, trained):
 
 
 def test_a_small_cohort_is_not_tilted(trained):
-    assert not trained.model.tilt.any() and not trained.model.gap_tilt.any()
+    assert not trained.model.code_calibration.any() and not trained.model.gap_calibration.any()
 
 
 def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
-    lexicon, some = trained.model.lexicon, timelines[np.arange(12)]
+    lexicon, some = trained.model.vocab, timelines[np.arange(12)]
     at = MomentLayout.of(lexicon)
     amounts = amounts_of(some, np.arange(12), lexicon, np.inf).toarray()
     for row, steps in zip(amounts, np.split(some.steps, some.offsets[1:-1]), strict=True):
@@ -54,9 +54,9 @@ def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
 
 
 def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(trained, timelines):
-    lexicon, count = trained.model.lexicon, len(timelines)
-    corpus = corpus_of(timelines, lexicon)
-    few = corpus_of(timelines[np.arange(499)], lexicon)
+    lexicon, count = trained.model.vocab, len(timelines)
+    corpus = build_corpus(timelines, lexicon)
+    few = build_corpus(timelines[np.arange(499)], lexicon)
     assert moments_of(corpus, np.arange(count), lexicon).usable.any()
     assert not moments_of(corpus, np.arange(count) % 499, lexicon).usable.any()
     assert not moments_of(few, np.arange(499), lexicon, corpus).usable.any()
@@ -64,8 +64,8 @@ def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(tr
 
 
 def test_a_sample_with_the_datas_own_moments_asks_for_no_tilt(trained, timelines):
-    lexicon, person = trained.model.lexicon, np.arange(len(timelines))
-    wanted = moments_of(corpus_of(timelines, lexicon), person, lexicon)
+    lexicon, person = trained.model.vocab, np.arange(len(timelines))
+    wanted = moments_of(build_corpus(timelines, lexicon), person, lexicon)
     error, precision = estimate_corrections(
         amounts_of(timelines, person, lexicon, wanted.longest), wanted, MomentLayout.of(lexicon)
     )
@@ -73,13 +73,15 @@ def test_a_sample_with_the_datas_own_moments_asks_for_no_tilt(trained, timelines
 
 
 def test_tilting_keeps_to_its_time(trained, timelines):
-    lexicon = trained.model.lexicon
-    calibration.tilt(trained, moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon), end=0)
-    assert not trained.model.tilt.any()
+    lexicon = trained.model.vocab
+    calibration.code_calibration(
+        trained, moments_of(build_corpus(timelines, lexicon), np.arange(len(timelines)), lexicon), end=0
+    )
+    assert not trained.model.code_calibration.any()
 
 
 def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines):
-    lexicon = trained.model.lexicon
+    lexicon = trained.model.vocab
     rates = TokenRates(*([[1 / size] * size] for size in (lexicon.gaps, lexicon.codes)))
 
     def answer(some, person):
@@ -93,17 +95,19 @@ def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines)
 
 def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monkeypatch):
     """The commonest lab is raised for one outcome alone, which the model has never seen."""
-    lexicon, at, steps = trained.model.lexicon, MomentLayout.of(trained.model.lexicon), timelines.steps
+    lexicon, at, steps = trained.model.vocab, MomentLayout.of(trained.model.vocab), timelines.steps
     lab = np.bincount(steps["code"][(steps["bin"] > 0) & (steps["code"] >= lexicon.first_event)]).argmax()
     monkeypatch.setattr(moments, "fewest_people", lambda people: 50)
-    wanted = moments_of(corpus_of(timelines, lexicon), np.arange(len(timelines)), lexicon)
+    wanted = moments_of(build_corpus(timelines, lexicon), np.arange(len(timelines)), lexicon)
     usual, raised = np.argsort(-wanted.sums[:, at.has[lab]])[:2]
     wanted.sums[raised, [at.first[lab], at.level[lab]]] += 1.5 * wanted.sums[raised, at.has[lab]]
     monkeypatch.setattr(calibration, "_ROUNDS", (5, 5))
     monkeypatch.setattr(calibration, "_MOST_PATIENTS", 400)
-    calibration.tilt(trained, wanted, time.monotonic() + 3600)
+    calibration.code_calibration(trained, wanted, time.monotonic() + 3600)
 
-    assert not trained.model.tilt[0].any() and not trained.model.gap_tilt[0].any()  # what prediction reads
+    assert (
+        not trained.model.code_calibration[0].any() and not trained.model.gap_calibration[0].any()
+    )  # what prediction reads
     plan = calibration._evened(trained, wanted.longest)
     got = (
         calibration._sampled(trained.model, plan, 1000, np.random.default_rng(9), np.inf)

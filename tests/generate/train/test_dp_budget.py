@@ -21,12 +21,12 @@ from synthehr.generate.train.dp.dp_sgd import People, clipped_together
 from synthehr.generate.train.dp.loss import PersonLoss
 from synthehr.generate.train.dp.noisy_statistics import TokenRates
 from synthehr.model import optimise
-from synthehr.model.corpus import corpus_of
-from synthehr.model.heads import STAGES
+from synthehr.model.corpus import build_corpus
+from synthehr.model.heads import LENGTH_STAGES
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.generate import generate_cohort, train_generator
-from synthehr.privacy.accounting import Gaussian, epsilon_spent
-from synthehr.privacy.clipping import PrivateGradients
+from synthehr.privacy.accounting import SampledGaussian, epsilon_spent
+from synthehr.privacy.clipping import DPGradients
 from synthehr.run.folder import Run
 from synthehr.timeline.encode import encode
 
@@ -38,7 +38,7 @@ def manifest_of(run):
 @pytest.fixture(scope="module")
 def private_run(tmp_path_factory, hospital):
     """Stopped once in mid-training and resumed. Also gives the steps taken in each go, and the plan between them."""
-    run, taken, step = tmp_path_factory.mktemp("private") / "run", [0, 0], PrivateGradients.__call__
+    run, taken, step = tmp_path_factory.mktemp("private") / "run", [0, 0], DPGradients.__call__
 
     def counted(self, rng, go):
         if go == 0 and taken[0] == 6:
@@ -50,12 +50,12 @@ def private_run(tmp_path_factory, hospital):
         patch.setattr(private, "schedule", lambda *given: (0.02, 20))
         patch.setattr(calibration, "_ROUNDS", (1, 1))
         patch.setattr(optimise, "_SECONDS_BETWEEN_SAVES", -1)
-        patch.setattr(PrivateGradients, "__call__", lambda self, rng: counted(self, rng, 0))
+        patch.setattr(DPGradients, "__call__", lambda self, rng: counted(self, rng, 0))
         with pytest.raises(KeyboardInterrupt):
             train_generator(run, Training(data=hospital, epsilon=8, train_minutes=1), device="cpu")
         planned = json.loads((run / "private/training/settled.json").read_text())
         patch.setattr(optimise, "_SECONDS_BETWEEN_SAVES", 20)
-        patch.setattr(PrivateGradients, "__call__", lambda self, rng: counted(self, rng, 1))
+        patch.setattr(DPGradients, "__call__", lambda self, rng: counted(self, rng, 1))
         train_generator(run, device="cpu")
     return run, taken, planned
 
@@ -70,9 +70,9 @@ def reading(private_run, monkeypatch):
     """A trained model's loss in float32, and eight timelines."""
     monkeypatch.setattr(private_loss, "mixed_precision", lambda device: torch.autocast("cpu", enabled=False))
     trained = load_checkpoint(private_run[0] / "private/model", torch.device("cpu"))
-    tokenizer, lexicon = trained.tokenizer, trained.model.lexicon
+    tokenizer, lexicon = trained.tokenizer, trained.model.vocab
     rates = TokenRates(
-        *(np.random.default_rng(0).dirichlet(np.ones(n), STAGES).tolist() for n in (lexicon.gaps, lexicon.codes))
+        *(np.random.default_rng(0).dirichlet(np.ones(n), LENGTH_STAGES).tolist() for n in (lexicon.gaps, lexicon.codes))
     )
     loss = PersonLoss(trained.model, rates, tokenizer.with_role(tokenizer.profile.stays["hospital"].end))
     return loss, encode(open_cohort(private_run[0] / "private/real").sample(8).frame(), tokenizer)
@@ -81,7 +81,7 @@ def reading(private_run, monkeypatch):
 @pytest.mark.parametrize("clip", [1.0, 1e9])
 def test_clipped_gradients_equal_a_plain_loop_over_people(reading, clip):
     loss, timelines = reading
-    people = People(loss.model, corpus_of(timelines, loss.model.lexicon), np.array([5, 5, 1, 2, 5, 3, 4, 4]), 3)
+    people = People(loss.model, build_corpus(timelines, loss.model.vocab), np.array([5, 5, 1, 2, 5, 3, 4, 4]), 3)
     windows, weights = people.read(np.arange(len(people)))
     expected = 0
     for person in range(5):
@@ -97,7 +97,9 @@ def test_a_gradient_owes_nothing_to_the_neighbouring_timelines(reading):
     loss, timelines = reading
     gradients = []
     for order in ([0, 1, 2], [3, 1, 4], [5, 1]):
-        people = People(loss.model, corpus_of(timelines[np.array(order)], loss.model.lexicon), np.arange(len(order)), 3)
+        people = People(
+            loss.model, build_corpus(timelines[np.array(order)], loss.model.vocab), np.arange(len(order)), 3
+        )
         people.rng = np.random.default_rng(0)
         gradients.append(torch.cat([part.flatten() for part in dp_sgd.sum_of(loss, people, np.array([1]), 1.0)]))
     assert float(gradients[0].norm()) == pytest.approx(1, rel=1e-4)
@@ -119,11 +121,13 @@ def test_weighting_rare_tokens_skews_no_probability():
 def test_a_resumed_training_keeps_its_plan_and_its_budget(private_run):
     run, taken, planned = private_run
     privacy = manifest_of(run)["privacy"]
-    mechanism = Gaussian(privacy["noise_multiplier"], privacy["sampling_rate"], privacy["steps"])
+    mechanism = SampledGaussian(privacy["noise_multiplier"], privacy["sampling_rate"], privacy["steps"])
     assert list(mechanism) == planned["plan"]["mechanism"]
     assert sum(taken) == manifest_of(run)["model"]["steps"] <= mechanism.steps
     assert (
-        epsilon_spent([Gaussian(privacy["statistics_noise"]), mechanism], privacy["delta"]) <= privacy["epsilon"] <= 8
+        epsilon_spent([SampledGaussian(privacy["statistics_noise"]), mechanism], privacy["delta"])
+        <= privacy["epsilon"]
+        <= 8
     )
     assert (privacy["delta"], privacy["unit"]) == (1e-5, "subject")
     assert not (run / "private/training").exists()

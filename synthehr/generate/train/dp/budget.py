@@ -36,11 +36,11 @@ from synthehr.generate.train.model_size import PUBLISHED_CONFIG, config_of_size
 from synthehr.generate.train.moments import TargetMoments
 from synthehr.messages import checksum
 from synthehr.model.corpus import open_corpus
-from synthehr.model.device import ranks
+from synthehr.model.device import world_size
 from synthehr.model.generator import Generator
 from synthehr.model.optimise import TrainResult
 from synthehr.model.transformer import ModelConfig
-from synthehr.privacy.accounting import Gaussian, calibrate_noise, epsilon_spent
+from synthehr.privacy.accounting import SampledGaussian, calibrate_noise, epsilon_spent
 from synthehr.privacy.answers import AnswerStore, CachedGaussianMechanism
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.run.folder import Run
@@ -99,7 +99,7 @@ class Settled:
     shape: ModelConfig
     cells: dict[int, float]
     rates: TokenRates
-    statistics: Gaussian
+    statistics: SampledGaussian
     plan: Plan
     abandoned_delta: float = 0.0
 
@@ -120,7 +120,7 @@ def _cells(
 
 def _person_loss(tokenizer: Tokenizer, shape: ModelConfig, rates: TokenRates, device: torch.device) -> PersonLoss:
     discharges = tokenizer.with_role(tokenizer.profile.stays["hospital"].end)
-    return PersonLoss(Generator(vocab_arrays_of(tokenizer), shape).on(device), rates, discharges)
+    return PersonLoss(Generator(vocab_arrays_of(tokenizer), shape).to_device(device), rates, discharges)
 
 
 def _typical_steps(tokenizer: Tokenizer) -> float:
@@ -138,10 +138,10 @@ def _answers_for(options: Options, folder: Path) -> AnswerStore:
     )
 
 
-def _statistics(allowance: PrivacyBudget, gate: GaussianMechanism, answers: AnswerStore) -> Gaussian:
+def _statistics(allowance: PrivacyBudget, gate: GaussianMechanism, answers: AnswerStore) -> SampledGaussian:
     """Return this training's queries and all abandoned ones as one mechanism, if they leave a budget for DP-SGD."""
     precision = gate.mechanism.noise**-2 + sum(answer.noise**-2 for answer in answers.abandoned)
-    statistics = Gaussian(precision**-0.5)
+    statistics = SampledGaussian(precision**-0.5)
     spent = math.inf if allowance.noise_delta <= 0 else epsilon_spent([statistics], allowance.noise_delta)
     if answers.abandoned and spent > _MOST_ON_STATISTICS * allowance.epsilon:
         raise InputError(
@@ -210,7 +210,7 @@ def train_privately(
 
     `answers` is the folder that keeps the answer to every noisy query, from one try at training to the next.
     """
-    if ranks() > 1:
+    if world_size() > 1:
         raise InputError("--epsilon trains in one process; start it without torchrun.")
     work = run.training
     minutes = entry.options.train_minutes

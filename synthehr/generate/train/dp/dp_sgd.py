@@ -18,13 +18,13 @@ from torch.utils._pytree import tree_map
 
 from synthehr.generate.train.dp.loss import PersonLoss
 from synthehr.generate.train.model_size import config_of_size
-from synthehr.model.corpus import Corpus, corpus_of
+from synthehr.model.corpus import Corpus, build_corpus
 from synthehr.model.generator import Generator
-from synthehr.model.optimise import Score, TrainConfig, TrainResult, fit, seconds_a_step
+from synthehr.model.optimise import TrainConfig, TrainResult, ValidationScore, fit, seconds_per_step
 from synthehr.model.transformer import ModelConfig
-from synthehr.model.windows import Windows, read_windows, tile
-from synthehr.privacy.accounting import Gaussian, secret_rng
-from synthehr.privacy.clipping import PrivateGradients, clip_factors
+from synthehr.model.windows import Windows, read_windows, tile_timelines
+from synthehr.privacy.accounting import SampledGaussian, secret_rng
+from synthehr.privacy.clipping import DPGradients, clip_factors
 from synthehr.storage import atomic_file
 from synthehr.timeline.tokens import RECORD, STEP, Timelines
 from synthehr.timeline.vocab_arrays import END, START
@@ -63,9 +63,9 @@ class People:
 
         The weights make those between stand for all that are.
         """
-        rng, size, between = self.rng, self.model.shape.context, self.windows - 2
+        rng, size, between = self.rng, self.model.config.context, self.windows - 2
         timelines = self.timelines[self.firsts[people] + rng.integers(self.counts[people])]
-        starts, stops, owner = tile(self.corpus, timelines, size)
+        starts, stops, owner = tile_timelines(self.corpus, timelines, size)
         tiles = np.bincount(owner)[:, None]
         inner = (tiles - 2).clip(min=0)
         spread = 1 + (np.arange(between) + rng.random((len(people), 1))) / between * inner
@@ -75,7 +75,7 @@ class People:
         weights[:, 0] = weights[:, 0].clip(min=1)  # the header is worth learning, however long the record
         chosen = (np.cumsum(tiles)[:, None] - tiles + nth).ravel()
         hide = (rng.random(len(people)) < _HIDDEN_SHARE).repeat(self.windows)
-        windows = read_windows(self.corpus, starts[chosen], stops[chosen], hide, self.model.lexicon, self.model.device)
+        windows = read_windows(self.corpus, starts[chosen], stops[chosen], hide, self.model.vocab, self.model.device)
         by_person = tree_map(lambda tensor: tensor.unflatten(0, (len(people), self.windows)), windows)
         return by_person, torch.as_tensor(weights, dtype=torch.float32, device=self.model.device)
 
@@ -94,7 +94,7 @@ def clipped_together(loss: PersonLoss, windows: Windows, weights: Tensor, clip: 
 
 def _at_once(loss: PersonLoss, people: People) -> int:
     model = loss.model
-    floats = sum(map(torch.numel, model.parameters())) + people.windows * model.shape.context * model.lexicon.codes
+    floats = sum(map(torch.numel, model.parameters())) + people.windows * model.config.context * model.vocab.codes
     return max(1, _FLOATS_AT_ONCE[model.device.type] // floats)
 
 
@@ -108,10 +108,10 @@ def sum_of(loss: PersonLoss, people: People, sampled: np.ndarray, clip: float) -
 def _seconds_a_person(loss: PersonLoss, windows: int) -> float:
     """Time made-up people, so that the schedule owes nothing to the real ones."""
     model = loss.model
-    steps, records = np.zeros(windows * model.shape.context, STEP), np.zeros(1, RECORD)
-    steps["code"], records["steps"], records["length"] = model.lexicon.first_event, len(steps), len(steps)
+    steps, records = np.zeros(windows * model.config.context, STEP), np.zeros(1, RECORD)
+    steps["code"], records["steps"], records["length"] = model.vocab.first_event, len(steps), len(steps)
     steps["code"][0], steps["gap"][0] = START, END
-    people = People(model, corpus_of(Timelines(steps, records), model.lexicon), np.zeros(1), windows)
+    people = People(model, build_corpus(Timelines(steps, records), model.vocab), np.zeros(1), windows)
     sampled, times = np.zeros(_at_once(loss, people), int), []
     for _ in range(6):
         began = time.monotonic()
@@ -124,8 +124,8 @@ def _seconds_an_empty_step(loss: PersonLoss) -> float:
     """Time the part of a step that no person adds to: drawing the noise, and updating the weights."""
     model = copy.deepcopy(loss.model)
     zeros = [torch.zeros_like(parameter) for parameter in model.parameters()]
-    mechanism = Gaussian(noise=1.0, steps=_STEPS[1])
-    return seconds_a_step(model, PrivateGradients(list(model.parameters()), lambda *_: zeros, 0, mechanism, batch=1))
+    mechanism = SampledGaussian(noise=1.0, steps=_STEPS[1])
+    return seconds_per_step(model, DPGradients(list(model.parameters()), lambda *_: zeros, 0, mechanism, batch=1))
 
 
 def schedule(loss: PersonLoss, windows: int, people: int, minutes: float) -> tuple[float, int]:
@@ -142,7 +142,7 @@ def schedule(loss: PersonLoss, windows: int, people: int, minutes: float) -> tup
 
 @dataclass(frozen=True)
 class Plan:
-    mechanism: Gaussian
+    mechanism: SampledGaussian
     windows: int  # a person
     people: int  # a noisy count
 
@@ -159,16 +159,14 @@ def pretrain_privately(
     model, mechanism = loss.model, plan.mechanism
     people = People(model, train, person, plan.windows)
 
-    def unscored() -> Score:
+    def unscored() -> ValidationScore:
         if not reference.exists():
             with atomic_file(reference) as file:
                 file.write_bytes(save(model.state_dict()))
-        return Score(0.0)
+        return ValidationScore(0.0)
 
     batch = mechanism.rate * plan.people
-    backward = PrivateGradients(
-        list(loss.parameters()), partial(sum_of, loss, people), len(people), mechanism, batch, CLIP
-    )
+    backward = DPGradients(list(loss.parameters()), partial(sum_of, loss, people), len(people), mechanism, batch, CLIP)
     fitted = fit(model, backward, unscored, TrainConfig(mechanism.steps), checkpoint)
     if (late := fitted.seconds - 60 * minutes) >= 1:
         log.warning(f"Training took {late:.0f} s longer than planned: under --epsilon, every planned step is taken.")

@@ -47,20 +47,21 @@ class PersonLoss(nn.Module):
             return torch.as_tensor(array, dtype=torch.float32, device=model.device)
 
         self.model, self.discharges = model.requires_grad_(), torch.as_tensor(discharges, device=model.device)
-        self.gap_weights = _GAP_WEIGHT * tensor(_gap_weights(gap, model.lexicon)).clamp(max=_MOST_WEIGHT)
+        self.gap_weights = _GAP_WEIGHT * tensor(_gap_weights(gap, model.vocab)).clamp(max=_MOST_WEIGHT)
         self.code_weights = tensor(np.sqrt(code.max() / code)).clamp(max=_MOST_WEIGHT)
-        model.gap_head.pace.data += tensor(np.log(gaps / gap.max()))
-        model.code_head.pace.data += tensor(np.log(codes / code.max())).T
+        model.gap_head.length_stage_bias.data += tensor(np.log(gaps / gap.max()))
+        model.code_head.length_stage_bias.data += tensor(np.log(codes / code.max())).T
 
     def forward(self, windows: Windows, weights: Tensor) -> Tensor:
         """Return the loss of one person's windows, each with its weight."""
         with mixed_precision(self.model.device):
             forecast = self.model.forecast(windows)
         gap, code, bin, repeat, scored = (
-            tensor[:, 2:] for tensor in (windows.gap, windows.moment.code, windows.bin, windows.repeat, windows.scored)
+            tensor[:, 2:]
+            for tensor in (windows.gap, windows.step_state.code, windows.bin, windows.repeat, windows.scored)
         )
-        value = -forecast.value.log_probability(bin, repeat, self.model.tables)
-        value = torch.where(forecast.value.bans(bin, repeat), 0, value)
+        value = -forecast.value.log_probability(bin, repeat, self.model.vocab_tensors)
+        value = torch.where(forecast.value.is_banned(bin, repeat), 0, value)
         event = _weighted(forecast.code, code, self.code_weights)
         event = event + _VALUE_WEIGHT * self.code_weights[code] * value
         steps = _weighted(forecast.gap, gap, self.gap_weights) + torch.where(gap != END, event, 0)

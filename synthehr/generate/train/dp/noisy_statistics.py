@@ -13,7 +13,7 @@ import torch
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import BATCH_EVENTS, Cohort
 from synthehr.generate.train.moments import MomentLayout, TargetMoments, amounts_of, longest_measured
-from synthehr.model.heads import STAGES, stage_of
+from synthehr.model.heads import LENGTH_STAGES, length_stage
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.timeline.summary.merge import tokenizer_from_summaries
 from synthehr.timeline.summary.summarise import summarise
@@ -51,7 +51,9 @@ def _rows(
             index - firsts.repeat(sizes),
             lengths.repeat(sizes),
         )
-        stage = stage_of(torch.tensor(code.copy()), torch.tensor(position), torch.tensor(length), lexicon).clamp(min=1)
+        stage = length_stage(torch.tensor(code.copy()), torch.tensor(position), torch.tensor(length), lexicon).clamp(
+            min=1
+        )
         following = take_rows(train.steps, index + 1)
         tokens = pl.DataFrame({family: following[family].astype(int) for family in ("gap", "code")})
         tokens = tokens.with_columns(person=owners.repeat(sizes), stage=stage.numpy())
@@ -68,10 +70,10 @@ def noisy_token_rates(
     sizes = {"gap": lexicon.gaps, "code": lexicon.codes}
     tokens = [(family, token) for family, size in sizes.items() for token in range(_BALLAST, size)]
     keys = pl.DataFrame(
-        [(n, *key) for n in range(1, STAGES) for key in tokens], ["stage", "family", "token"], orient="row"
+        [(n, *key) for n in range(1, LENGTH_STAGES) for key in tokens], ["stage", "family", "token"], orient="row"
     )
     found = gate.count("rates", _rows(train, person, lexicon, math.ceil(typical / 4)), keys)
-    counts = found.filter(pl.col("token") != _BALLAST)["count"].to_numpy().reshape(STAGES - 1, -1)
+    counts = found.filter(pl.col("token") != _BALLAST)["count"].to_numpy().reshape(LENGTH_STAGES - 1, -1)
     counts = np.vstack([counts.sum(0), counts]).clip(min=gate.floor("rates") / 6)
     return TokenRates(
         *((part / part.sum(1, keepdims=True)).tolist() for part in np.split(counts, [lexicon.gaps], axis=1))

@@ -12,7 +12,7 @@ _KEEP = (0.7, 0.95, 0.9, 0.8)
 FEATURES = 10
 
 
-def remember(memory: Tensor, bin: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
+def update_stats(memory: Tensor, bin: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
     """Return [..., SLOTS] after one more event of the code."""
     last, count, *averages = memory.unbind(-1)
     level = lexicon.bin_middle[bin]
@@ -25,7 +25,7 @@ def remember(memory: Tensor, bin: Tensor, lexicon: VocabArrays[Tensor]) -> Tenso
     return torch.where((bin != NO_BIN)[..., None], torch.stack([bin.float(), count + 1, *moved], -1), memory)
 
 
-def recall(memory: Tensor, since: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
+def value_features(memory: Tensor, since: Tensor, lexicon: VocabArrays[Tensor]) -> Tensor:
     """Return [..., FEATURES], led by the last, recent and usual level. `since` is infinite for a new code."""
     last, count, fast, slow, change, same = memory.unbind(-1)
     seen = since < torch.inf

@@ -8,7 +8,7 @@ import torch
 T = TypeVar("T")
 
 
-def captured(work: Callable[[], T], rehearse: Callable[[], object]) -> Callable[[], T]:
+def capture_graph(work: Callable[[], T], rehearse: Callable[[], object]) -> Callable[[], T]:
     """Return a function that repeats `work` on the same tensors, and returns the same tensors refilled.
 
     `rehearse` runs the same operations first, so that compilers and libraries set themselves up outside the graph.
