@@ -1,7 +1,8 @@
-"""A trained generator, and its folder."""
+"""Save and load a trained generator: a folder with its weights, its tokenizer and its config."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save
@@ -14,40 +15,56 @@ from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
-WEIGHTS, TOKENIZER, CONFIG = "model.safetensors", "tokenizer.json", "config.json"
+WEIGHTS = "model.safetensors"
+TOKENIZER = "tokenizer.json"
+CONFIG = "config.json"
+_HASHED_FILES = (WEIGHTS, TOKENIZER)  # the config holds their SHA-256
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A trained generator, with all that it takes to sample a cohort from it."""
+
     model: Generator
     tokenizer: Tokenizer
-    patients: int  # that it was trained on; a pack rounds this down
-    cells: dict[int, float]  # the training set's shares of sex, age band and conditions; see headers.cells_of
+    patients: int  # how many it was trained on; a pack rounds this down, and under DP it is a noisy count
+    cells: dict[int, float]  # each cell's share of the training set. A cell is a sex, decade, conditions and outcome.
 
     def save(self, folder: Path) -> str:
-        """Write the folder, and return the model's id."""
+        """Write the three files into `folder`, and return the model's id: the SHA-256 of its weights."""
         (folder / WEIGHTS).write_bytes(save(self.model.state_dict()))
         self.tokenizer.save(folder / TOKENIZER)
-        hashes = {name: sha256(folder / name) for name in (WEIGHTS, TOKENIZER)}
-        sizes = {"kv_heads": 1, "vocab_size": self.tokenizer.size, "patients": self.patients, "cells": self.cells}
-        write_json(
-            folder / CONFIG, {"format_version": FORMAT_VERSION, **asdict(self.model.config), **sizes, "sha256": hashes}
-        )
+        hashes = {name: sha256(folder / name) for name in _HASHED_FILES}
+        stored = {
+            "format_version": FORMAT_VERSION,
+            **asdict(self.model.config),
+            "kv_heads": 1,  # this and `vocab_size` only describe the model; loading reads neither
+            "vocab_size": self.tokenizer.size,
+            "patients": self.patients,
+            "cells": self.cells,
+            "sha256": hashes,
+        }
+        write_json(folder / CONFIG, stored)
         return hashes[WEIGHTS]
 
 
 def load_checkpoint(folder: Path, device: torch.device) -> Checkpoint:
-    config = read_versioned(folder / CONFIG, FORMAT_VERSION)
+    """Load a folder that `Checkpoint.save` wrote, ready for sampling. A damaged one raises an InputError."""
+    stored = read_versioned(folder / CONFIG, FORMAT_VERSION)
     try:
-        for name in (WEIGHTS, TOKENIZER):
-            if sha256(folder / name) != config["sha256"][name]:
-                raise ValueError(name)
-        tokenizer = load_tokenizer(folder / TOKENIZER)
-        model = Generator(
-            vocab_arrays_of(tokenizer), ModelConfig(**{name: config[name] for name in ModelConfig.__annotations__})
-        )
-        model.load_state_dict(load_file(folder / WEIGHTS))
-        cells = {int(cell): float(share) for cell, share in config["cells"].items()}
-        return Checkpoint(model.to_device(device).eval(), tokenizer, int(config["patients"]), cells)
+        return _load_verified(folder, stored, device)
     except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The model in {folder} is damaged; restore it from a copy, or start a new run.") from error
+
+
+def _load_verified(folder: Path, stored: dict[str, Any], device: torch.device) -> Checkpoint:
+    """Compare the files with their hashes in `stored`, the content of config.json, and then load them."""
+    for name in _HASHED_FILES:
+        if sha256(folder / name) != stored["sha256"][name]:
+            raise ValueError(f"{name} does not match its hash")
+    tokenizer = load_tokenizer(folder / TOKENIZER)
+    config = ModelConfig(**{name: stored[name] for name in ModelConfig.__annotations__})
+    model = Generator(vocab_arrays_of(tokenizer), config)
+    model.load_state_dict(load_file(folder / WEIGHTS))
+    cells = {int(cell): float(share) for cell, share in stored["cells"].items()}
+    return Checkpoint(model.to_device(device).eval(), tokenizer, int(stored["patients"]), cells)

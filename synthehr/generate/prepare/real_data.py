@@ -1,4 +1,4 @@
-"""Bring the real data into a run: group by person, exclude, split, keep a private copy, and screen it."""
+"""Bring the real data into a run: group it by person, exclude, split, keep a copy, and screen it for identifiers."""
 
 import logging
 from collections.abc import Iterator
@@ -8,71 +8,45 @@ from typing import Any
 
 import polars as pl
 
-from synthehr.audit.policy import as_policy
-from synthehr.audit.verdict import min_reported_count
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import Screening
-from synthehr.cohort.layout import parquet_files
 from synthehr.cohort.people.intake import take_people
 from synthehr.cohort.profile import Profile, has_prefix
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
-from synthehr.generate.pack import LABEL_FILE
-from synthehr.generate.settings import CODE_LIST_OPTIONS, STARTING_POINT_OPTIONS, Training
+from synthehr.generate.prepare.fingerprint import content_hashes
+from synthehr.generate.settings import Training
 from synthehr.run.folder import Run
 from synthehr.run.manifest import DataSource
-from synthehr.storage import atomic_folder, sha256
+from synthehr.storage import atomic_folder
 from synthehr.tables.importer import import_tables
 
 log = logging.getLogger(__name__)
 
+# The options that decide what `run.real` holds.
 DATA_OPTIONS = ("data", "encoding", "resplit", "person_map", "exclude_code", "exclude_patients")
 _DEMO_PATIENTS = 6000
 
 
-def _hashes(path: Path) -> dict[str, str]:
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if path.is_file():
-        return {"file": sha256(path)}
-    files = [*parquet_files(path / "data"), *path.glob("metadata/*_splits.parquet"), path / LABEL_FILE]
-    return {file.relative_to(path).as_posix(): sha256(file) for file in sorted(filter(Path.is_file, files))}
-
-
-def fingerprint(training: Training) -> dict[str, Any]:
-    """Return the options that are set, as the manifest's `Options` holds them."""
-    options: dict[str, Any] = {}
-    for name, value in vars(training).items():
-        if value is None:
-            continue
-        if name in ("data", "person_map", "exclude_patients", "profile", *STARTING_POINT_OPTIONS):
-            options[name] = _hashes(Path(value))
-        elif name == "synthetic":
-            options[name] = [_hashes(Path(path)) for path in value]
-        elif name in CODE_LIST_OPTIONS:
-            options[name] = sorted(set(value))
-        elif name == "policy":
-            options["min_people"] = min_reported_count(as_policy(value))
-        else:
-            options[name] = str(value) if name == "size" else value
-    return options
-
-
-def _as_meds(training: Training, scratch: Path) -> Path:
-    data = training.data
-    if data is None:
+def _meds_folder(training: Training, scratch: Path) -> Path:
+    """Return `--data` as a MEDS folder. An event table, or by default the simulated hospital, is written to `scratch`."""
+    if training.data is None:
         write_hospital(scratch, _DEMO_PATIENTS)
-    elif Path(data).is_file():
-        import_tables(data, scratch, encoding=training.encoding)
-    else:
-        return Path(data)
-    return scratch
+        return scratch
+    if Path(training.data).is_file():
+        import_tables(training.data, scratch, encoding=training.encoding)
+        return scratch
+    return Path(training.data)
 
 
 def batches_without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.DataFrame]:
+    """Yield the cohort's batches without the codes that have these prefixes.
+
+    After the last batch, this raises if a prefix matched nothing: a misspelt one would let the protected codes through.
+    """
     unmatched = set(prefixes)
     for events in cohort.batches():
         if prefixes:
@@ -80,54 +54,67 @@ def batches_without_codes(cohort: Cohort, prefixes: list[str]) -> Iterator[pl.Da
             unmatched -= {prefix for prefix in unmatched if codes.filter(has_prefix([prefix])).height}
             events = events.filter(~has_prefix(prefixes))
         yield events
-    if unmatched:  # a misspelt prefix would let the protected codes through
+    if unmatched:
         raise InputError(f"--exclude-code {min(unmatched)} matches no code; check its spelling and letter case.")
 
 
-def ingest_real_data(training: Training, profile: Profile, run: Run, private: bool = False) -> dict[str, Any]:
-    """Write `run.real`, and return the manifest's entries about it. `private` says that --epsilon will train on it."""
-    before = run.manifest()
+def _require_enough_people(cohort: Cohort) -> None:
+    """Refuse a cohort that is too small to train and tune on; otherwise log the size of each split."""
+    people = {name: cohort.split(name).people for name in (TRAIN, TUNING, HELD_OUT)}
+    if people[TRAIN] < MIN_PEOPLE or not people[TUNING]:
+        raise InputError(
+            f"Too few patients: {people[TRAIN]} are left for training, and it takes {MIN_PEOPLE} to learn "
+            "anything; a release needs about a thousand."
+        )
+    sizes = ", ".join(f"{count:,} {name}" for name, count in people.items())
+    log.info(f"People: {sizes}.")
+
+
+def ingest_real_data(training: Training, profile: Profile, run: Run, dp: bool = False) -> dict[str, Any]:
+    """Write the run's copy of the data to `run.real`, and return the manifest's `demo` and `source` entries.
+
+    With `dp`, no person's presence may affect how another is grouped or split, as differential privacy needs.
+    """
+    manifest = run.manifest()
+    # The shares of the run's earlier splits are kept, so that no person moves to another split.
+    earlier_shares = None if dp or manifest.demo else manifest.source.shares
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
         intake = take_people(
-            _as_meds(training, Path(scratch) / "meds"),
+            _meds_folder(training, Path(scratch) / "meds"),
             profile=profile,
             person_map=training.person_map,
             exclude_patients=training.exclude_patients,
             resplit=bool(training.resplit),
             encoding=training.encoding,
-            shares=None if private or before.demo else before.source.shares,
-            private=private,
+            shares=earlier_shares,
+            private=dp,
         )
         cohort = intake.cohort
-        people = {name: cohort.split(name).people for name in (TRAIN, TUNING, HELD_OUT)}
-        if people[TRAIN] < MIN_PEOPLE or not people[TUNING]:
-            raise InputError(
-                f"Too few patients: {people[TRAIN]} are left for training, and it takes {MIN_PEOPLE} to learn "
-                "anything; a release needs about a thousand."
-            )
-        log.info(f"People: {', '.join(f'{count:,} {name}' for name, count in people.items())}.")
-        imported = cohort.metadata().get("synthehr", {})
+        _require_enough_people(cohort)
+        import_metadata = cohort.metadata().get("synthehr", {})
         with atomic_folder(run.real) as folder:
             batches = batches_without_codes(cohort, list(training.exclude_code or ()))
             write_cohort(folder, batches, {}, cohort.descriptions(), cohort.subjects)
     source = DataSource(
-        hashes=_hashes(Path(training.data)) if training.data else {},
-        excluded_codes=bool(training.exclude_code or imported.get("excluded_codes")),
-        excluded_patients=bool(training.exclude_patients or imported.get("excluded_patients")),
+        hashes=content_hashes(Path(training.data)) if training.data else {},
+        excluded_codes=bool(training.exclude_code or import_metadata.get("excluded_codes")),
+        excluded_patients=bool(training.exclude_patients or import_metadata.get("excluded_patients")),
         shares=intake.shares,
-        private_splits=private or not intake.dealt,
+        private_splits=dp or not intake.dealt,
     )
-    return {"demo": training.data is None or bool(imported.get("demo")), "source": source}
+    is_demo = training.data is None or bool(import_metadata.get("demo"))
+    return {"demo": is_demo, "source": source}
 
 
 def log_screening(screening: Screening) -> Screening:
-    """Log which identifiers are withheld or pooled, and pass the screening on."""
+    """Warn of each identifier that is withheld or pooled, and return `screening` unchanged."""
     for line in screening.lines():
         log.warning(line)
     return screening
 
 
 def screen_identifiers(run: Run) -> Screening:
-    """Find the identifiers in the run's data. Under --epsilon the private training does this, from its budget."""
-    allowed = run.manifest().options.allow_code
-    return log_screening(find_identifiers(open_cohort(run.real).split(TRAIN), run.profile(), allowed))
+    """Find and log the identifiers in the run's training split. A DP training does this itself, from its budget."""
+    train = open_cohort(run.real).split(TRAIN)
+    allow_list = run.manifest().options.allow_code
+    return log_screening(find_identifiers(train, run.profile(), allow_list))

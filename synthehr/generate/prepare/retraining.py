@@ -9,7 +9,7 @@ from synthehr.audit.policy import policy_for
 from synthehr.cohort.layout import PEOPLE_FILE
 from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.read import ID, open_cohort
-from synthehr.generate.prepare.resolve_options import checked_options, resolve_training
+from synthehr.generate.prepare.resolve_options import options_for_new_model, resolve_training
 from synthehr.generate.settings import Training
 from synthehr.run.folder import Run
 from synthehr.run.manifest import ExternalSources, Options
@@ -17,8 +17,8 @@ from synthehr.run.manifest import ExternalSources, Options
 log = logging.getLogger(__name__)
 
 
-def _meeting_last_audit(run: Run, training: Training) -> Training:
-    """Raise `min_people` to that of the run's last audit, unless the training has a policy of its own."""
+def _with_last_audits_min_people(run: Run, training: Training) -> Training:
+    """Return `training` with `min_people` raised to that of the run's last audit, unless it has its own policy."""
     manifest = run.manifest()
     if training.policy is not None or not manifest.attempts:
         return training
@@ -37,24 +37,28 @@ def _can_resume(run: Run, options: Options) -> bool:
     return unfinished.options == options and unfinished.history == run.manifest().history
 
 
-def _regroup(run: Run) -> None:
-    """Count one person's several ids as one, as the audit will under the present profile. No split changes."""
-    private = run.manifest().options.epsilon is not None
-    people = group_repeats(open_cohort(run.real), run.profile(), private=private, move=False)
-    people.subjects.select(ID, "person").write_parquet(run.real / PEOPLE_FILE)
+def _copy_without_model(run: Run, target: Run) -> None:
+    """Replace `target` with a copy of the run's data, external inputs and manifest."""
+    shutil.rmtree(target.path, ignore_errors=True)
+    for folder in filter(Path.exists, (run.real, run.external_inputs)):
+        shutil.copytree(folder, target.private / folder.name)
+    target.write_manifest(run.manifest().model_copy(update={"model": None, "sources": ExternalSources()}))
+
+
+def _regroup_people(run: Run) -> None:
+    """Find again which subjects are one person, as the audit will under the present profile. No split changes."""
+    dp = run.manifest().options.epsilon is not None
+    regrouped = group_repeats(open_cohort(run.real), run.profile(), private=dp, move=False)
+    regrouped.subjects.select(ID, "person").write_parquet(run.real / PEOPLE_FILE)
 
 
 def begin_retraining(run: Run, training: Training, seed: int) -> None:
-    """Fill `run.retraining` with a copy of the run that has the new options and no model."""
-    training = _meeting_last_audit(run, training)
-    options = checked_options(run, training)
-    new = run.retraining
+    """Fill `run.retraining` with a copy of the run that has the new options and no model, unless it can resume."""
+    training = _with_last_audits_min_people(run, training)
+    options = options_for_new_model(run, training)
     if _can_resume(run, options):
-        resolve_training(new, training, seed)
+        resolve_training(run.retraining, training, seed)
         return
-    shutil.rmtree(new.path, ignore_errors=True)
-    for folder in filter(Path.exists, (run.real, run.external_inputs)):
-        shutil.copytree(folder, new.private / folder.name)
-    new.write_manifest(run.manifest().model_copy(update={"model": None, "sources": ExternalSources()}))
-    resolve_training(new, training, seed, afresh=True)
-    _regroup(new)
+    _copy_without_model(run, run.retraining)
+    resolve_training(run.retraining, training, seed, restart=True)
+    _regroup_people(run.retraining)

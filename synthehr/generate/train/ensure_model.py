@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from synthehr.errors import InputError
-from synthehr.generate.prepare.resolve_options import asks_for_another, resolve_training, restore_codes_on_refusal
+from synthehr.generate.prepare.resolve_options import asks_for_new_training, resolve_training, restore_codes_on_refusal
 from synthehr.generate.prepare.retraining import begin_retraining
 from synthehr.generate.settings import Training
 from synthehr.generate.train.dp.budget import train_privately
@@ -56,7 +56,7 @@ def ensure_model(run: Run, training: Training, seed: int, device: torch.device, 
     before = run.manifest()
     answers = run.private / _NOISY_ANSWERS
     # A model, or an unfinished training, is given up only for a finished one.
-    beside = retrain if before.model else run.training.exists() and asks_for_another(run, training)
+    beside = retrain if before.model else run.training.exists() and asks_for_new_training(run, training)
     all_reduce_max(0)  # every rank has looked at the run before the first one changes it
     if beside:
         _train_beside(run, training, seed, answers, device)
