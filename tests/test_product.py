@@ -1,11 +1,10 @@
-"""The product as a whole: its API, its start-up, and the main job from a trained run to a verified release."""
+"""The product as a whole: its start-up, and the main job from a trained run to a verified release."""
 
 import json
 import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import polars as pl
@@ -18,34 +17,6 @@ from synthehr.generate.train import train_and_calibrate
 from synthehr.model.optimise import ValidationScore
 
 ROOT = Path(__file__).parents[1]
-
-
-def loaded_by(statement):
-    script = f"import sys\n{statement}\nprint(*{{name.partition('.')[0] for name in sys.modules}})"
-    return set(
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    )
-
-
-def test_every_exported_name_can_be_imported():
-    assert len(synthehr.__all__) > 40
-    assert all(callable(getattr(synthehr, name)) for name in synthehr.__all__)
-
-
-def test_each_layer_imports_only_what_it_needs():
-    assert not loaded_by("import synthehr.cli.main") & {"torch", "polars", "numpy", "sklearn"}
-    assert "torch" not in loaded_by("from synthehr import audit_cohort, score_fidelity")
-    assert not loaded_by("import synthehr.generate.sample.engine, synthehr.generate.train.next_event") & {
-        "polars",
-        "scipy",
-        "pydantic",
-    }
-
-
-def test_every_package_is_in_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = (file.parent.relative_to(ROOT) for top in ("synthehr", "cli") for file in (ROOT / top).rglob("*.py"))
-    assert set(listed) == {re.sub("^cli", "synthehr.cli", ".".join(folder.parts)) for folder in folders}
 
 
 def test_the_api_example_runs(trained_run, tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from synthehr.cli import console, options
 from synthehr.cli.commands import fidelity, generate, import_, outcome, predict, synthesis
 from synthehr.cli.main import app
 from synthehr.cli.result import for_run, suggest
+from synthehr.conventions import DEFAULT_RUN
 from synthehr.progress import track
 
 ROOT = Path(__file__).parents[2]
@@ -56,19 +57,19 @@ def test_help_is_whole_on_a_narrow_terminal(command):
 @pytest.mark.parametrize(
     ("function", "groups"),
     [
-        ("import_tables", [import_.Reading]),
-        ("Training", [options.People, generate.Fitting]),
-        ("audit_cohort", [options.Outside]),
-        ("score_fidelity", [options.Outside, options.Usefulness]),
-        ("sweep_temperatures", [fidelity.Trials, options.Usefulness]),
-        ("predict_outcomes", [predict.Question, predict.Cases, predict.Method]),
-        ("explain", [predict.Question]),
-        ("study", [synthesis.Design]),
-        ("outcome_task", [outcome.Outcome]),
-        ("Federation", [outcome.Rules]),
-        ("simulate_outcomes", [outcome.Start, options.People]),
-        ("coordinate_outcomes", [outcome.Start]),
-        ("join_outcomes", [options.People]),
+        ("import_tables", [import_.ImportOptions]),
+        ("Training", [options.PeopleOptions, generate.ModelOptions]),
+        ("audit_cohort", [options.OutsideCohortOptions]),
+        ("score_fidelity", [options.OutsideCohortOptions, options.UsefulnessOptions]),
+        ("sweep_temperatures", [fidelity.SweepOptions, options.UsefulnessOptions]),
+        ("predict_outcomes", [predict.QuestionOptions, predict.CaseOptions, predict.MethodOptions]),
+        ("explain", [predict.QuestionOptions]),
+        ("study", [synthesis.StudyOptions]),
+        ("outcome_task", [outcome.OutcomeOptions]),
+        ("Federation", [outcome.FederationOptions]),
+        ("simulate_outcomes", [outcome.StartOptions, options.PeopleOptions]),
+        ("coordinate_outcomes", [outcome.StartOptions]),
+        ("join_outcomes", [options.PeopleOptions]),
     ],
 )
 def test_the_api_takes_each_option_with_the_default_that_help_shows(function, groups):
@@ -98,7 +99,7 @@ def test_a_suggested_command_survives_the_shell(name):
 def test_a_remedy_names_the_run_that_it_is_about():
     remedy = "Train again (`synthehr train --retrain`)."
     assert for_run([remedy], Path(r"my \1")) == [r"Train again (`synthehr train --run 'my \1' --retrain`)."]
-    assert for_run([remedy], options.DEFAULT_RUN) == [remedy]
+    assert for_run([remedy], DEFAULT_RUN) == [remedy]
 
 
 def test_json_is_alone_on_stdout_and_paths_are_quoted(tmp_path):
