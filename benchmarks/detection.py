@@ -28,10 +28,10 @@ from synthehr.audit.checks.rare import check_rare
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.verdict import Verdict, overall
 from synthehr.cohort.hospital import write_hospital
-from synthehr.cohort.people.person_map import with_people
-from synthehr.cohort.people.repeats import group_repeats
+from synthehr.cohort.people.duplicates import merge_duplicates
+from synthehr.cohort.people.person_map import apply_person_map
 from synthehr.cohort.profile import has_role, load_profile
-from synthehr.cohort.read import CODE, HELD_OUT, ID, TIME, TRAIN, Cohort, in_order, open_cohort
+from synthehr.cohort.read import CODE, HELD_OUT, ID, TIME, TRAIN, Cohort, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.tables.importer import import_tables
@@ -48,13 +48,13 @@ def open_source(name: str, scratch: Path) -> Cohort:
         return open_cohort(import_tables(name, scratch / "imported").out)
     people = Path(name) / "metadata/subject_map.parquet"
     if people.exists() and "uniquepid" in pl.read_parquet_schema(people):
-        return with_people(open_cohort(name), people)
+        return apply_person_map(open_cohort(name), people)
     return open_cohort(name)
 
 
 def open_people(name: str, scratch: Path) -> Cohort:
     """Open a data set, group its subjects into people as `train` does, and keep one subject for each."""
-    cohort = group_repeats(open_source(name, scratch), load_profile())
+    cohort = merge_duplicates(open_source(name, scratch), load_profile())
     return cohort.only(cohort.subjects.group_by("person").agg(ID.min())["subject_id"])
 
 
@@ -104,7 +104,7 @@ def faults(
 
 
 def as_cohort(events: pl.DataFrame, scratch: Path) -> Cohort:
-    write_cohort(scratch / "stand-in", [in_order(events)], {})
+    write_cohort(scratch / "stand-in", [sort_events(events)], {})
     return open_cohort(scratch / "stand-in")
 
 

@@ -18,7 +18,7 @@ import numpy as np
 import polars as pl
 from scipy.stats import spearmanr, wilcoxon
 
-from synthehr.cohort.histories import WHEN, histories
+from synthehr.cohort.histories import PREDICTION_TIME, histories
 from synthehr.cohort.read import HELD_OUT, ID, SCHEMA, TIME
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.futures import SimulationConfig, keys_of, simulate, start_column
@@ -44,7 +44,7 @@ def random_times(events: pl.DataFrame, setting: Setting, least: int) -> pl.DataF
 
 
 def by_futures(setting: Setting, questions: list[EncodedTask], known: Histories) -> np.ndarray:
-    at = known.at.with_columns(WHEN.alias(start_column(question)) for question in questions)
+    at = known.at.with_columns(PREDICTION_TIME.alias(start_column(question)) for question in questions)
     prompts, keys = Histories(at, known.timelines, known.now), keys_of(0, at["subject_id"].to_numpy())
     results = simulate(setting.trained, questions, prompts, keys, SimulationConfig(FUTURES), "scope")
     return np.column_stack([drawn.values.mean(1) for drawn in results])

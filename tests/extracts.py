@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.read import SCHEMA, in_order, open_cohort
+from synthehr.cohort.read import SCHEMA, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 
 DAYS_A_YEAR = 365.25
@@ -40,7 +40,7 @@ class Extract:
 
     def write(self, folder, descriptions=None, split=None):
         splits = None if split is None else pl.DataFrame({"subject_id": np.arange(self.people), "split": split})
-        write_cohort(folder, [in_order(pl.concat(self.parts))], {}, descriptions, splits)
+        write_cohort(folder, [sort_events(pl.concat(self.parts))], {}, descriptions, splits)
         return open_cohort(folder)
 
 

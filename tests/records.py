@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import SCHEMA, in_order, open_cohort
+from synthehr.cohort.read import SCHEMA, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.timeline.fit import fit_tokenizer
 
@@ -19,7 +19,7 @@ def frame(*patients, first_id=0):
         for number, patient in enumerate(patients, first_id)
         for hours, code, *value in patient
     ]
-    return in_order(pl.DataFrame(rows, schema=SCHEMA, orient="row"))
+    return sort_events(pl.DataFrame(rows, schema=SCHEMA, orient="row"))
 
 
 def tokenizer_of(events, folder, **options):

@@ -38,7 +38,7 @@ def import_(
     code and perhaps numeric_value. A row with no time is static, such as GENDER//F. Birth is MEDS_BIRTH and death is
     MEDS_DEATH. Tables of any other shape need a --mapping.
     """
-    from synthehr.tables.ledger import SKIPPED_FILE
+    from synthehr.tables.skip_log import SKIPPED_FILE
 
     summary = synthehr.import_tables(source, out, **changed_options(reading))
     lines = [

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.profile import Profile, has_role
-from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, Cohort, in_order
+from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, Cohort, sort_events
 
 WHOLE, EDITED, SHUFFLED, UNDATED = "whole record", "edited record", "shuffled record", "undated record"
 SHORT = "whole record, among shorter records"
@@ -136,4 +136,4 @@ def leaks(victims: pl.DataFrame, hosts: pl.DataFrame, numbers: pl.DataFrame, pro
     for table in (numbers, sizes):
         owners = owners.join(table, on="subject_id", maintain_order="left")
     renumbered = events.with_columns(subject_id=pl.col("number").cast(pl.Int64)).select(SCHEMA.names())
-    return Plants(in_order(renumbered), owners.select("kind", "victim", "long"))
+    return Plants(sort_events(renumbered), owners.select("kind", "victim", "long"))

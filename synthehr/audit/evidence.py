@@ -16,10 +16,10 @@ from synthehr.audit.policy import Policy, load_policy
 from synthehr.audit.table import Tabulator, ranked
 from synthehr.audit.verdict import min_reported_count
 from synthehr.cohort.identifiers.screening import screened
-from synthehr.cohort.people.repeats import group_repeats
+from synthehr.cohort.people.duplicates import merge_duplicates
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import CODE, HELD_OUT, ID, TRAIN, Cohort, open_cohort
-from synthehr.cohort.strata import matching
+from synthehr.cohort.strata import match_steering
 from synthehr.errors import InputError
 from synthehr.run.folder import Run
 
@@ -92,7 +92,7 @@ class Evidence:
     @cached_property
     def comparable(self) -> Cohort:
         """The members and non-members that the candidate should resemble: all of them, unless it was steered."""
-        return matching(self.real.split(TRAIN, HELD_OUT), self.synthetic, self.profile)
+        return match_steering(self.real.split(TRAIN, HELD_OUT), self.synthetic, self.profile)
 
     @cached_property
     def subjects(self) -> pl.DataFrame:
@@ -234,7 +234,7 @@ def evidence_for_run(run: Run, synthetic: Cohort, policy: Policy, files: Mapping
     people = open_cohort(run.real)
     # A private intake may not look for one person under many ids, and that of format version 1 did not.
     if manifest.options.epsilon is not None or manifest.source.shares is None:
-        people = group_repeats(people, run.profile(), move=False)
+        people = merge_duplicates(people, run.profile(), move_splits=False)
     real = screened(people, manifest.screening)
     evidence = Evidence(
         real, synthetic, run.profile(), policy, scratch=run.private, rare_code_allow_list=manifest.sources.codes

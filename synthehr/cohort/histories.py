@@ -12,12 +12,12 @@ import polars as pl
 from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import BATCH_EVENTS, CODE, ID, TIME
 
-WHEN = pl.col("prediction_time")
+PREDICTION_TIME = pl.col("prediction_time")
 _DIED = r"(?i)[/|](DIED|EXPIRED|DEATH|DECEASED)\b"  # as a discharge's destination
 _BEFORE_ALL = np.iinfo(np.int64).min
 
 
-def dies(profile: Profile) -> pl.Expr:
+def records_death(profile: Profile) -> pl.Expr:
     """Select deaths, and discharges that say so."""
     discharged = pl.any_horizontal(has_role(stay.end) for stay in profile.stays.values())
     return has_role(profile.death) | discharged & has_role(_DIED)
@@ -25,7 +25,7 @@ def dies(profile: Profile) -> pl.Expr:
 
 def _knowable(events: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     """Leave out deaths with no time: they would count as static, and so as known from the start."""
-    deaths = events.filter(TIME.is_null()).select(CODE.unique()).filter(dies(profile))["code"]
+    deaths = events.filter(TIME.is_null()).select(CODE.unique()).filter(records_death(profile))["code"]
     return events.filter(TIME.is_not_null() | ~CODE.is_in(deaths.implode())) if len(deaths) else events
 
 
@@ -36,7 +36,7 @@ def _extents(events: pl.DataFrame, at: pl.DataFrame) -> tuple[np.ndarray, np.nda
         return table.select(ID.cast(pl.Int64), key=time.dt.epoch("us").fill_null(_BEFORE_ALL)).to_numpy(structured=True)
 
     firsts = np.searchsorted(events["subject_id"].to_numpy(), at["subject_id"].to_numpy())
-    return firsts, np.searchsorted(keys(events, TIME), keys(at, WHEN), "right")
+    return firsts, np.searchsorted(keys(events, TIME), keys(at, PREDICTION_TIME), "right")
 
 
 def _cut(events: pl.DataFrame, firsts: np.ndarray, stops: np.ndarray) -> pl.DataFrame:
@@ -51,7 +51,7 @@ def histories(events: pl.DataFrame, at: pl.DataFrame, profile: Profile) -> pl.Da
     return _cut(events, *_extents(events, at))
 
 
-def histories_in_parts(
+def history_batches(
     events: pl.DataFrame, at: pl.DataFrame, profile: Profile, most: int = BATCH_EVENTS
 ) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
     """Yield runs of the rows of `at`, at least one, each with its `histories` of about `most` events together."""

@@ -24,7 +24,7 @@ def _compiles(pattern: str) -> str:
 Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
-class Stay(BaseModel):
+class StayPatterns(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
     start: Pattern
     end: Pattern
@@ -41,7 +41,7 @@ class Profile(BaseModel):
     race: Pattern
     drg: Pattern
     sofa: Pattern
-    stays: dict[str, Stay]
+    stays: dict[str, StayPatterns]
     hierarchies: dict[str, Pattern]
 
     def agrees_with(self, other: "Profile") -> bool:

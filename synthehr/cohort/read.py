@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, PEOPLE_FILE, parquet_files
@@ -64,6 +65,11 @@ class Cohort:
         """What counts as one person, in words for a report."""
         return "subject" if self.people == len(self) else "person (subjects grouped by a person map or their records)"
 
+    def person_of(self, subject_ids: np.ndarray | pl.Series) -> np.ndarray:
+        """Return the person of each subject id, in the order given. Every id must be in this cohort."""
+        asked = pl.DataFrame({"subject_id": subject_ids})
+        return asked.join(self.subjects, on="subject_id", maintain_order="left")["person"].to_numpy()
+
     def split(self, *names: str) -> "Cohort":
         return replace(self, subjects=self.subjects.filter(pl.col("split").is_in(names)))
 
@@ -90,7 +96,7 @@ class Cohort:
                 # The range lets the reader skip row groups.
                 scan = _scan(self.files[index]).filter(ID.is_between(ids.min(), ids.max()))
                 parts.append(scan.filter(ID.is_in(ids.implode())).collect())
-        return in_order(pl.concat(parts))
+        return sort_events(pl.concat(parts))
 
     def codes(self) -> pl.Series:
         """Return the distinct codes in the files, sorted. They cover every split, whichever subjects are chosen."""
@@ -114,14 +120,14 @@ class Cohort:
             return dict(pl.read_parquet(path, columns=["code", "description"], glob=False).drop_nulls().iter_rows())
 
 
-def is_in_order(events: pl.DataFrame) -> bool:
+def is_sorted(events: pl.DataFrame) -> bool:
     ids, times = events["subject_id"].to_numpy(), events["time"].to_physical().fill_null(-(2**63)).to_numpy()
     return bool(((ids[1:] > ids[:-1]) | (ids[1:] == ids[:-1]) & (times[1:] >= times[:-1])).all())
 
 
-def in_order(events: pl.DataFrame) -> pl.DataFrame:
+def sort_events(events: pl.DataFrame) -> pl.DataFrame:
     """Sort by subject and time, static rows first, keeping the order within an instant."""
-    return events if is_in_order(events) else events.sort(ID, TIME, maintain_order=True)
+    return events if is_sorted(events) else events.sort(ID, TIME, maintain_order=True)
 
 
 @contextmanager

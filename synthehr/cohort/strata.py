@@ -53,7 +53,7 @@ def pool_ages(events: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     return events.with_columns(pooled)
 
 
-def memberships(
+def stratum_memberships(
     events: pl.DataFrame, strata: Iterable[str], profile: Profile, prefixes: Sequence[str] = ()
 ) -> pl.DataFrame:
     """Return subject_id and one Boolean column a stratum. Strata in `prefixes` match any continuation."""
@@ -79,7 +79,7 @@ def rake(weights: np.ndarray, inside: np.ndarray, shares: Sequence[float]) -> np
     return weights
 
 
-def matching(real: Cohort, synthetic: Cohort, profile: Profile) -> Cohort:
+def match_steering(real: Cohort, synthetic: Cohort, profile: Profile) -> Cohort:
     """Return the real patients that a steered cohort should resemble: its strata, thinned to its mix."""
     steering = synthetic.metadata().get("synthehr", {})
     where: list[str] = steering.get("where", [])
@@ -87,7 +87,9 @@ def matching(real: Cohort, synthetic: Cohort, profile: Profile) -> Cohort:
     if not (where or mix) or not len(real):
         return real
     prefixes = steering.get("conditions", [])
-    table = pl.concat(memberships(events, {*where, *mix}, profile, prefixes) for events in real.batches()).sort(ID)
+    table = pl.concat(stratum_memberships(events, {*where, *mix}, profile, prefixes) for events in real.batches()).sort(
+        ID
+    )
     for stratum in where:
         table = table.filter(table[stratum])
     if mix and table.height:

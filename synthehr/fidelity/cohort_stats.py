@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.identifiers.find import find_identifiers
-from synthehr.cohort.identifiers.screening import Screened, Screening, screened
+from synthehr.cohort.identifiers.screening import ScreenedCohort, Screening, screened
 from synthehr.cohort.profile import Profile, has_role, is_code
 from synthehr.cohort.read import ID, Cohort
 from synthehr.conventions import MIN_PEOPLE
@@ -90,7 +90,7 @@ def fit_yardstick(
 
     Training patients who come unscreened, as outside data does, are screened here, and every other cohort like them.
     """
-    screening = Screening() if isinstance(training, Screened) else find_identifiers(training, profile)
+    screening = Screening() if isinstance(training, ScreenedCohort) else find_identifiers(training, profile)
     training = screened(training, screening)
     sample = bounded_sample(training)
     if sample.people < MIN_PEOPLE:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.histories import WHEN, histories_in_parts
+from synthehr.cohort.histories import PREDICTION_TIME, history_batches
 from synthehr.cohort.profile import Profile
 from synthehr.conventions import HOUR
 from synthehr.fidelity.patient_arrays import CommonCodes, Observations, PatientArrays, patient_arrays
@@ -77,10 +77,12 @@ def feature_table(records: PatientArrays) -> pl.DataFrame:
 
 def history_features(events: pl.DataFrame, at: pl.DataFrame, codes: CommonCodes, profile: Profile) -> pl.DataFrame:
     """Return features for each row of `at` (subject_id, prediction_time), in order, from what was known by then."""
-    tables, elapsed = [], ((WHEN - pl.col("start")).dt.total_seconds() / HOUR).cast(pl.Float32)
-    for part, known in histories_in_parts(events, at, profile):
+    tables, elapsed = [], ((PREDICTION_TIME - pl.col("start")).dt.total_seconds() / HOUR).cast(pl.Float32)
+    for part, known in history_batches(events, at, profile):
         records = patient_arrays(known, codes, profile)
         found = records.patients.select("start", row="subject_id").hstack(feature_table(records))
-        table = part.select(WHEN, row=pl.int_range(pl.len())).join(found, on="row", how="left", maintain_order="left")
+        table = part.select(PREDICTION_TIME, row=pl.int_range(pl.len())).join(
+            found, on="row", how="left", maintain_order="left"
+        )
         tables.append(table.select(pl.exclude("row", "prediction_time", "start"), elapsed.alias(f"elapsed: {RECORD}")))
     return pl.concat(tables).fill_null(np.nan)

@@ -8,7 +8,7 @@ import polars as pl
 
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort
-from synthehr.cohort.strata import matching
+from synthehr.cohort.strata import match_steering
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare_reference
 from synthehr.fidelity.result import FidelityReport
@@ -35,7 +35,7 @@ def measure_fidelity(
     others = real.only(real.subjects.join(trained.subjects, on="person", how="anti")["subject_id"])
     held_out = others.split(HELD_OUT)
     sides = trained, held_out if held_out.people >= MIN_PEOPLE else others.split(HELD_OUT, TUNING)
-    training, unseen = (matching(side, synthetic, profile) for side in sides)
+    training, unseen = (match_steering(side, synthetic, profile) for side in sides)
     made = synthetic.metadata().get("synthehr", {})
     reference = prepare_reference(
         training, unseen, outcome=outcome, after=after, profile=profile, conditions=conditions

@@ -24,8 +24,8 @@ from synthehr.audit.verdict import CheckGroup, Verdict
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.layout import has_other_files
-from synthehr.cohort.people.person_map import with_people
-from synthehr.cohort.people.repeats import group_repeats
+from synthehr.cohort.people.duplicates import merge_duplicates
+from synthehr.cohort.people.person_map import apply_person_map
 from synthehr.cohort.profile import Profile, load_profile
 from synthehr.cohort.read import TRAIN, Cohort, open_cohort
 from synthehr.conventions import DEFAULT_RUN
@@ -80,7 +80,7 @@ def _open_real(path: PathLike, profile: Profile, person_map: PathLike | None) ->
     if cohort.subjects["split"].is_null().all():
         log.warning("%s has no splits, so all its patients count as members and it cannot PASS.", path)
         cohort = replace(cohort, subjects=cohort.subjects.with_columns(split=pl.lit(TRAIN)))
-    return group_repeats(with_people(cohort, person_map) if person_map else cohort, profile, move=False)
+    return merge_duplicates(apply_person_map(cohort, person_map) if person_map else cohort, profile, move_splits=False)
 
 
 def _with_pooled_codes(evidence: Evidence, allowed: Sequence[str]) -> Evidence:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.histories import WHEN, history_sizes
+from synthehr.cohort.histories import PREDICTION_TIME, history_sizes
 from synthehr.cohort.read import TIME
 from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
@@ -109,7 +109,7 @@ def explain(
                     last["outcome_time"] if last["outcome_time"] == ended or not question.task.recurring else None
                 )
                 influences = influences_on(setting, question, events, peak, simulation)
-                shown = risks.select(WHEN, RISK, "low", "high", "expected_hours", "futures", "unfinished")
+                shown = risks.select(PREDICTION_TIME, RISK, "low", "high", "expected_hours", "futures", "unfinished")
                 courses.append(RiskTrajectory(question.task, shown, happened, peak["prediction_time"][0], influences))
                 update(len(courses))
         explanation = Explanation(subject, began, ended, courses, notes, setting.demo)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from synthehr.cohort.people.person_map import with_people
+from synthehr.cohort.people.person_map import apply_person_map
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
 from synthehr.conventions import DEFAULT_RUN
@@ -43,7 +43,7 @@ def score_fidelity(
         if given:
             if folder.model.exists() or folder.candidate.exists():
                 raise InputError(f"{folder.path} holds a model, whose report this would replace; pass a new --run.")
-            source, cohort = with_people(given[0], person_map) if person_map else given[0], given[1]
+            source, cohort = apply_person_map(given[0], person_map) if person_map else given[0], given[1]
         elif folder.candidate.exists():
             roles = folder.profile()
             source, cohort = folder.cohort(), open_cohort(folder.candidate)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from synthehr.cohort.histories import WHEN
+from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.cohort.read import ID
 from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
@@ -157,7 +157,11 @@ def predict_outcomes(
                 path = Path(out) / f"{own.name}.parquet" if several else Path(out)
                 files += write_predictions(public[own.name], own, path, threshold)
         if embeddings:
-            moments = pl.concat(table.select(ID, WHEN, "known") for table in tables.values()).unique().sort(ID, WHEN)
+            moments = (
+                pl.concat(table.select(ID, PREDICTION_TIME, "known") for table in tables.values())
+                .unique()
+                .sort(ID, PREDICTION_TIME)
+            )
             vectors = inference.embed(model, read_histories(patients, moments, tokenizer))
             files.append(write_owner_only(vectors, Path(embeddings)))
         if score:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import torch
 
-from synthehr.cohort.histories import WHEN
+from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.cohort.read import ID
 from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
@@ -61,7 +61,7 @@ def query(
         grid, tables = names.join(spans.to_frame(), how="cross", maintain_order="left_right"), []
         for histories in parts:
             found = inference.ask(model, histories, sets, spans.dt.total_seconds().to_numpy())
-            table = histories.at.select(ID, WHEN).join(grid, how="cross", maintain_order="left_right")
+            table = histories.at.select(ID, PREDICTION_TIME).join(grid, how="cross", maintain_order="left_right")
             tables.append(table.with_columns(**found.columns(np.s_[..., : len(spans)])))
     return pl.concat(tables)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from synthehr.cohort.histories import WHEN
+from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.cohort.read import SCHEMA
 from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
@@ -55,7 +55,7 @@ def what_if(
         question = EncodedTask.of(tasks[0], setting.tokenizer)
         time = at.astimezone(UTC).replace(tzinfo=None) if at.tzinfo else at
         case = pl.DataFrame({"subject_id": [subject], "prediction_time": pl.Series([time], dtype=SCHEMA["time"])})
-        case = with_starts(events, case, question.task, profile).with_columns(START.fill_null(WHEN))
+        case = with_starts(events, case, question.task, profile).with_columns(START.fill_null(PREDICTION_TIME))
         if not is_open(events, case, question.task, profile)[0]:
             raise InputError(f"Task `{question.task.name}` is already settled at that time; choose an earlier one.")
         without = [without] if isinstance(without, str) else without

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from synthehr.cohort.histories import WHEN, history_sizes
+from synthehr.cohort.histories import PREDICTION_TIME, history_sizes
 from synthehr.cohort.layout import parquet_files
 from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, HELD_OUT, ID, SCHEMA, SPLITS, TIME, TRAIN, TUNING, Cohort, reading
@@ -35,7 +35,7 @@ def _read_labels(file: Path) -> pl.DataFrame:
         raise InputError(f"{file} has rows with no `subject_id` or `prediction_time`; fill them in or remove them.")
     given = [pl.col(name).cast(dtype) for name, dtype in _GIVEN.items() if name in types and table[name].count()]
     with reading(file):
-        return table.select(ID.cast(pl.Int64), WHEN.cast(SCHEMA["time"]), *given)
+        return table.select(ID.cast(pl.Int64), PREDICTION_TIME.cast(SCHEMA["time"]), *given)
 
 
 def read_labels(path: str | Path, cohort: Cohort) -> pl.DataFrame:
@@ -109,7 +109,7 @@ def cases_in(events: pl.DataFrame, task: Task, profile: Profile, labels: pl.Data
         at = prediction_times(events, task, profile)
     else:
         at = labels.filter(ID.is_in(events["subject_id"].unique().implode()))
-        at = with_starts(events, at, task, profile).with_columns(START.fill_null(WHEN))
+        at = with_starts(events, at, task, profile).with_columns(START.fill_null(PREDICTION_TIME))
     cases = true_labels(events, at, task, profile).with_columns(known=history_sizes(events, at))
     return cases.with_columns(at[task.column]) if task.column in at.columns else cases
 
@@ -124,5 +124,5 @@ def find_cases(
         groups = _groups(events, profile)
         for task in tasks:
             parts[task.name].append(cases_in(events, task, profile, labels).join(groups, on="subject_id", how="left"))
-    people, order = cohort.subjects.select(ID, "person"), [ID, WHEN] if labels is None else [pl.col("line")]
+    people, order = cohort.subjects.select(ID, "person"), [ID, PREDICTION_TIME] if labels is None else [pl.col("line")]
     return {name: pl.concat(found).join(people, on="subject_id").sort(order) for name, found in parts.items()}

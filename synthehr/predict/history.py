@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.histories import WHEN, histories
+from synthehr.cohort.histories import PREDICTION_TIME, histories
 from synthehr.cohort.read import ID, SCHEMA, Cohort
 from synthehr.timeline.clock import MAX_CLOCK
 from synthehr.timeline.encode import encode
@@ -34,7 +34,7 @@ class Histories:
 
     def clock(self, column: str) -> np.ndarray:
         """Return a column of times on each timeline's clock."""
-        return self.now + self.at.select((pl.col(column) - WHEN).dt.total_seconds()).to_series().to_numpy()
+        return self.now + self.at.select((pl.col(column) - PREDICTION_TIME).dt.total_seconds()).to_series().to_numpy()
 
 
 def encode_histories(known: pl.DataFrame, at: pl.DataFrame, tokenizer: Tokenizer) -> Histories:

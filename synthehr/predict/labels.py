@@ -5,7 +5,7 @@
 
 import polars as pl
 
-from synthehr.cohort.histories import WHEN
+from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import CODE, ID, TIME, VALUE
 from synthehr.cohort.strata import record_starts
@@ -27,7 +27,7 @@ def _nearest(
     marks = events.unique(["subject_id", "time"], keep="first", maintain_order=True)
     found = (
         at.with_row_index("place")
-        .sort(ID, WHEN)
+        .sort(ID, PREDICTION_TIME)
         .join_asof(
             marks.select(ID, TIME.alias(name), *columns),
             left_on="prediction_time",
@@ -60,7 +60,7 @@ def is_open(events: pl.DataFrame, at: pl.DataFrame, task: Task, profile: Profile
         at = _nearest(at, _among(events, wanted, profile), name, later=False)
     closed = pl.col("died").is_not_null() | (pl.col("stopped") > START) | (pl.col("happened") >= START)
     if task.longer_than:
-        closed |= START + task.longer_than < WHEN
+        closed |= START + task.longer_than < PREDICTION_TIME
     return at.select(~closed.fill_null(False)).to_series()
 
 
@@ -79,13 +79,15 @@ def true_labels(events: pl.DataFrame, at: pl.DataFrame, task: Task, profile: Pro
     outcomes = _among(events, task.outcome, profile)
     if task.answer == "number" and task.measure == "value":
         outcomes = outcomes.filter(VALUE.is_not_null())
-    table = _nearest(at.select(ID, WHEN, START), outcomes, "outcome", later=True, columns=("code", "numeric_value"))
+    table = _nearest(
+        at.select(ID, PREDICTION_TIME, START), outcomes, "outcome", later=True, columns=("code", "numeric_value")
+    )
     for name, wanted in (("stop", task.stop), ("unless", task.unless)):
         table = _nearest(table, _among(events, wanted, profile), name, later=True)
     table = table.join(events.group_by(ID).agg(last=TIME.max()), on="subject_id", how="left", maintain_order="left")
 
     outcome, stop, last = pl.col("outcome"), pl.col("stop"), pl.col("last")
-    end = pl.min_horizontal(stop, WHEN + task.within) if task.within else stop
+    end = pl.min_horizontal(stop, PREDICTION_TIME + task.within) if task.within else stop
     time: pl.Expr = pl.when((outcome <= end).fill_null(True) & (outcome < pl.col("unless")).fill_null(True)).then(
         outcome
     )

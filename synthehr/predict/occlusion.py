@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from synthehr.cohort.histories import WHEN, histories
+from synthehr.cohort.histories import PREDICTION_TIME, histories
 from synthehr.cohort.profile import has_role
 from synthehr.cohort.read import CODE, ID, TIME, VALUE
 from synthehr.errors import InputError
@@ -50,7 +50,7 @@ def _effects(
     whole = histories(events, case, setting.tokenizer.profile)
     variants = [whole, *(whole.filter(~removal.fill_null(False)) for removal in removals)]
     known = pl.concat(variant.with_columns(subject_id=pl.lit(n, pl.Int64)) for n, variant in enumerate(variants))
-    at = pl.concat([case.select(ID, WHEN, START.alias(start_column(question)))] * len(variants))
+    at = pl.concat([case.select(ID, PREDICTION_TIME, START.alias(start_column(question)))] * len(variants))
     keys = keys_of(simulation.seed, at["subject_id"].to_numpy())
     prompts = encode_histories(known, at, setting.tokenizer)
     (drawn,) = simulate(setting.trained, [question], prompts, keys, simulation, "reach")

@@ -7,7 +7,7 @@ from typing import Literal
 
 import polars as pl
 
-from synthehr.cohort.histories import WHEN
+from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.predict.estimates import CLASS, NUMBER, RISK
@@ -59,8 +59,8 @@ def evaluation_table(table: pl.DataFrame, task: Task, threshold: float | None = 
     }[task.answer]
     known = table.drop_nulls(task.column)
     if known.is_empty():
-        return table.select(ID, WHEN, *predicted)
-    return known.select(ID, WHEN, task.column, *predicted)
+        return table.select(ID, PREDICTION_TIME, *predicted)
+    return known.select(ID, PREDICTION_TIME, task.column, *predicted)
 
 
 def write_predictions(table: pl.DataFrame, task: Task, out: Path, threshold: float | None) -> list[Path]:

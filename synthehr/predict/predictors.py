@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.histories import WHEN
+from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.cohort.read import ID, Cohort
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.predict.encoded_task import EncodedTask
@@ -31,7 +31,7 @@ def futures_predictor(
     def method(
         questions: Sequence[EncodedTask], histories: Histories, tick: Callable[[float], object]
     ) -> list[pl.DataFrame]:
-        moments = histories.at.select(ID, WHEN.dt.epoch("us")).to_numpy().T
+        moments = histories.at.select(ID, PREDICTION_TIME.dt.epoch("us")).to_numpy().T
         keys = keys_of(simulation.seed, *moments[: 1 if shared else 2])
         names = np.array(trained.tokenizer.names)
         results = zip(
@@ -63,7 +63,7 @@ def predict_cases(
         starts = cases[question.task.name].select(*_MOMENT, START.alias(start_column(question)))
         moments = moments.join(starts.unique(_MOMENT), on=_MOMENT, how="left")
     shelved = cohort.subjects.select(ID).with_row_index("shelf")  # so that a part touches few files
-    moments = moments.join(shelved, on="subject_id").sort("shelf", WHEN)
+    moments = moments.join(shelved, on="subject_id").sort("shelf", PREDICTION_TIME)
 
     found: dict[str, list[pl.DataFrame]] = {question.task.name: [] for question in questions}
     with track("Predicting", moments.height) as update:

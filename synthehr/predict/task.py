@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationError, model_validator
 
-from synthehr.cohort.histories import dies
+from synthehr.cohort.histories import records_death
 from synthehr.cohort.profile import Profile, has_role, is_code
 from synthehr.configuration import as_input_error, read_toml
 from synthehr.durations import parse_duration
@@ -77,7 +77,7 @@ class Task(BaseModel):
 
 def roles(profile: Profile) -> dict[str, pl.Expr]:
     stays = {f"@{name}.{side}": has_role(pattern) for name, stay in profile.stays.items() for side, pattern in stay}
-    return {"@death": dies(profile), "@drg": has_role(profile.drg), "@sofa": has_role(profile.sofa), **stays}
+    return {"@death": records_death(profile), "@drg": has_role(profile.drg), "@sofa": has_role(profile.sofa), **stays}
 
 
 def selector(events: Sequence[str], profile: Profile) -> pl.Expr:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from synthehr.cohort.identifiers.screening import Screening
-from synthehr.cohort.people.split import Shares
+from synthehr.cohort.people.split import SplitShares
 from synthehr.cohort.profile import Profile
 from synthehr.conventions import MIN_PEOPLE
 
@@ -60,7 +60,7 @@ class DataSource(ManifestPart):
     hashes: Hashes = {}
     excluded_codes: bool = False
     excluded_patients: bool = False
-    shares: Shares | None = None  # None in version 1, whose splits were not dealt by hash
+    shares: SplitShares | None = None  # None in version 1, whose splits were not dealt by hash
     # Whether no count of people set the splits: they are the source's own, or were dealt in constant shares.
     private_splits: bool = False
 

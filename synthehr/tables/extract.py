@@ -12,8 +12,8 @@ from synthehr.cohort.read import SCHEMA
 from synthehr.cohort.table_files import TableFile, text
 from synthehr.errors import InputError
 from synthehr.tables.cells import Cells, is_blank
-from synthehr.tables.ledger import Ledger
 from synthehr.tables.mapping import Mapping, Rule, columns_of, fill
+from synthehr.tables.skip_log import SkipLog
 from synthehr.tables.spill import Numbering, Spill
 
 MAX_CODES = 2_000_000
@@ -34,7 +34,7 @@ def _blanks(cells: pl.Series, suspects: pl.Series) -> pl.Series:
 
 
 class Extraction:
-    def __init__(self, mapping: Mapping, ledger: Ledger, scratch: Path) -> None:
+    def __init__(self, mapping: Mapping, ledger: SkipLog, scratch: Path) -> None:
         self.mapping, self.ledger, self.spill = mapping, ledger, Spill(scratch)
         self.subjects = Numbering(["id", "split"])
         self.nobody = pl.Series(dtype=pl.UInt32)  # the numbers of blank ids

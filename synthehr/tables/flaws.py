@@ -8,7 +8,7 @@ import polars as pl
 
 from synthehr.cohort.read import ID, TIME
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.tables.ledger import Ledger
+from synthehr.tables.skip_log import SkipLog
 
 _GRACE = pl.duration(days=1)  # a birth or a death may be a bare date, so that day's events can lie on its wrong side
 _PAPERWORK = pl.duration(days=90)  # so long after a death, its certificate or a late result may be the whole record
@@ -74,7 +74,7 @@ def _with_coarse_dates_placed(mended: pl.DataFrame, events: pl.DataFrame, roles:
     return mended
 
 
-def without_flaws(events: pl.DataFrame, roles: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+def without_flaws(events: pl.DataFrame, roles: pl.DataFrame, ledger: SkipLog) -> pl.DataFrame:
     """Mend a batch of whole subjects. `events` has subject_id, time, row, and code: a row's number in `roles_of`."""
     suspect = events["subject_id"].is_in(_suspects(events, roles).implode())
     if not suspect.any():

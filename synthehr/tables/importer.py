@@ -8,19 +8,19 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from synthehr.cohort.people.duplicates import merge_duplicates
 from synthehr.cohort.people.exclude import listed_subjects, read_id_list
 from synthehr.cohort.people.ids import SOURCE_ID
-from synthehr.cohort.people.repeats import group_repeats
 from synthehr.cohort.profile import has_prefix, load_profile
 from synthehr.cohort.read import ID, open_cohort
 from synthehr.errors import InputError
 from synthehr.progress import track
 from synthehr.tables.cells import Cells
 from synthehr.tables.extract import Extraction
-from synthehr.tables.ledger import Ledger, Skipped
 from synthehr.tables.mapping import FORMATS, load_mapping
 from synthehr.tables.naming import name_codes, name_subjects
 from synthehr.tables.output import claimed, describe, write_events
+from synthehr.tables.skip_log import SkipLog, Skipped
 from synthehr.tables.source import SourceFile, find_tables, parts_of
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def _with_repeats(
     written, _ = write_events(draft, extraction, subjects, codes, extraction.ledger.draft(draft))
     if written.is_empty():
         return listed
-    people = group_repeats(open_cohort(draft, use_splits=False), load_profile()).subjects
+    people = merge_duplicates(open_cohort(draft, use_splits=False), load_profile()).subjects
     repeats = people.filter(ID.is_in(listed.implode()).any().over("person"))["subject_id"]
     return pl.concat([listed, repeats]).unique()
 
@@ -124,7 +124,7 @@ def import_tables(
     exclusions = {"excluded_codes": bool(prefixes), "excluded_patients": opted_out is not None}
 
     with claimed(out) as root, TemporaryDirectory(dir=root) as folder:
-        scratch, ledger = Path(folder), Ledger(root)
+        scratch, ledger = Path(folder), SkipLog(root)
         extraction = Extraction(rules, ledger, scratch)
         used = _extract(files, extraction, source, scratch)
         subjects, codes = name_subjects(extraction, source), name_codes(extraction, files, scratch)

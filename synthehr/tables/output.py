@@ -21,7 +21,7 @@ from synthehr.progress import track
 from synthehr.storage import atomic_folder, locked
 from synthehr.tables.extract import Extraction
 from synthehr.tables.flaws import without_flaws
-from synthehr.tables.ledger import Ledger
+from synthehr.tables.skip_log import SkipLog
 
 FORMAT_VERSION = 1
 _EVENTS = pl.col("events")
@@ -53,7 +53,7 @@ def claimed(out: Path) -> Iterator[Path]:
             _check_ours(out)  # someone may have put files there meanwhile
 
 
-def _without_dropped(events: pl.DataFrame, named: pl.DataFrame, number: str, ledger: Ledger) -> pl.DataFrame:
+def _without_dropped(events: pl.DataFrame, named: pl.DataFrame, number: str, ledger: SkipLog) -> pl.DataFrame:
     """Leave out the events whose subject or code has a `reason`. An empty reason is not worth reporting."""
     dropped = named["reason"].is_not_null().gather(events[number])
     if not dropped.any():
@@ -76,7 +76,7 @@ def _count_carriers(events: pl.DataFrame, contested: pl.Series) -> np.ndarray:
 
 
 def write_events(
-    root: Path, extraction: Extraction, subjects: pl.DataFrame, codes: pl.DataFrame, ledger: Ledger
+    root: Path, extraction: Extraction, subjects: pl.DataFrame, codes: pl.DataFrame, ledger: SkipLog
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Sort and write the events. Return the rows of `subjects` and `codes` in use, each with its count of `events`.
 

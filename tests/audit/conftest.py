@@ -6,7 +6,7 @@ import pytest
 
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import CODE, ID, TIME, in_order, open_cohort
+from synthehr.cohort.read import CODE, ID, TIME, open_cohort, sort_events
 from synthehr.cohort.strata import record_starts
 from synthehr.cohort.write import write_cohort
 from synthehr.pipeline.audit import audit_cohort
@@ -40,7 +40,7 @@ class Case:
 
     def write(self, events, metadata=None, splits=None):
         root = self.folders.mktemp("cohort")
-        write_cohort(root, [in_order(events)], metadata or {}, splits=splits)
+        write_cohort(root, [sort_events(events)], metadata or {}, splits=splits)
         return open_cohort(root)
 
     def beside_stand_in(self, events):
@@ -57,7 +57,7 @@ class Case:
         shutil.rmtree(run / "private/candidate", ignore_errors=True)
         metadata = {"synthehr": {"demo": True, "model": "first", "grammar": True} | sampling}
         splits = events.select(ID.unique(), split=pl.lit("train"))
-        write_cohort(run / "private/candidate", [in_order(events)], metadata, splits=splits)
+        write_cohort(run / "private/candidate", [sort_events(events)], metadata, splits=splits)
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import load_policy
 from synthehr.audit.verdict import CheckGroup, Verdict, overall
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order, open_cohort
+from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, open_cohort, sort_events
 from synthehr.run.manifest import Manifest
 
 
@@ -179,7 +179,7 @@ def record(*events):
     start = datetime(2055, 1, 1)
     rows = [(1, None, "GENDER//M", None), (1, datetime(2000, 1, 1), "MEDS_BIRTH", None)]
     rows += [(1, None if day is None else start + timedelta(day), code, value) for day, code, value in events]
-    return in_order(pl.DataFrame(rows, SCHEMA, orient="row"))
+    return sort_events(pl.DataFrame(rows, SCHEMA, orient="row"))
 
 
 GLITCHES = [
@@ -267,7 +267,7 @@ def test_short_common_records_match_by_chance_and_pass(case, make_case):
         for subject in range(1, 2000)
         for day in range(rng.integers(1, 6))
     ]
-    events = in_order(pl.concat([pl.DataFrame(rows, SCHEMA, orient="row"), case.real.frame()]))
+    events = sort_events(pl.concat([pl.DataFrame(rows, SCHEMA, orient="row"), case.real.frame()]))
     brief = make_case(events, members=1400, non_members=700)
     checks = run_checks(Evidence(brief.real, brief.write(brief.stand_in)))
     assert named(checks) == named(checks, "INCONCLUSIVE") == set()

@@ -24,7 +24,7 @@ from synthehr.audit.overlap.sets import SetIndex
 from synthehr.audit.policy import load_policy
 from synthehr.audit.verdict import overall
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order
+from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, sort_events
 
 DISGUISED = (canaries.EDITED, canaries.SHUFFLED, canaries.UNDATED)
 
@@ -105,7 +105,7 @@ def record(*events):
     start = datetime(2055, 1, 1)
     rows = [(1, None, "GENDER//M", None), (1, datetime(2000, 1, 1), "MEDS_BIRTH", None)]
     rows += [(1, None if day is None else start + timedelta(day), code, value) for day, code, value in events]
-    return in_order(pl.DataFrame(rows, SCHEMA, orient="row"))
+    return sort_events(pl.DataFrame(rows, SCHEMA, orient="row"))
 
 
 def test_a_steered_cohort_is_compared_with_its_strata_but_copies_with_everyone(case):
@@ -148,7 +148,7 @@ def claims(people, codes=150):
 
 @pytest.fixture(scope="module")
 def short(make_case):
-    return make_case(in_order(claims(2400)), members=1200, non_members=600)
+    return make_case(sort_events(claims(2400)), members=1200, non_members=600)
 
 
 def test_short_records_pass_and_the_report_says_what_would_be_found(short):
@@ -184,7 +184,7 @@ def test_close_matches_of_members_and_non_members_alike_are_no_near_copies(short
 
 
 def test_short_records_with_too_few_non_members_miss_their_controls(make_case):
-    few = make_case(in_order(claims(1200)), members=600, non_members=60)
+    few = make_case(sort_events(claims(1200)), members=600, non_members=60)
     evidence = Evidence(few.real, few.write(few.stand_in))
     assert named(control_copies(evidence), "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED[1:]}
     assert "copies of 5% of them could have been missed" in " ".join(describe_copy_sensitivity(sensitivity(evidence)))
@@ -197,7 +197,7 @@ def test_a_blind_comparison_of_sets_misses_its_controls(short, monkeypatch):
 
 
 def test_records_that_only_their_dates_tell_apart_leave_no_unordered_copy_to_plant(make_case):
-    alike = make_case(in_order(claims(1200, codes=2)))
+    alike = make_case(sort_events(claims(1200, codes=2)))
     checks = control_copies(Evidence(alike.real, alike.write(alike.stand_in)))
     assert named(checks, "NOT TESTED") == {f"planted copies: {kind}" for kind in DISGUISED[1:]}
 

@@ -12,7 +12,7 @@ from synthehr.audit.overlap.matching import log_ratios, rare_grams, scored_pairs
 from synthehr.audit.overlap.ngrams import Grams, _distinct_in_windows, grams_of, mixed
 from synthehr.audit.overlap.sets import SetIndex
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import ID, TIME, in_order
+from synthehr.cohort.read import ID, TIME, sort_events
 
 holdings = st.lists(st.sets(st.integers(0, 30), min_size=1), min_size=4, max_size=8)
 
@@ -64,7 +64,9 @@ def test_pairs_are_those_that_share_a_gram_with_one_real_owner(held):
 def test_grams_ignore_ids_dates_and_the_order_within_an_instant(case, seed):
     codebook, events = read_codebook(case.real, load_profile()), case.members.filter(ID % 20 == seed)
     disguised = events.sample(fraction=1, shuffle=True, seed=seed).with_columns(ID + 5, TIME + pl.duration(hours=999))
-    for (_, plain), (_, other) in zip(grams_of(events, codebook), grams_of(in_order(disguised), codebook), strict=True):
+    for (_, plain), (_, other) in zip(
+        grams_of(events, codebook), grams_of(sort_events(disguised), codebook), strict=True
+    ):
         assert len(plain.hashes)
         assert (plain.hashes == other.hashes).all()
 

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from synthehr.cohort.hospital import simulate
-from synthehr.cohort.read import SCHEMA, in_order, open_cohort
+from synthehr.cohort.read import SCHEMA, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 
 DAY_ONE = datetime(2020, 1, 1)
@@ -16,7 +16,7 @@ def events_of():
 
     def make(rows):
         timed = [(s, None if h is None else DAY_ONE + timedelta(hours=h), code, v) for s, h, code, v in rows]
-        return in_order(pl.DataFrame(timed, SCHEMA, orient="row"))
+        return sort_events(pl.DataFrame(timed, SCHEMA, orient="row"))
 
     return make
 

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from synthehr.cohort.hospital import GLUCOSE, RARE_CODES
-from synthehr.cohort.read import CODE, ID, TIME, VALUE, in_order, open_cohort
+from synthehr.cohort.read import CODE, ID, TIME, VALUE, open_cohort, sort_events
 from synthehr.errors import InputError
 from synthehr.fidelity import patient_arrays
 from synthehr.fidelity.compare import compare, prepare_reference
@@ -114,7 +114,7 @@ def test_bare_data_gives_a_report_on_either_side(stored, perfect, strip):
 
 def test_counts_stay_exact_when_the_other_figures_use_a_sample(stored, perfect, monkeypatch):
     monkeypatch.setattr(patient_arrays, "SAMPLE_PATIENTS", 25)
-    real, synthetic = stored(perfect), stored(in_order(perfect.filter(ID % 2 == 0)))
+    real, synthetic = stored(perfect), stored(sort_events(perfect.filter(ID % 2 == 0)))
     report = measure_fidelity(real, synthetic)
     assert report.unigram_r2 == headline_r2(real, synthetic)["unigram_r2"]
     assert report.token_groups[0].synthetic == 300

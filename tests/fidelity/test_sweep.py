@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from synthehr.audit.verdict import CheckGroup, Verdict
 from synthehr.cli.main import app
 from synthehr.cohort.hospital import write_hospital
-from synthehr.cohort.read import ID, Cohort, in_order, open_cohort
+from synthehr.cohort.read import ID, Cohort, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.generate.settings import Request, Training
@@ -52,7 +52,7 @@ def test_a_copying_temperature_bars_the_model_and_held_out_is_never_read(run, pe
     cohorts = {0.5: copies, 1.0: perfect.filter(ID < 10**6 + 25)}
     monkeypatch.setattr(
         "synthehr.pipeline.sweep.write_synthetic",
-        lambda run, folder, request: write_cohort(folder, [in_order(cohorts[request.temperature])], {}),
+        lambda run, folder, request: write_cohort(folder, [sort_events(cohorts[request.temperature])], {}),
     )
     read, frame = [], Cohort.frame
     monkeypatch.setattr(Cohort, "frame", lambda self: read.append(self.subjects["subject_id"]) or frame(self))

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 import torch
 
-from synthehr.cohort.read import HELD_OUT, SCHEMA, in_order, open_cohort
+from synthehr.cohort.read import HELD_OUT, SCHEMA, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.pipeline.predict import predict_outcomes
@@ -27,7 +27,7 @@ def events_from(hours):
 
     def make(*rows):
         rows = [(s, None if h is None else hours(h), code, *(value or [None])) for s, h, code, *value in rows]
-        return in_order(pl.DataFrame(rows, SCHEMA, orient="row"))
+        return sort_events(pl.DataFrame(rows, SCHEMA, orient="row"))
 
     return make
 
@@ -37,7 +37,7 @@ def as_meds(tmp_path_factory):
     def store(events):
         root = tmp_path_factory.mktemp("meds")
         splits = events.select(pl.col("subject_id").unique(), split=pl.lit(HELD_OUT))
-        write_cohort(root, [in_order(events)], {}, {}, splits)
+        write_cohort(root, [sort_events(events)], {}, {}, splits)
         return root
 
     return store

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from synthehr.cohort.histories import histories, histories_in_parts
+from synthehr.cohort.histories import histories, history_batches
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
 from synthehr.predict.labels import prediction_times, task_labels
@@ -90,7 +90,7 @@ def test_labels_and_histories_agree_with_a_plain_loop(events_from, hours, rows):
             size = sum(s == subject and h <= start + 1 for s, h, _ in rows)
             expected.append((subject, hours(start + 1), any(start + 1 < h <= end for h in outcomes), size))
     labels = task_labels(events, task, PROFILE)
-    sizes = [known["subject_id"].unique_counts() for _, known in histories_in_parts(events, labels, PROFILE, 9)]
+    sizes = [known["subject_id"].unique_counts() for _, known in history_batches(events, labels, PROFILE, 9)]
     found = labels.select("subject_id", "prediction_time", "boolean_value").rows()
     assert [(*row, size) for row, size in zip(found, (n for part in sizes for n in part), strict=True)] == expected
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import ks_2samp
 
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import in_order, open_cohort
+from synthehr.cohort.read import open_cohort, sort_events
 from synthehr.errors import InputError
 from synthehr.model.corpus import build_corpus
 from synthehr.timeline import vocabulary
@@ -112,7 +112,7 @@ def test_the_simulated_hospital_keeps_its_values_and_their_precision(hospital, t
     fit_tokenizer(train, load_profile()).save(tmp_path / "tokenizer.json")
     real = train.frame()
     back = there_and_back(real, load_tokenizer(tmp_path / "tokenizer.json"))
-    assert back.equals(in_order(back)) and back.height > 0.99 * real.height
+    assert back.equals(sort_events(back)) and back.height > 0.99 * real.height
     for code in real.drop_nulls("numeric_value")["code"].unique():
         before, after = (side.filter(code=code)["numeric_value"].drop_nulls().to_numpy() for side in (real, back))
         assert ks_2samp(before, after).statistic < 0.04

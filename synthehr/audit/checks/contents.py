@@ -13,7 +13,7 @@ from flexible_schema import SchemaValidationError, TableValidationError
 from synthehr.audit.evidence import Evidence, sampling_metadata
 from synthehr.audit.verdict import Check, CheckGroup, fail_if
 from synthehr.cohort.layout import CODES_FILE, METADATA_FILES, SPLITS_FILE
-from synthehr.cohort.read import CODE, SCHEMA, SPLITS, Cohort, is_in_order, reading
+from synthehr.cohort.read import CODE, SCHEMA, SPLITS, Cohort, is_sorted, reading
 from synthehr.conventions import MADE_UP_YEARS, POOLED_AGE, YEAR
 
 _COLUMNS = {CODES_FILE: {"code", "description", "parent_codes"}, SPLITS_FILE: {"subject_id", "patient_id", "split"}}
@@ -129,7 +129,7 @@ def _is_valid_meds(cohort: Cohort, codes: pl.Series) -> bool:
         return False
     rows = (pl.read_parquet(file, columns=["subject_id", "time"], glob=False) for file in cohort.files)
     listed = codes.is_in(_metadata_table(cohort, CODES_FILE, "code").implode()).all()
-    return listed and cohort.subjects["files"].list.len().max() == 1 and all(map(is_in_order, rows))
+    return listed and cohort.subjects["files"].list.len().max() == 1 and all(map(is_sorted, rows))
 
 
 def check_own_candidate(evidence: Evidence) -> list[Check]:

@@ -19,8 +19,8 @@ from synthehr.audit.verdict import (
     round_up,
     share_in_words,
 )
-from synthehr.cohort.profile import Profile, Stay, has_role
-from synthehr.cohort.read import CODE, HELD_OUT, ID, TIME, TRAIN, VALUE, Cohort, in_order
+from synthehr.cohort.profile import Profile, StayPatterns, has_role
+from synthehr.cohort.read import CODE, HELD_OUT, ID, TIME, TRAIN, VALUE, Cohort, sort_events
 from synthehr.cohort.strata import record_starts
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.stats.rates import Rate, compare_rates, difference, growth_needed
@@ -63,7 +63,7 @@ def _rules(events: pl.DataFrame, codebook: pl.DataFrame, profile: Profile) -> pl
     )
 
 
-def _unpaired(events: pl.DataFrame, stay: Stay) -> pl.Series:
+def _unpaired(events: pl.DataFrame, stay: StayPatterns) -> pl.Series:
     """Return the subjects with a stay that never ends, ends without a start, or starts inside another."""
     step = has_role(stay.start).cast(pl.Int64) - has_role(stay.end).cast(pl.Int64)
     rows = with_role(events, f"(?:{stay.start})|(?:{stay.end})").with_columns(step=step)
@@ -210,7 +210,7 @@ def _controls(evidence: Evidence, real: pl.DataFrame, tests: int) -> list[Check]
                 not_tested(title, CheckGroup.CONTROLS, "Most real patients have it, so no excess can be planted.")
             )
         else:
-            flagged = find_glitches(in_order(spoiled[name]), evidence.codebook, profile)[name]
+            flagged = find_glitches(sort_events(spoiled[name]), evidence.codebook, profile)[name]
             checks.append(control(title, _compare(name, flagged, real, tests, evidence)))
     return checks
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import polars as pl
 
 from synthehr.audit.verdict import Check, CheckGroup, control, fail_if
-from synthehr.cohort.identifiers import exact
-from synthehr.cohort.identifiers.decide import decisions
-from synthehr.cohort.identifiers.find import checked_spelling
-from synthehr.cohort.identifiers.holdings import SAMPLE, batches, sampled_holdings
+from synthehr.cohort.identifiers import classify
+from synthehr.cohort.identifiers.actions import actions_per_code
+from synthehr.cohort.identifiers.find import read_cohort_spelling
 from synthehr.cohort.identifiers.screening import IN_DESCRIPTION, POOLED_CODES, POOLED_VALUES, Reason
 from synthehr.cohort.identifiers.spelling import read_spelling
+from synthehr.cohort.identifiers.summaries import SAMPLE_PEOPLE, batches_with_people, sample_summaries
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TRAIN, VALUE, Cohort
 
@@ -76,23 +76,25 @@ def _offences(decided: pl.DataFrame, present: pl.DataFrame) -> Identifiers:
 def identifiers_in(real: Cohort, synthetic: Cohort, profile: Profile, allowed: Sequence[str] = ()) -> Identifiers:
     """Find the synthetic cohort's identifiers. `real` is unscreened; with no training split, all of it is judged."""
     members = real.split(TRAIN) if len(real.split(TRAIN)) else real
-    verdicts = exact.judge(sampled_holdings(batches(members), checked_spelling(members, profile, allowed)))
-    present = pl.concat(_highest_values(events) for events, _ in batches(synthetic)).group_by(CODE).max()
+    verdicts = classify.classify_series(
+        sample_summaries(batches_with_people(members), read_cohort_spelling(members, profile, allowed))
+    )
+    present = pl.concat(_highest_values(events) for events, _ in batches_with_people(synthetic)).group_by(CODE).max()
     descriptions = synthetic.descriptions()  # the metadata may describe codes that no event has
     codes = pl.concat([present["code"], pl.Series(list(descriptions), dtype=pl.String)]).unique()
-    return _offences(decisions(read_spelling(codes, descriptions, profile), verdicts, allowed), present)
+    return _offences(actions_per_code(read_spelling(codes, descriptions, profile), verdicts, allowed), present)
 
 
 def control_identifiers(real: Cohort, profile: Profile) -> list[Check]:
     """Give real people a record number under a name that hides it, and an age over 89, and look for both."""
-    hosts = real.subjects.unique("person", maintain_order=True).head(SAMPLE)
+    hosts = real.subjects.unique("person", maintain_order=True).head(SAMPLE_PEOPLE)
     place = pl.int_range(pl.len())
     numbers = hosts.select(ID, time=None, code=pl.lit(_PLANTED_NUMBER), numeric_value=7_300_001 + 13 * place)
     ages = hosts.select(ID, time=None, code=pl.lit(_PLANTED_AGE), numeric_value=97 - place % 60)
     events = pl.concat([numbers.cast(SCHEMA), ages.cast(SCHEMA)]).sort(ID)
     spelling = read_spelling(events["code"].unique(), {}, profile)
-    verdicts = exact.judge(sampled_holdings([(events, hosts)], spelling))
-    number_check, age_check = _offences(decisions(spelling, verdicts, ()), _highest_values(events)).checks()
+    verdicts = classify.classify_series(sample_summaries([(events, hosts)], spelling))
+    number_check, age_check = _offences(actions_per_code(spelling, verdicts, ()), _highest_values(events)).checks()
     return [control("planted record number", number_check), control("planted age over 89", age_check)]
 
 

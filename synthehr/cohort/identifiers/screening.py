@@ -76,7 +76,7 @@ class Screening(BaseModel):
         withheld = {reason.value for reason in self.withheld.values()}
         return sorted(withheld | {reason for reason, codes in changes.items() if codes})
 
-    def lines(self) -> list[str]:
+    def log_lines(self) -> list[str]:
         """Tell the steward what was changed and why. A code that is itself an identifier is named by its family."""
         lines = []
         for reason in Reason:
@@ -110,7 +110,7 @@ def _listed(names: list[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Screened(Cohort):
+class ScreenedCohort(Cohort):
     """A cohort that is read through screenings. Its files still hold everything."""
 
     screenings: tuple[Screening, ...]
@@ -136,10 +136,10 @@ class Screened(Cohort):
 
 def screened(cohort: Cohort, screening: Screening) -> Cohort:
     """Return a view of the cohort with the screening applied. A subject with no event left is not in it."""
-    earlier = cohort.screenings if isinstance(cohort, Screened) else ()
-    view = Screened(cohort.root, cohort.files, cohort.subjects, (*earlier, screening))
+    earlier = cohort.screenings if isinstance(cohort, ScreenedCohort) else ()
+    view = ScreenedCohort(cohort.root, cohort.files, cohort.subjects, (*earlier, screening))
     if not screening.removed or not len(cohort):
         return view
     left = pl.concat(events.group_by(ID).agg(events=pl.len().cast(pl.Int64)) for events in view.batches())
     subjects = cohort.subjects.drop("events").join(left, on="subject_id", maintain_order="left")
-    return Screened(cohort.root, cohort.files, subjects.select(cohort.subjects.columns), view.screenings)
+    return ScreenedCohort(cohort.root, cohort.files, subjects.select(cohort.subjects.columns), view.screenings)

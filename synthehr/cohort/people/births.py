@@ -9,7 +9,7 @@ import polars as pl
 from scipy import sparse
 from scipy.special import gammaln
 
-from synthehr.cohort.people.sketch import Sketch
+from synthehr.cohort.people.signatures import Sketch
 from synthehr.conventions import MIN_PEOPLE
 
 _FEWEST = 3  # two people with one birthday and one rare code are too common

@@ -3,23 +3,23 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from synthehr.cohort.people.duplicates import merge_duplicates
 from synthehr.cohort.people.exclude import without_patients
 from synthehr.cohort.people.person_map import read_person_map
-from synthehr.cohort.people.repeats import group_repeats
-from synthehr.cohort.people.split import PRIVATE_SHARES, Shares, default_shares, split_people
+from synthehr.cohort.people.split import DP_SHARES, SplitShares, default_shares, split_people
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.errors import InputError
 
 
 @dataclass(frozen=True)
-class Intake:
+class SplitCohort:
     cohort: Cohort  # grouped into people, without those who opted out, and split
-    shares: Shares  # pass them to a later intake of the same data, and no one changes split
-    dealt: bool  # whether the source lacked a split, so that the shares mattered
+    shares: SplitShares  # pass them to a later intake of the same data, and no one changes split
+    used_shares: bool  # whether the source lacked a split, so that the shares mattered
 
 
-def take_people(
+def group_and_split(
     data: str | Path,
     *,
     profile: Profile,
@@ -27,24 +27,24 @@ def take_people(
     exclude_patients: str | Path | None = None,
     resplit: bool = False,
     encoding: str | None = None,
-    shares: Shares | None = None,
-    private: bool = False,
-) -> Intake:
+    shares: SplitShares | None = None,
+    dp: bool = False,
+) -> SplitCohort:
     """Open a MEDS folder, group its subjects into people, drop those who opted out, and split the rest.
 
-    `encoding` is that of the person map and the opt-out list. With `private`, nothing about one person follows from
+    `encoding` is that of the person map and the opt-out list. With `dp`, nothing about one person follows from
     the others: the shares are constants, and subjects are merged only on the evidence of their own records.
     """
     cohort = open_cohort(data, use_splits=not resplit)
     mapped = read_person_map(person_map, cohort, encoding) if person_map else None
-    cohort = group_repeats(mapped.group(cohort) if mapped else cohort, profile, private=private)
+    cohort = merge_duplicates(mapped.group(cohort) if mapped else cohort, profile, dp=dp)
     if exclude_patients:
         cohort = without_patients(cohort, exclude_patients, encoding, mapped)
-    dealt = not {TUNING, HELD_OUT} <= set(cohort.subjects["split"])
+    used_shares = not {TUNING, HELD_OUT} <= set(cohort.subjects["split"])
     keys = mapped.keys if mapped else None
-    shares = shares or (PRIVATE_SHARES if private else default_shares(cohort, keys))
+    shares = shares or (DP_SHARES if dp else default_shares(cohort, keys))
     cohort = split_people(cohort, shares, keys)
     for name in (TRAIN, TUNING):
         if not len(cohort.split(name)):
             raise InputError(f"Too few patients: the {name} split is empty, and a release needs about a thousand.")
-    return Intake(cohort, shares, dealt)
+    return SplitCohort(cohort, shares, used_shares)

@@ -75,6 +75,6 @@ def read_person_map(path: str | Path, cohort: Cohort, encoding: str | None = Non
     return PersonMap(rows, keys)
 
 
-def with_people(cohort: Cohort, person_map: str | Path, encoding: str | None = None) -> Cohort:
+def apply_person_map(cohort: Cohort, person_map: str | Path, encoding: str | None = None) -> Cohort:
     """Group subjects by a table of subject_id and person. An unlisted subject is its own person."""
     return read_person_map(person_map, cohort, encoding).group(cohort)

@@ -22,7 +22,7 @@ _SPLIT = pl.col("split")
 _LOT = pl.col("lot")
 
 
-class Shares(BaseModel):
+class SplitShares(BaseModel):
     """The chance that a person is dealt into each split that the source lacks."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -36,7 +36,7 @@ class Shares(BaseModel):
         return self
 
 
-PRIVATE_SHARES = Shares(held_out=0.2, tuning=0.1)  # constants, since a share that followed a count would reveal it
+DP_SHARES = SplitShares(held_out=0.2, tuning=0.1)  # constants, since a share that followed a count would reveal it
 
 
 def draw_lots(cohort: Cohort, purpose: str, keys: pl.DataFrame | None = None) -> pl.DataFrame:
@@ -53,6 +53,11 @@ def draw_lots(cohort: Cohort, purpose: str, keys: pl.DataFrame | None = None) ->
     return people.select("person", lot=pl.Series(top_bits / 2**53))
 
 
+def hash_uniforms(cohort: Cohort, purpose: str, keys: pl.DataFrame | None = None) -> pl.DataFrame:
+    """Return person and uniform: a number in [0, 1) that is hashed from the person's id."""
+    return draw_lots(cohort, purpose, keys).rename({"lot": "uniform"})
+
+
 def _undealt(cohort: Cohort, keys: pl.DataFrame | None) -> pl.DataFrame:
     """Return person, lot and the source's split, which is train for someone whom it does not place."""
     people = cohort.subjects.group_by("person").agg(_SPLIT.drop_nulls().unique())
@@ -61,7 +66,7 @@ def _undealt(cohort: Cohort, keys: pl.DataFrame | None) -> pl.DataFrame:
     return people.with_columns(_SPLIT.list.first().fill_null(TRAIN)).join(draw_lots(cohort, "split", keys), on="person")
 
 
-def default_shares(cohort: Cohort, keys: pl.DataFrame | None = None) -> Shares:
+def default_shares(cohort: Cohort, keys: pl.DataFrame | None = None) -> SplitShares:
     """Hold out WANTED_HELD_OUT people if a third of the cohort allows it, and at least a tenth. Tune on a tenth."""
     lots = _undealt(cohort, keys).filter(split=TRAIN)["lot"].to_numpy()
     aim = WANTED_HELD_OUT + 3 * math.sqrt(WANTED_HELD_OUT)  # the count that is dealt scatters about its mean
@@ -72,10 +77,10 @@ def default_shares(cohort: Cohort, keys: pl.DataFrame | None = None) -> Shares:
         return min(max(math.ceil(100 * share) / 100, _LEAST_SHARE), _MOST_SHARE)
 
     # In a tiny cohort a tenth may catch no one, so the tuning share reaches at least the highest lot.
-    return Shares(held_out=rounded(aim / max(len(lots), 1)), tuning=rounded(1 - highest))
+    return SplitShares(held_out=rounded(aim / max(len(lots), 1)), tuning=rounded(1 - highest))
 
 
-def split_people(cohort: Cohort, shares: Shares, keys: pl.DataFrame | None = None) -> Cohort:
+def split_people(cohort: Cohort, shares: SplitShares, keys: pl.DataFrame | None = None) -> Cohort:
     """Keep the source's splits, and deal those that it lacks from its training people.
 
     The lowest lots are held out and the highest tune, so a change in one share moves only the people that it must.

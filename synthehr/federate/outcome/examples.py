@@ -10,7 +10,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from synthehr.cohort.histories import histories_in_parts
+from synthehr.cohort.histories import history_batches
 from synthehr.cohort.read import Cohort
 from synthehr.conventions import HOUR, MIN_PEOPLE
 from synthehr.generate.prepare.real_data import batches_without_codes
@@ -144,7 +144,7 @@ def build_examples(
         for events in batches_without_codes(cohort, list(exclude_code)):
             labels = task_labels(events, task, profile).select("subject_id", "prediction_time", "boolean_value")
             tables.append(labels.clear())
-            for at, known in histories_in_parts(events, labels if unanswered else labels.drop_nulls(), profile):
+            for at, known in history_batches(events, labels if unanswered else labels.drop_nulls(), profile):
                 if known.height:
                     timelines = encode(known, tokenizer)
                     tables.append(at[timelines.records["id"]])

@@ -11,7 +11,7 @@ import polars as pl
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import Screening
-from synthehr.cohort.people.intake import take_people
+from synthehr.cohort.people.intake import group_and_split
 from synthehr.cohort.profile import Profile, has_prefix
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.cohort.write import write_cohort
@@ -79,7 +79,7 @@ def ingest_real_data(training: Training, profile: Profile, run: Run, dp: bool = 
     # The shares of the run's earlier splits are kept, so that no person moves to another split.
     earlier_shares = None if dp or manifest.demo else manifest.source.shares
     with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
-        intake = take_people(
+        intake = group_and_split(
             _meds_folder(training, Path(scratch) / "meds"),
             profile=profile,
             person_map=training.person_map,
@@ -87,7 +87,7 @@ def ingest_real_data(training: Training, profile: Profile, run: Run, dp: bool = 
             resplit=bool(training.resplit),
             encoding=training.encoding,
             shares=earlier_shares,
-            private=dp,
+            dp=dp,
         )
         cohort = intake.cohort
         _require_enough_people(cohort)
@@ -100,7 +100,7 @@ def ingest_real_data(training: Training, profile: Profile, run: Run, dp: bool = 
         excluded_codes=bool(training.exclude_code or import_metadata.get("excluded_codes")),
         excluded_patients=bool(training.exclude_patients or import_metadata.get("excluded_patients")),
         shares=intake.shares,
-        private_splits=dp or not intake.dealt,
+        private_splits=dp or not intake.used_shares,
     )
     is_demo = training.data is None or bool(import_metadata.get("demo"))
     return {"demo": is_demo, "source": source}
@@ -108,7 +108,7 @@ def ingest_real_data(training: Training, profile: Profile, run: Run, dp: bool = 
 
 def log_screening(screening: Screening) -> Screening:
     """Warn of each identifier that is withheld or pooled, and return `screening` unchanged."""
-    for line in screening.lines():
+    for line in screening.log_lines():
         log.warning(line)
     return screening
 

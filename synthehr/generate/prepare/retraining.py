@@ -7,7 +7,7 @@ from pathlib import Path
 
 from synthehr.audit.policy import policy_for
 from synthehr.cohort.layout import PEOPLE_FILE
-from synthehr.cohort.people.repeats import group_repeats
+from synthehr.cohort.people.duplicates import merge_duplicates
 from synthehr.cohort.read import ID, open_cohort
 from synthehr.generate.prepare.resolve_options import options_for_new_model, resolve_training
 from synthehr.generate.settings import Training
@@ -48,7 +48,7 @@ def _copy_without_model(run: Run, target: Run) -> None:
 def _regroup_people(run: Run) -> None:
     """Find again which subjects are one person, as the audit will under the present profile. No split changes."""
     dp = run.manifest().options.epsilon is not None
-    regrouped = group_repeats(open_cohort(run.real), run.profile(), private=dp, move=False)
+    regrouped = merge_duplicates(open_cohort(run.real), run.profile(), dp=dp, move_splits=False)
     regrouped.subjects.select(ID, "person").write_parquet(run.real / PEOPLE_FILE)
 
 

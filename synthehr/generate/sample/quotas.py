@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.cohort.read import Cohort
-from synthehr.cohort.strata import age_range, memberships, rake
+from synthehr.cohort.strata import age_range, rake, stratum_memberships
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.cells import header_weights
@@ -61,7 +61,7 @@ def validate_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> No
     for stratum in strata:
         _ = age_range(stratum) or stratum_codes(stratum, tokenizer)
     table = pl.concat(
-        memberships(events, strata, tokenizer.profile, tokenizer.conditions) for events in train.batches()
+        stratum_memberships(events, strata, tokenizer.profile, tokenizer.conditions) for events in train.batches()
     )
     person = table.select("subject_id").join(train.subjects, on="subject_id", maintain_order="left")["person"]
     within = np.all([np.ones(len(person), bool), *(table[stratum].to_numpy() for stratum in request.where)], axis=0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from synthehr.cohort.people.intake import take_people
+from synthehr.cohort.people.intake import group_and_split
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
 from synthehr.errors import InputError
 from synthehr.federate.outcome import evaluate
@@ -78,14 +78,14 @@ def join_outcomes(
             return read_versioned(report, FORMAT_VERSION)
         if others := sum(ledger.parent != folder for ledger in private.glob("*/ledger.safetensors")):
             log.warning("This site has trained in %d other studies; for a patient in several, their ε add up.", others)
-        cohort = take_people(
+        cohort = group_and_split(
             data,
             profile=plan.tokenizer.profile,
             person_map=person_map,
             exclude_patients=exclude_patients,
             resplit=resplit,
             encoding=encoding,
-            private=federation.epsilon is not None,
+            dp=federation.epsilon is not None,
         ).cohort
         examples = build_examples(cohort, plan.tokenizer, plan.task, exclude_code)
         train = examples.split(TRAIN)

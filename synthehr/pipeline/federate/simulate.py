@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit.verdict import Verdict, overall
-from synthehr.cohort.people.intake import take_people
+from synthehr.cohort.people.intake import group_and_split
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING
 from synthehr.conventions import MIN_PEOPLE
@@ -155,14 +155,14 @@ def simulate_outcomes(
         raise InputError("A tokenizer has its own profile; leave --profile out.")
     given = given_start(tokenizer, pretrained, task, private, sites) if tokenizer or pretrained else None
     roles = given[0].tokenizer.profile if given else load_profile(profile)
-    cohort = take_people(
+    cohort = group_and_split(
         data,
         profile=roles,
         person_map=person_map,
         exclude_patients=exclude_patients,
         resplit=resplit,
         encoding=encoding,
-        private=True,  # every arm has the people and the splits of the private one
+        dp=True,  # every arm has the people and the splits of the private one
     ).cohort
     dealt = assign_sites(cohort, sites, by, private.seed)
     models = private_folder(out := Path(out))

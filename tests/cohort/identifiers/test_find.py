@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from synthehr.cohort.identifiers import holdings
-from synthehr.cohort.identifiers.find import checked_spelling, find_identifiers, find_identifiers_privately
-from synthehr.cohort.identifiers.private import QUERY, SHARE
+from synthehr.cohort.identifiers import summaries
+from synthehr.cohort.identifiers.dp_vote import BUDGET_SHARE, QUERY
+from synthehr.cohort.identifiers.find import find_identifiers, find_identifiers_dp, read_cohort_spelling
 from synthehr.cohort.identifiers.screening import Reason, Screening, screened
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
@@ -186,13 +186,15 @@ def test_an_allowed_code_is_left_alone_and_a_misspelt_one_is_refused(tmp_path):
 def test_the_sample_of_holders_does_not_depend_on_the_batches(tmp_path, monkeypatch):
     extract = Extract(900)
     cohort = extract.add("A", extract.age).add("B", extract.age, holders=20).write(tmp_path)
-    spelling = checked_spelling(cohort, PROFILE, ())
+    spelling = read_cohort_spelling(cohort, PROFILE, ())
     samples = []
     for size in (500, 10_000):
-        monkeypatch.setattr(holdings, "_BATCH_EVENTS", size)
-        samples.append(holdings.sampled_holdings(holdings.batches(cohort), spelling).sort("name", "person"))
+        monkeypatch.setattr(summaries, "_BATCH_EVENTS", size)
+        samples.append(
+            summaries.sample_summaries(summaries.batches_with_people(cohort), spelling).sort("name", "person")
+        )
     assert samples[0].equals(samples[1])
-    assert samples[0].height == holdings.SAMPLE + 20
+    assert samples[0].height == summaries.SAMPLE_PEOPLE + 20
 
 
 def test_the_simulated_hospital_has_no_identifier(hospital):
@@ -208,7 +210,7 @@ def test_open_data_has_no_identifier(open_data, name):
 def gate(monkeypatch):
     """A gate for about ε = 8, with seeded noise."""
     monkeypatch.setattr(counts, "secret_rng", lambda: np.random.default_rng(0))
-    return counts.GaussianMechanism(0.6, {QUERY: SHARE, "codes": 0.08}, 2.5e-6)
+    return counts.GaussianMechanism(0.6, {QUERY: BUDGET_SHARE, "codes": 0.08}, 2.5e-6)
 
 
 def test_no_identifier_is_left_for_a_private_vocabulary_and_measurements_are(tmp_path, gate):
@@ -220,7 +222,7 @@ def test_no_identifier_is_left_for_a_private_vocabulary_and_measurements_are(tmp
     for name, values in measurements(extract).items():
         extract.add(name, values)
     cohort = extract.write(tmp_path)
-    screening = find_identifiers_privately(cohort, PROFILE, gate)
+    screening = find_identifiers_dp(cohort, PROFILE, gate)
     named = {name for _, name in select_codes(screened(cohort, screening), PROFILE, gate)}
     assert named >= measurements(extract).keys()
     assert not named & suspects.keys()
@@ -245,8 +247,8 @@ def test_a_private_search_learns_of_other_people_only_through_the_gate(tmp_path)
     cohort = extract.add(inside("A//", extract.age)).add("TEAM//Dr Placeholder").write(tmp_path)
     everyone, few = Recorder(), Recorder()
     screenings = [
-        find_identifiers_privately(cohort, PROFILE, everyone),
-        find_identifiers_privately(cohort.only([3, 7]), PROFILE, few),
+        find_identifiers_dp(cohort, PROFILE, everyone),
+        find_identifiers_dp(cohort.only([3, 7]), PROFILE, few),
     ]
     assert few.votes == {vote for vote in everyone.votes if vote[0] in (3, 7)} != set()
     assert screenings == [Screening(withheld={"TEAM//Dr Placeholder": Reason.NAME})] * 2

@@ -55,7 +55,7 @@ def test_a_view_reads_as_the_events_screened_one_by_one(cohort, withheld, capped
 
 def test_an_empty_screening_changes_nothing_and_undoes_no_other(cohort):
     assert screened(cohort, Screening()).frame().equals(EVENTS)
-    assert (Screening().lines(), Screening().reasons()) == ([], [])
+    assert (Screening().log_lines(), Screening().reasons()) == ([], [])
     without_a = screened(cohort, Screening(withheld={"A": Reason.NUMBER}))
     assert set(screened(without_a, Screening()).frame()["code"]) == {"B", "C", "D"}
 
@@ -64,4 +64,4 @@ def test_thousands_of_codes_make_a_short_log():
     withheld = {f"F{number % 40}//{7_000_000 + number}": Reason.NUMBER for number in range(4000)}
     screening = Screening(withheld=withheld, capped={"AGE": 90})
     assert screening.reasons() == [Reason.NUMBER, "ages over 89 as values"]
-    assert screening.lines()[0].endswith("F7 (100 codes) and 32 more.")
+    assert screening.log_lines()[0].endswith("F7 (100 codes) and 32 more.")

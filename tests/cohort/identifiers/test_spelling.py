@@ -152,7 +152,7 @@ def test_a_named_age_is_capped_in_its_own_unit(screening):
 
 
 def test_the_log_names_families_and_no_identifier(screening):
-    log = "\n".join(screening.lines()).lower()
+    log = "\n".join(screening.log_lines()).lower()
     assert "team (6 codes)" in log
     assert not [text for text in ("placeholder", "555", "10423", "4100023", "2014", "//97", "@") if text in log]
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from synthehr.cohort.people.ids import source_ids
-from synthehr.cohort.people.intake import take_people
-from synthehr.cohort.people.split import PRIVATE_SHARES
+from synthehr.cohort.people.intake import group_and_split
+from synthehr.cohort.people.split import DP_SHARES
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import SCHEMA
 from synthehr.cohort.write import write_cohort
@@ -26,7 +26,7 @@ def take_table(ids, people=None, **options):
         if people:
             pl.DataFrame({"subject_id": list(people), "person": list(people.values())}).write_csv(folder / "map.csv")
         meds = import_tables(folder / "events.csv", folder / "meds").out
-        intake = take_people(meds, profile=PROFILE, person_map=people and folder / "map.csv", **options)
+        intake = group_and_split(meds, profile=PROFILE, person_map=people and folder / "map.csv", **options)
         subjects = intake.cohort.subjects.join(source_ids(intake.cohort), on="subject_id")
         return intake.shares, dict(subjects.select("source_id", "split").rows())
 
@@ -35,24 +35,24 @@ def take_table(ids, people=None, **options):
 @given(
     odd=st.lists(st.text("05Aa-", min_size=1, max_size=3), min_size=1, max_size=6, unique=True),
     mapped=st.booleans(),
-    private=st.booleans(),
+    dp=st.booleans(),
     data=st.data(),
 )
 def test_removing_a_person_changes_no_one_elses_split(odd, mapped, private, data):
     ids = list(dict.fromkeys([*odd, *map(str, range(100, 220))]))
     people = {name: f"p{place % 70}" for place, name in enumerate(ids)}
-    shares, before = take_table(ids, people if mapped else None, private=private)
+    shares, before = take_table(ids, people if mapped else None, dp=private)
     leaving = data.draw(st.sampled_from(odd))
     rest = [name for name in ids if (people[name] != people[leaving] if mapped else name != leaving)]
-    _, after = take_table(rest, people if mapped else None, private=private, shares=None if private else shares)
+    _, after = take_table(rest, people if mapped else None, dp=private, shares=None if private else shares)
     assert after == {name: before[name] for name in rest}
 
 
 def test_a_mapped_person_keeps_their_split_when_their_first_stay_is_gone():
     people = {str(stay): f"p{stay % 60}" for stay in range(120)}
-    _, before = take_table(list(people), people, private=True)
-    shares, after = take_table(list(people)[60:], people, private=True)
-    assert after.items() <= before.items() and shares == PRIVATE_SHARES
+    _, before = take_table(list(people), people, dp=True)
+    shares, after = take_table(list(people)[60:], people, dp=True)
+    assert after.items() <= before.items() and shares == DP_SHARES
 
 
 @settings(max_examples=12)
@@ -62,7 +62,7 @@ def test_a_tiny_cohort_can_train_and_tune_or_is_refused(first, people):
     with TemporaryDirectory() as folder:
         write_cohort(Path(folder), [events.cast(SCHEMA)], {})
         try:
-            splits = set(take_people(folder, profile=PROFILE).cohort.subjects["split"])
+            splits = set(group_and_split(folder, profile=PROFILE).cohort.subjects["split"])
         except InputError as error:
             assert "Too few patients" in str(error) and people < 15
         else:
@@ -76,6 +76,6 @@ def test_an_opt_out_drops_a_second_copy_of_the_record_too(tmp_path, at_import):
     events.write_csv(tmp_path / "events.csv")
     (listed := tmp_path / "list.txt").write_text("40\n")
     summary = import_tables(tmp_path / "events.csv", tmp_path / "meds", exclude_patients=listed if at_import else None)
-    cohort = take_people(summary.out, profile=PROFILE, exclude_patients=None if at_import else listed).cohort
+    cohort = group_and_split(summary.out, profile=PROFILE, exclude_patients=None if at_import else listed).cohort
     assert sorted(cohort.subjects["subject_id"]) == list(range(1, 40))
     assert [entry.rows for entry in summary.skipped] == [28] * at_import

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from synthehr.cohort.layout import KEY_FILE
 from synthehr.cohort.people.exclude import without_patients
-from synthehr.cohort.people.person_map import read_person_map, with_people
-from synthehr.cohort.people.split import PRIVATE_SHARES, Shares, default_shares, draw_lots, split_people
+from synthehr.cohort.people.person_map import apply_person_map, read_person_map
+from synthehr.cohort.people.split import DP_SHARES, SplitShares, default_shares, draw_lots, split_people
 from synthehr.cohort.read import ID, SPLITS, Cohort, open_cohort
 from synthehr.errors import InputError
 from synthehr.tables.importer import import_tables
@@ -45,7 +45,7 @@ def file(tmp_path):
 )
 def test_500_people_are_held_out_where_a_third_of_the_cohort_allows(people, held_out):
     cohort = cohort_of(people)
-    assert default_shares(cohort) == Shares(held_out=held_out, tuning=0.1)
+    assert default_shares(cohort) == SplitShares(held_out=held_out, tuning=0.1)
     _, tuning, held = sizes(split_people(cohort, default_shares(cohort)))
     assert held >= 500 or people < 1800
     for count, share in ((held, held_out), (tuning, 0.1)):
@@ -60,25 +60,25 @@ def test_a_lot_is_the_sha_256_of_the_id_on_every_machine():
 @given(subjects=st.integers(1, 200), per_person=st.integers(1, 4))
 def test_a_person_is_in_one_split_whatever_the_row_order(subjects, per_person):
     cohort = cohort_of(subjects, per_person)
-    dealt = split_people(cohort, PRIVATE_SHARES)
-    again = split_people(replace(cohort, subjects=cohort.subjects.reverse()), PRIVATE_SHARES)
+    dealt = split_people(cohort, DP_SHARES)
+    again = split_people(replace(cohort, subjects=cohort.subjects.reverse()), DP_SHARES)
     assert sum(sizes(dealt)) == cohort.people
     assert dealt.subjects.equals(again.subjects.reverse())
 
 
 def test_a_larger_share_takes_people_only_from_train():
-    before = split_people(cohort_of(500), Shares(held_out=0.1, tuning=0.1)).subjects["split"]
-    after = split_people(cohort_of(500), Shares(held_out=0.3, tuning=0.2)).subjects["split"]
+    before = split_people(cohort_of(500), SplitShares(held_out=0.1, tuning=0.1)).subjects["split"]
+    after = split_people(cohort_of(500), SplitShares(held_out=0.3, tuning=0.2)).subjects["split"]
     assert set(before.filter(before != after)) == {"train"}
 
 
 def test_the_sources_splits_are_kept_and_a_missing_one_is_dealt_from_train():
-    cohort = split_people(cohort_of(100, split=pl.Series(["held_out"] * 5 + ["train"] * 95)), PRIVATE_SHARES)
+    cohort = split_people(cohort_of(100, split=pl.Series(["held_out"] * 5 + ["train"] * 95)), DP_SHARES)
     assert ids(cohort.split("held_out")) == [0, 1, 2, 3, 4]
-    dealt = ids(split_people(cohort_of(100), PRIVATE_SHARES).split("tuning"))
+    dealt = ids(split_people(cohort_of(100), DP_SHARES).split("tuning"))
     assert dealt and ids(cohort.split("tuning")) == [subject for subject in dealt if subject > 4]
     with pytest.raises(InputError, match="two splits"):
-        split_people(cohort_of(2, per_person=2, split=pl.Series(["train", "held_out"])), PRIVATE_SHARES)
+        split_people(cohort_of(2, per_person=2, split=pl.Series(["train", "held_out"])), DP_SHARES)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_the_sources_splits_are_kept_and_a_missing_one_is_dealt_from_train():
     ],
 )
 def test_a_person_map_groups_subjects(file, content):
-    assert with_people(cohort_of(5), file(content)).subjects["person"].to_list() == [0, 1, 1, 3, 4]
+    assert apply_person_map(cohort_of(5), file(content)).subjects["person"].to_list() == [0, 1, 1, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_person_map_groups_subjects(file, content):
 )
 def test_an_unusable_person_map_is_refused(file, content):
     with pytest.raises(InputError, match=r"list\.csv"):
-        with_people(cohort_of(5), file(content))
+        apply_person_map(cohort_of(5), file(content))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_a_list_that_could_miss_someone_is_refused(file, content, message):
 
 def test_lists_and_maps_use_the_text_ids_of_imported_data(file, tmp_path, caplog):
     import_tables(file("subject_id,time,code\nA-1,,X\nA-2,,Y\n007,,Z\n3,,W\n", "events.csv"), tmp_path / "meds")
-    cohort = with_people(open_cohort(tmp_path / "meds"), file("subject_id,person\nA-1,p\nA-2,p\n"))
+    cohort = apply_person_map(open_cohort(tmp_path / "meds"), file("subject_id,person\nA-1,p\nA-2,p\n"))
     assert without_patients(cohort, file("a-2\n7\nunknown\n")).frame()["code"].to_list() == ["W"]
     assert "1 of the 3 entries" in caplog.text
 
@@ -233,5 +233,5 @@ def test_lists_and_maps_take_the_sources_encoding(file, tmp_path, source, saved)
     first = file("Ö3\nB4\n".encode(saved))
     cohort = open_cohort(import_tables(events, tmp_path / "meds", exclude_patients=first, encoding=source).out)
     assert cohort.frame()["code"].to_list() == ["X", "Y"]
-    assert with_people(cohort, file("subject_id,person\nÄ1,é\nÄ2,é\n".encode(saved)), source).people == 1
+    assert apply_person_map(cohort, file("subject_id,person\nÄ1,é\nÄ2,é\n".encode(saved)), source).people == 1
     assert without_patients(cohort, file("Ä1\n".encode(saved)), source).frame()["code"].to_list() == ["Y"]

@@ -6,9 +6,9 @@ import polars as pl
 import pytest
 
 from synthehr.cohort.hospital import simulate
-from synthehr.cohort.people.repeats import group_repeats
+from synthehr.cohort.people.duplicates import merge_duplicates
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, in_order, open_cohort
+from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 
 PROFILE = load_profile()
@@ -20,14 +20,14 @@ NOW = datetime(2020, 1, 1)
 @pytest.fixture
 def cohort_of(tmp_path):
     def write(*parts):
-        write_cohort(tmp_path, [in_order(pl.concat(part.cast(SCHEMA) for part in parts))], {})
+        write_cohort(tmp_path, [sort_events(pl.concat(part.cast(SCHEMA) for part in parts))], {})
         return open_cohort(tmp_path)
 
     return write
 
 
 def merged(cohort, **options):
-    people = group_repeats(cohort, PROFILE, **options).subjects.group_by("person").agg(ID.sort())
+    people = merge_duplicates(cohort, PROFILE, **options).subjects.group_by("person").agg(ID.sort())
     return sorted(subjects for subjects in people["subject_id"].to_list() if len(subjects) > 1)
 
 
@@ -49,7 +49,7 @@ def edited(events):
 def test_a_record_held_twice_is_one_person_even_if_shifted_reordered_or_edited(cohort_of, private):
     shifted = again(LONG[1], 1002).reverse().with_columns(TIME + timedelta(days=1000))
     cohort = cohort_of(PATIENTS, again(LONG[0], 1001), shifted, edited(again(LONG[2], 1003)))
-    assert merged(cohort, private=private) == [[LONG[0], 1001], [LONG[1], 1002], [LONG[2], 1003]]
+    assert merged(cohort, dp=private) == [[LONG[0], 1001], [LONG[1], 1002], [LONG[2], 1003]]
 
 
 def test_a_record_held_very_often_and_an_edited_one_without_values_are_found(cohort_of):
@@ -62,17 +62,17 @@ def test_a_record_held_very_often_and_an_edited_one_without_values_are_found(coh
 def test_under_privacy_two_records_merge_or_not_whoever_else_is_there(cohort_of):
     crowd = [edited(again(LONG[0], 2000 + number)).slice(0, 70 + number) for number in range(60)]
     cohort = cohort_of(PATIENTS, *crowd)
-    assert merged(cohort.only([2030, 2031]), private=True) == [[2030, 2031]]
-    assert any({2030, 2031} <= set(person) for person in merged(cohort, private=True))
+    assert merged(cohort.only([2030, 2031]), dp=True) == [[2030, 2031]]
+    assert any({2030, 2031} <= set(person) for person in merged(cohort, dp=True))
 
 
 def test_a_merged_person_goes_whole_to_the_split_that_is_kept_back_unless_no_one_may_move(cohort_of):
     cohort = cohort_of(PATIENTS, again(LONG[0], 1001), again(LONG[0], 1002))
     split = pl.when(ID == 1002).then(pl.lit("held_out")).otherwise(pl.lit("train"))
     cohort = replace(cohort, subjects=cohort.subjects.with_columns(split=split))
-    assert sorted(group_repeats(cohort, PROFILE).split("held_out").subjects["subject_id"]) == [LONG[0], 1001, 1002]
-    assert group_repeats(cohort, PROFILE, move=False).subjects["split"].equals(cohort.subjects["split"])
-    assert merged(cohort, move=False) == [[LONG[0], 1001]]
+    assert sorted(merge_duplicates(cohort, PROFILE).split("held_out").subjects["subject_id"]) == [LONG[0], 1001, 1002]
+    assert merge_duplicates(cohort, PROFILE, move_splits=False).subjects["split"].equals(cohort.subjects["split"])
+    assert merged(cohort, move_splits=False) == [[LONG[0], 1001]]
 
 
 def registry(days_old, sexes, codes, first_id=0):
@@ -103,7 +103,7 @@ def test_holders_of_a_code_with_one_sex_and_birth_are_one_person(cohort_of, grai
     one_person = registry([41 * 365] * stays, ["F"] * stays, ["RARE"] * stays, first_id=5000)
     cohort = cohort_of(everyone, one_person)
     assert merged(cohort) == [list(range(5000, 5000 + stays))]
-    assert merged(cohort, private=True) == []
+    assert merged(cohort, dp=True) == []
 
 
 @pytest.mark.parametrize("sexes", ["FM", "F"])
@@ -156,7 +156,7 @@ def test_an_order_set_merges_no_strangers_and_hides_no_repeat(cohort_of, holders
     events = registry(400 + 100 * np.arange(200), ["F"] * 200, [None] * 200)
     events = pl.concat(part.cast(SCHEMA) for part in with_order_sets(events, holders, then_labs))
     cohort = cohort_of(events, again(7, 5000, events))
-    assert merged(cohort) == merged(cohort, private=True) == [[7, 5000]]
+    assert merged(cohort) == merged(cohort, dp=True) == [[7, 5000]]
 
 
 def test_a_long_record_held_twice_is_one_person_even_with_a_mistyped_birth(cohort_of):

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from synthehr.cohort.hospital import simulate
-from synthehr.cohort.read import ID, in_order
+from synthehr.cohort.read import ID, sort_events
 from synthehr.cohort.write import write_cohort
 
 # Runs one command a line, so that a party pays for starting Python once.
@@ -61,7 +61,7 @@ def write_site(folder, seed, extras):
     firsts = events.drop_nulls("time").unique("subject_id", keep="last", maintain_order=True)
     added = (firsts.head(count).with_columns(code=pl.lit(code), numeric_value=None) for code, count in extras.items())
     splits = pl.DataFrame({"subject_id": ids, "split": (["train"] * 7 + ["tuning"] + ["held_out"] * 9) * 100})
-    write_cohort(folder, [in_order(pl.concat([events, *added]))], {}, splits=splits)
+    write_cohort(folder, [sort_events(pl.concat([events, *added]))], {}, splits=splits)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import torch
 
 from synthehr.audit.checks.sites import check_sites
 from synthehr.audit.verdict import Verdict
-from synthehr.cohort.read import CODE, ID, TRAIN, in_order, open_cohort
+from synthehr.cohort.read import CODE, ID, TRAIN, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.distil import distil
@@ -171,7 +171,7 @@ def newcomer(exchange, tmp_path_factory):
     real, folder = open_cohort(exchange.south.folder / "data"), tmp_path_factory.mktemp("newcomer")
     events = real.frame()
     lasts = events.unique("subject_id", keep="last", maintain_order=True).head(50)
-    events = in_order(pl.concat([events, lasts.with_columns(code=pl.lit("A//LOCAL//CODE"))]))
+    events = sort_events(pl.concat([events, lasts.with_columns(code=pl.lit("A//LOCAL//CODE"))]))
     write_cohort(folder, [events], {}, splits=real.subjects.select(ID, "split"))
     return folder
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, TRAIN, in_order, open_cohort
+from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, TRAIN, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.conventions import YEAR
 from synthehr.errors import InputError
@@ -39,7 +39,7 @@ def records(*patients):
         born = [] if age is None else [(-age * 365.25, "MEDS_BIRTH")]
         for day, code, *value in born + events:
             rows.append((subject, None if day is None else START + timedelta(days=day), code, *(value or [None])))
-    return in_order(pl.DataFrame(rows, SCHEMA, orient="row"))
+    return sort_events(pl.DataFrame(rows, SCHEMA, orient="row"))
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ import torch
 from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
-from synthehr.cohort.identifiers import private as identifier_votes
-from synthehr.cohort.identifiers.find import find_identifiers_privately
+from synthehr.cohort.identifiers import dp_vote as identifier_votes
+from synthehr.cohort.identifiers.find import find_identifiers_dp
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import TOKENIZER, Checkpoint
@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 # Gaussian mechanisms compose by adding 1/σ². These are the statistics' shares of that sum; DP-SGD gets the rest.
 QUERY_SHARES = {
     "people": 0.002,
-    identifier_votes.QUERY: identifier_votes.SHARE,
+    identifier_votes.QUERY: identifier_votes.BUDGET_SHARE,
     "codes": 0.08,
     "facts": 0.03,
     **dict.fromkeys(CELL_QUERIES, 0.018),
@@ -159,7 +159,7 @@ def _prepare(run: Run, options: Options, answers_folder: Path, device: torch.dev
     allowance = PrivacyBudget(options.epsilon, options.delta, sum(answer.delta for answer in answers.abandoned))
     statistics = _statistics(allowance, gate, answers)
     profile = run.profile()
-    screening = find_identifiers_privately(open_cohort(run.real).split(TRAIN), profile, gate, options.allow_code)
+    screening = find_identifiers_dp(open_cohort(run.real).split(TRAIN), profile, gate, options.allow_code)
     run.record(screening=log_screening(screening))
     real = run.cohort()
     tokenizer, people = fit_dp_tokenizer(real.split(TRAIN), profile, options.condition_on, gate, run.private)

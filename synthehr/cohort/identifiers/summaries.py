@@ -16,7 +16,7 @@ SERIES = ("name", "inside")
 OLDEST = 125 * YEAR  # no one is older
 # The people that a series is judged on. More would cost memory for each of thousands of codes. With fewer, unique
 # numbers of four digits could not be told from measurements that happen to differ.
-SAMPLE = 500
+SAMPLE_PEOPLE = 500
 _BATCH_EVENTS = 1_000_000
 # Numbers that often stand for "unknown", such as 999, and 300, which stands for "over 89" in MIMIC-III.
 _MISSING = [0, -1, 300, *(sign * (10**digits - 1) for digits in range(2, 8) for sign in (1, -1))]
@@ -25,7 +25,7 @@ _ROW = pl.col("row")  # of an event's code in the table of spellings
 Batch = tuple[pl.DataFrame, pl.DataFrame]  # events, and their subjects' people
 
 
-def batches(cohort: Cohort) -> Iterator[Batch]:
+def batches_with_people(cohort: Cohort) -> Iterator[Batch]:
     """Yield the cohort's batches, and an empty one if it has no subjects."""
     for events in cohort.batches(_BATCH_EVENTS) if len(cohort) else [cohort.frame()]:
         yield events, cohort.subjects
@@ -133,7 +133,7 @@ def _described(held: pl.DataFrame, spelling: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def every_holding(source: Iterable[Batch], spelling: pl.DataFrame) -> Iterator[pl.DataFrame]:
+def summarise_batches(source: Iterable[Batch], spelling: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """Yield the holdings of each batch.
 
     `value` and `time` are those of the first number that does not just say "missing". `change` and `lasted`
@@ -145,7 +145,7 @@ def every_holding(source: Iterable[Batch], spelling: pl.DataFrame) -> Iterator[p
         yield _described(_held(_numbers(events, spelling), _with_anchors(subjects, events, spelling)), spelling)
 
 
-def sampled_holdings(source: Iterable[Batch], spelling: pl.DataFrame) -> pl.DataFrame:
+def sample_summaries(source: Iterable[Batch], spelling: pl.DataFrame) -> pl.DataFrame:
     """Return the holdings of each series' SAMPLE people with the lowest lots. `source` must have a batch."""
     spelling = _with_series(spelling)
     lot = pl.col("lot")
@@ -157,7 +157,11 @@ def sampled_holdings(source: Iterable[Batch], spelling: pl.DataFrame) -> pl.Data
         numbers = _numbers(events, spelling)
         in_reach = subjects["lot"].to_numpy()[numbers["owner"].to_numpy()] <= cutoff[numbers["series"].to_numpy()]
         held = pl.concat([*kept, _held(numbers.filter(in_reach), _with_anchors(subjects, events, spelling))])
-        full = held.group_by("series").agg(lot.bottom_k(SAMPLE).max(), pl.len()).filter(pl.col("len") >= SAMPLE)
+        full = (
+            held.group_by("series")
+            .agg(lot.bottom_k(SAMPLE_PEOPLE).max(), pl.len())
+            .filter(pl.col("len") >= SAMPLE_PEOPLE)
+        )
         cutoff[full["series"].to_numpy()] = full["lot"].to_numpy()
         kept = [held.filter(held["lot"].to_numpy() <= cutoff[held["series"].to_numpy()])]
     return _described(kept[0], spelling)

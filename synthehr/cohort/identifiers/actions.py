@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from synthehr.cohort.identifiers.holdings import OLDEST
 from synthehr.cohort.identifiers.screening import Reason, Screening
 from synthehr.cohort.identifiers.spelling import clean_beginnings
+from synthehr.cohort.identifiers.summaries import OLDEST
 from synthehr.cohort.profile import is_code
 from synthehr.cohort.read import CODE
 from synthehr.conventions import POOLED_AGE, YEAR
@@ -42,7 +42,7 @@ def _with_verdicts(spelling: pl.DataFrame, verdicts: pl.DataFrame) -> pl.DataFra
     return table.join(of_numbers, on="head", how="left", maintain_order="left")
 
 
-def decisions(spelling: pl.DataFrame, verdicts: pl.DataFrame, allowed: Sequence[str]) -> pl.DataFrame:
+def actions_per_code(spelling: pl.DataFrame, verdicts: pl.DataFrame, allowed: Sequence[str]) -> pl.DataFrame:
     """Return, for each code that is not allowed, what to do with it. A column is null where it does not apply.
 
     reason            why it is withheld
@@ -81,7 +81,7 @@ def _stand_ins(essential: pl.DataFrame) -> dict[str, str]:
     return {code: beginning for code, beginning in beginnings if beginning}
 
 
-def screening_of(decided: pl.DataFrame, allowed: Sequence[str]) -> Screening:
+def build_screening(decided: pl.DataFrame, allowed: Sequence[str]) -> Screening:
     def by_code(column: str) -> dict:
         return dict(decided.select(CODE, column).drop_nulls().iter_rows())
 

@@ -13,7 +13,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from synthehr.cohort.people.births import births_are_coarse, same_birth_groups
-from synthehr.cohort.people.sketch import MOST_PIECES, Sketch, sketch_cohort
+from synthehr.cohort.people.signatures import MOST_PIECES, Sketch, sketch_cohort
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort
 
@@ -63,7 +63,7 @@ def _identities(key: str) -> pl.Expr:
     return pl.min_horizontal(pl.col("by_birth", "by_age").n_unique().over(key))
 
 
-def _equal_records(subjects: pl.DataFrame, private: bool) -> list[pl.DataFrame]:
+def _equal_records(subjects: pl.DataFrame, dp: bool) -> list[pl.DataFrame]:
     """Link equal records that are too detailed to be equal by chance.
 
     An order set or a bundle of fees gives strangers the same values, so unless the gaps are detail enough, the birth
@@ -71,7 +71,7 @@ def _equal_records(subjects: pl.DataFrame, private: bool) -> list[pl.DataFrame]:
     """
     by_gaps = subjects.filter(pl.col("gaps") >= _LEAST_DETAIL).select("subject", group="record")
     detailed = subjects.filter(pl.col("values") + pl.col("gaps") >= _LEAST_DETAIL)
-    is_rare = pl.lit(private) | (_identities("record") <= _MOST_IDENTITIES)  # privacy allows no count of others
+    is_rare = pl.lit(dp) | (_identities("record") <= _MOST_IDENTITIES)  # privacy allows no count of others
     by_birth = detailed.filter(is_rare | pl.col("exact_birth")).select("subject", group=pl.struct("record", "by_birth"))
     by_age = detailed.filter(is_rare).select("subject", group=pl.struct("record", "by_age"))
     return [_links(members) for members in (by_gaps, by_birth, by_age)]
@@ -91,20 +91,20 @@ def _equal_short_records(sketch: Sketch, subjects: pl.DataFrame) -> pl.DataFrame
     return _links(equal.select("subject", group="record"))
 
 
-def _telling_pieces(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> pl.DataFrame:
+def _telling_pieces(sketch: Sketch, subjects: pl.DataFrame, dp: bool) -> pl.DataFrame:
     """Return the pieces that count as evidence, numbered from 0. Those that no one shares are left out.
 
     A piece is `own` if it is unlikely to be routine care: its holders seem to be one person, or it has a gap in it and
     they seem to be no more than two.
     """
-    if private:  # rarity is a count of other people, so the same sex and birth stand in for it
+    if dp:  # rarity is a count of other people, so the same sex and birth stand in for it
         pieces = sketch.pieces.filter("measured").join(subjects.select("subject", "sex", "birth"), on="subject")
         pieces = pieces.with_columns(piece=pl.struct("piece", "sex", "birth").rank("dense"))
     else:
         pieces = sketch.pieces
     pieces = pieces.select(sketch.pieces.columns).with_columns(holders=pl.len().over("piece"))
     pieces = pieces.filter(pl.col("holders") > 1)
-    pieces = pieces if private else pieces.filter(pl.col("holders") <= _MOST_HOLDERS)
+    pieces = pieces if dp else pieces.filter(pl.col("holders") <= _MOST_HOLDERS)
     pieces = pieces.hstack(subjects.select("birth", "by_birth", "by_age")[pieces["subject"]])
     pieces = pieces.with_columns(identities=_identities("piece"))
     of_one = (pl.col("identities") == 1) & pl.col("birth").is_not_null()
@@ -112,9 +112,9 @@ def _telling_pieces(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> pl
     return pieces.select("subject", pl.col("piece").rank("dense") - 1, "measured", "holders", own=own)
 
 
-def _like_records(sketch: Sketch, subjects: pl.DataFrame, private: bool) -> list[pl.DataFrame]:
+def _like_records(sketch: Sketch, subjects: pl.DataFrame, dp: bool) -> list[pl.DataFrame]:
     """Link the records that have a large share of their pieces in common."""
-    pieces = _telling_pieces(sketch, subjects, private)
+    pieces = _telling_pieces(sketch, subjects, dp)
     owner, piece, measured, holders, own = (column.to_numpy() for column in pieces)
     shape = (subjects.height, pieces["piece"].n_unique())
     sizes = np.bincount(sketch.pieces["subject"], minlength=subjects.height)
@@ -148,32 +148,32 @@ def _components(links: list[pl.DataFrame], subjects: int) -> np.ndarray:
     return connected_components(graph, directed=False)[1]
 
 
-def _find_groups(cohort: Cohort, profile: Profile, private: bool) -> pl.DataFrame:
+def _find_groups(cohort: Cohort, profile: Profile, dp: bool) -> pl.DataFrame:
     """Return subject_id and group, which is equal for the subjects of one person."""
     sketch = sketch_cohort(cohort, profile)
     subjects = _with_identities(sketch.subjects).with_columns(
         subject=pl.int_range(pl.len(), dtype=pl.Int32),
-        exact_birth=not private and not births_are_coarse(sketch.subjects["birth"]),
+        exact_birth=not dp and not births_are_coarse(sketch.subjects["birth"]),
     )
     known = subjects.join(cohort.subjects, on="subject_id").select("subject", group="person")
-    links = [_links(known), *_equal_records(subjects, private), *_like_records(sketch, subjects, private)]
-    if not private:
+    links = [_links(known), *_equal_records(subjects, dp), *_like_records(sketch, subjects, dp)]
+    if not dp:
         links.append(_equal_short_records(sketch, subjects))
         links.append(_links(same_birth_groups(sketch, _components(links, len(cohort)))))
     return subjects.select(ID, group=_components(links, len(cohort)))
 
 
-def group_repeats(cohort: Cohort, profile: Profile, *, private: bool = False, move: bool = True) -> Cohort:
+def merge_duplicates(cohort: Cohort, profile: Profile, *, dp: bool = False, move_splits: bool = True) -> Cohort:
     """Make one person of the people whose records show them to be one.
 
     If the source's splits part such a person, all of them goes to held_out or else to tuning, so that nothing is
     learned from what the source kept back. Without `move` no split changes, and people merge only within a split.
-    With `private`, whether two subjects merge follows from their own records alone.
+    With `dp`, whether two subjects merge follows from their own records alone.
     """
     if len(cohort) < 2:
         return cohort
-    subjects = cohort.subjects.join(_find_groups(cohort, profile, private), on="subject_id", maintain_order="left")
-    if move:
+    subjects = cohort.subjects.join(_find_groups(cohort, profile, dp), on="subject_id", maintain_order="left")
+    if move_splits:
         merged = pl.col("person").n_unique().over(_GROUP) > 1
         strictest = pl.coalesce(
             pl.when(name == _SPLIT).then(_SPLIT).max().over(_GROUP) for name in (HELD_OUT, TUNING, TRAIN)

@@ -4,10 +4,10 @@ import math
 
 import polars as pl
 
-from synthehr.cohort.identifiers import signs
-from synthehr.cohort.identifiers.holdings import OLDEST, SERIES
-from synthehr.cohort.identifiers.signs import MOMENTS, NUMBER, age_at
+from synthehr.cohort.identifiers import person_features
+from synthehr.cohort.identifiers.person_features import MOMENTS, NUMBER, age_at
 from synthehr.cohort.identifiers.spelling import UNITS
+from synthehr.cohort.identifiers.summaries import OLDEST, SERIES
 from synthehr.conventions import MIN_PEOPLE, POOLED_AGE, YEAR
 
 # The share of people who must show a sign. The rest may have typing errors, or a number that stands for "unknown".
@@ -78,16 +78,16 @@ def _commonest(column: str) -> pl.Expr:
 def _statistics(holdings: pl.DataFrame) -> pl.DataFrame:
     """Return one row a series, with the share or number of people who show each sign, and how its numbers spread."""
     size = NUMBER.abs()
-    is_old_enough = (age_at("end") >= signs.YOUNGEST) | pl.col("named_age")
+    is_old_enough = (age_at("end") >= person_features.YOUNGEST) | pl.col("named_age")
     holdings = holdings.with_columns(
-        by_record=signs.unit_by_record(),
-        by_name=signs.unit_by_name(),
-        pace=signs.pace(),
+        by_record=person_features.unit_by_record(),
+        by_name=person_features.unit_by_name(),
+        pace=person_features.pace(),
         has_birth=pl.col("birth").is_not_null(),
-        is_date=signs.reads_as_date(),
-        is_whole=signs.IS_WHOLE,
-        is_round=signs.is_rounded(5),
-        is_quantity=signs.IS_QUANTITY,
+        is_date=person_features.reads_as_date(),
+        is_whole=person_features.IS_WHOLE,
+        is_round=person_features.is_rounded(5),
+        is_quantity=person_features.IS_QUANTITY,
         is_repeated=pl.col("lasted") > 0,
         can_show_age=pl.when(pl.col("birth").is_null()).then(pl.col("lasted") >= 2 * YEAR).otherwise(is_old_enough),
         age=age_at("time"),
@@ -222,7 +222,7 @@ def _without_placeholders(holdings: pl.DataFrame) -> pl.DataFrame:
     return holdings.join(placeholders, on=["series", "value"], how="anti")
 
 
-def judge(holdings: pl.DataFrame) -> pl.DataFrame:
+def classify_series(holdings: pl.DataFrame) -> pl.DataFrame:
     """Return the series that identify, with their `kind`, and those that are ages, with their `unit`.
 
     A series that too few people hold is never released, and is judged by its name alone.

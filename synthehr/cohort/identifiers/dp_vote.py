@@ -13,12 +13,12 @@ from typing import Protocol
 
 import polars as pl
 
-from synthehr.cohort.identifiers import signs
-from synthehr.cohort.identifiers.holdings import SERIES
+from synthehr.cohort.identifiers import person_features
 from synthehr.cohort.identifiers.spelling import UNITS
+from synthehr.cohort.identifiers.summaries import SERIES
 
 QUERY = "identifiers"
-SHARE = 0.05  # of the budget. With less, the vocabulary could name a code whose votes are lost in the noise.
+BUDGET_SHARE = 0.05  # of the budget. With less, the vocabulary could name a code whose votes are lost in the noise.
 # The weight of a vote for "ordinary". Most votes are such, so a low weight leaves more of a person's bounded influence
 # for the others. But the lower it is, the sooner these votes are lost in the noise and a minority decides.
 _ORDINARY_WEIGHT = 0.3
@@ -42,15 +42,17 @@ class Gate(Protocol):
 def _votes(holdings: pl.DataFrame) -> pl.DataFrame:
     """Return one vote for each holding. Dates and record numbers share one: split in two, neither might be heard."""
     is_labelled = pl.col("label").is_not_null()
-    seconds = pl.coalesce(signs.unit_by_record(), signs.unit_by_name())
+    seconds = pl.coalesce(person_features.unit_by_record(), person_features.unit_by_name())
     unit = seconds.replace_strict({size: name for name, size in UNITS.items()}, return_dtype=pl.String)
     vote = pl.coalesce(
         pl.when(is_labelled).then(pl.lit(_SUSPECT)),
         unit,
-        pl.when(signs.reads_as_date() | signs.may_be_serial()).then(pl.lit(_SUSPECT)),
+        pl.when(person_features.reads_as_date() | person_features.may_be_serial()).then(pl.lit(_SUSPECT)),
         pl.lit(_ORDINARY),
     )
-    votes = holdings.filter(signs.NUMBER.is_not_null() | is_labelled).select("person", *SERIES, vote=vote, family=0)
+    votes = holdings.filter(person_features.NUMBER.is_not_null() | is_labelled).select(
+        "person", *SERIES, vote=vote, family=0
+    )
     return votes.with_columns(amount=pl.when(_VOTE == _ORDINARY).then(_ORDINARY_WEIGHT).otherwise(1.0))
 
 
@@ -62,7 +64,7 @@ def _ballot(spelling: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([of_values, inside_codes]).join(choices, how="cross", maintain_order="left_right")
 
 
-def judge(holdings: Iterable[pl.DataFrame], spelling: pl.DataFrame, gate: Gate) -> pl.DataFrame:
+def classify_series_dp(holdings: Iterable[pl.DataFrame], spelling: pl.DataFrame, gate: Gate) -> pl.DataFrame:
     """Return what `exact.judge` does. The commonest objection stands if all objections outnumber the other votes."""
     counts = gate.count(QUERY, map(_votes, holdings), _ballot(spelling))
     heard = counts.filter(_COUNT > _HEARD * gate.floor(QUERY))

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from synthehr.cohort.identifiers.holdings import OLDEST
 from synthehr.cohort.identifiers.spelling import UNITS
+from synthehr.cohort.identifiers.summaries import OLDEST
 from synthehr.conventions import DAY, YEAR
 
 NUMBER = pl.col("value")

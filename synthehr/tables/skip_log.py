@@ -23,7 +23,7 @@ class Skipped:
         return "kept without a value" if self.kept else "moved to the birth" if self.moved else "skipped"
 
 
-class Ledger:
+class SkipLog:
     """Rows are known by one running number across all files, so that an event can carry its origin cheaply."""
 
     def __init__(self, root: Path) -> None:
@@ -37,9 +37,9 @@ class Ledger:
         self.starts.append(self.next_row)
         self.tables.append(table)
 
-    def draft(self, root: Path) -> "Ledger":
+    def draft(self, root: Path) -> "SkipLog":
         """Return a ledger of the same tables, whose notes do not count in this one."""
-        draft = Ledger(root)
+        draft = SkipLog(root)
         draft.starts = self.starts
         draft.tables = self.tables
         return draft
