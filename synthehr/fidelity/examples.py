@@ -1,7 +1,6 @@
 """A few released timelines, to be drawn."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import polars as pl
 
@@ -9,8 +8,6 @@ from synthehr.cohort.profile import Profile, has_role
 from synthehr.cohort.read import CODE, ID, TIME, Cohort
 from synthehr.cohort.strata import record_starts
 from synthehr.conventions import HOUR, POOLED_AGE
-from synthehr.run.folder import Run
-from synthehr.storage import sha256
 
 LENGTH_QUANTILES = (0.25, 0.5, 0.9)
 LANES = 16
@@ -20,16 +17,6 @@ LANES = 16
 class ExampleTimeline:
     title: str
     lanes: dict[str, list[float]]  # code: hours from the start
-
-
-def is_released(run: Run) -> bool:
-    """Say whether the candidate's events are the very bytes of the release."""
-
-    def hashes(root: Path) -> dict[Path, str]:
-        return {file.relative_to(root): sha256(file) for file in (root / "data").rglob("*.parquet")}
-
-    released = hashes(run.release)
-    return bool(released) and released == hashes(run.candidate)
 
 
 def example_timelines(cohort: Cohort, profile: Profile) -> list[ExampleTimeline]:

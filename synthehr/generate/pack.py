@@ -1,4 +1,4 @@
-"""A pack: a generator that may leave its site. A folder of safetensors and JSON, with nothing about any patient."""
+"""Packs: generators that may leave their site. A pack is a checkpoint with rounded counts, and a label."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,15 +16,15 @@ from synthehr.storage import atomic_folder, sha256
 LABEL_FILE = "pack.json"
 CHECKPOINT_FILES = (WEIGHTS, TOKENIZER, CONFIG)
 GLOBAL_SITE = "Global Generator"  # stands in for a site's name
-_OF_A_CHECK = ("name", "group", "verdict")  # its findings and figures may count patients
+_SHARED_CHECK_KEYS = ("name", "group", "verdict")  # the rest of a check, such as its finding, may count patients
 
 
 @dataclass(frozen=True)
 class Contribution:
-    """One site's generator, and the audit that let it out."""
+    """One site's generator, and the audit that cleared it to leave the site."""
 
     site: str
-    model: str
+    model: str  # its id
     patients: int  # rounded down in a pack
     verdict: Verdict
     checks: list[dict[str, Any]]
@@ -32,7 +32,10 @@ class Contribution:
 
 @dataclass(frozen=True)
 class PackLabel:
+    """What a pack says of itself: whose it is, which audits stand behind it, and the hashes of its files."""
+
     KIND: ClassVar[str] = "Label"
+
     site: str
     tokenizer: str  # the id of the shared tokenizer
     contributions: list[Contribution]  # whose real patients are behind the weights
@@ -40,39 +43,47 @@ class PackLabel:
 
 
 def _rounded_shares(shares: dict[int, float], parts: int) -> dict[int, float]:
-    """Round shares to multiples of 1 / `parts` that still add up to 1, by the largest remainders."""
-    exact = parts * np.array(list(shares.values()))
-    whole = np.floor(exact)
-    spare = parts - int(whole.sum())
-    whole[np.argsort(whole - exact, kind="stable")[:spare]] += 1
-    return {cell: float(count / parts) for cell, count in zip(shares, whole, strict=True) if count}
+    """Round shares to multiples of 1 / `parts` that still add up to 1, by the largest remainder method.
 
-
-def write_pack(out: Path, trained: Checkpoint, label: PackLabel) -> None:
-    """Write a pack in which, as in a summary, every count of patients is a multiple of the tokenizer's `min_people`.
-
-    That goes for the count that a cell's share stands for too, so no difference of two counts is small.
+    A cell whose share rounds to 0 is left out.
     """
-    step = trained.tokenizer.min_people
+    exact = parts * np.array(list(shares.values()))
+    rounded = np.floor(exact)
+    spare_parts = parts - int(rounded.sum())
+    largest_remainder_first = np.argsort(rounded - exact, kind="stable")
+    rounded[largest_remainder_first[:spare_parts]] += 1
+    return {cell: float(count / parts) for cell, count in zip(shares, rounded, strict=True) if count}
 
-    def rounded(patients: int) -> int:
-        return max(patients // step, 1) * step
 
-    def cleared(own: Contribution) -> Contribution:
-        checks = [{key: check[key] for key in _OF_A_CHECK if key in check} for check in own.checks]
-        return replace(own, patients=rounded(own.patients), checks=checks)
+def _round_down(patients: int, step: int) -> int:
+    """Round down to a multiple of `step`, but never to 0."""
+    return max(patients // step, 1) * step
 
-    patients = rounded(trained.patients)
-    cells = _rounded_shares(trained.cells, patients // step)
-    contributions = [cleared(own) for own in label.contributions]
+
+def _without_exact_counts(contribution: Contribution, step: int) -> Contribution:
+    checks = [{key: check[key] for key in _SHARED_CHECK_KEYS if key in check} for check in contribution.checks]
+    return replace(contribution, patients=_round_down(contribution.patients, step), checks=checks)
+
+
+def write_pack(out: Path, checkpoint: Checkpoint, label: PackLabel) -> None:
+    """Write a pack in which, as in a site summary, every count of patients is a multiple of `tokenizer.min_people`.
+
+    So is the count that each cell's share stands for, and thus no difference of two counts is small. The codes'
+    descriptions are left out, and the label's `files` are filled in.
+    """
+    step = checkpoint.tokenizer.min_people
+    patients = _round_down(checkpoint.patients, step)
+    cells = _rounded_shares(checkpoint.cells, patients // step)
+    tokenizer = replace(checkpoint.tokenizer, descriptions={})
+    contributions = [_without_exact_counts(contribution, step) for contribution in label.contributions]
     with atomic_folder(out) as folder:
-        Checkpoint(trained.model, replace(trained.tokenizer, descriptions={}), patients, cells).save(folder)
+        Checkpoint(checkpoint.model, tokenizer, patients, cells).save(folder)
         files = {name: sha256(folder / name) for name in CHECKPOINT_FILES}
         write_message(folder / LABEL_FILE, replace(label, contributions=contributions, files=files))
 
 
 def read_label(folder: Path) -> PackLabel:
-    """Check a whole pack, and return what it says of itself."""
+    """Return a pack's label. Refuse the pack if a file differs from its hash, or a contribution did not PASS."""
     label = read_message(folder / LABEL_FILE, PackLabel, "pack")
     for name in CHECKPOINT_FILES:
         if not (folder / name).is_file() or sha256(folder / name) != label.files.get(name):
@@ -83,6 +94,7 @@ def read_label(folder: Path) -> PackLabel:
 
 
 def read_pack(folder: Path, device: torch.device) -> Checkpoint:
+    """Verify a pack as `read_label` does, and load its generator onto `device`."""
     site = read_label(folder).site
     try:
         return load_checkpoint(folder, device)

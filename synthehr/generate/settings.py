@@ -11,11 +11,14 @@ from synthehr.errors import InputError
 MAX_PATIENTS = 100_000_000
 TEMPERATURE_RANGE = (0.01, 10.0)
 MAX_SIZE = 24
-DEMO_MINUTES, DEFAULT_MINUTES = 0.75, 10.0
+DEFAULT_MINUTES = 10.0  # of training
+DEMO_MINUTES = 0.75  # of training on the simulated hospital
+
+# Groups of `Training` fields: those that bring a tokenizer or model from outside, and those that list code prefixes.
 STARTING_POINT_OPTIONS = ("tokenizer", "start_from", "generator")
 CODE_LIST_OPTIONS = ("condition_on", "exclude_code", "allow_code")
-_CLASHES = {
-    # What comes from outside may have been made from this site's patients, with no budget.
+_INCOMPATIBLE_OPTIONS = {
+    # What comes from outside may have been made from this site's patients, outside any privacy budget.
     "epsilon": (*STARTING_POINT_OPTIONS, "synthetic", "bins"),
     "tokenizer": ("start_from", "generator", "bins"),
     "start_from": ("generator", "bins", "size"),
@@ -24,13 +27,17 @@ _CLASHES = {
 
 
 def option_flag(name: str) -> str:
-    """Spell the command-line option that sets `name`."""
-    return "The policy's min_people" if name == "min_people" else f"--{name.replace('_', '-')}"
+    """Return what to call the setting `name` in a message: the command-line option that sets it, if one does."""
+    if name == "min_people":
+        return "The policy's min_people"
+    return f"--{name.replace('_', '-')}"
 
 
 def validate_combination(given: set[str]) -> None:
-    for name, others in _CLASHES.items():
-        if name in given and (clashing := given.intersection(others)):
+    """Refuse options that cannot go together. `given` names the fields of `Training` that are set."""
+    for name, others in _INCOMPATIBLE_OPTIONS.items():
+        clashing = given.intersection(others)
+        if name in given and clashing:
             raise InputError(f"{option_flag(name)} cannot be combined with {option_flag(min(clashing))}.")
 
 
@@ -39,12 +46,12 @@ class Training:
     """Options that shape a model. One left unset takes its default, or on a trained run the model's own."""
 
     data: str | Path | None = None  # a MEDS folder or an event table; by default the simulated hospital
-    resplit: bool | None = None
-    person_map: str | Path | None = None
-    exclude_code: Sequence[str] | None = None
-    exclude_patients: str | Path | None = None
-    profile: str | Path | None = None
-    condition_on: Sequence[str] | None = None
+    resplit: bool | None = None  # draw new splits, and ignore the data's own
+    person_map: str | Path | None = None  # a table that says which subjects are one person
+    exclude_code: Sequence[str] | None = None  # code prefixes to leave out
+    exclude_patients: str | Path | None = None  # an opt-out list
+    profile: str | Path | None = None  # says which codes mean birth, death, sex and stays
+    condition_on: Sequence[str] | None = None  # code prefixes that a `Request` may then use as strata
     bins: str | None = None  # fitted or published
     size: int | str | None = None  # 1 to MAX_SIZE, or published
     train_minutes: float | None = None
@@ -66,7 +73,8 @@ class Training:
             raise InputError("--train-minutes must be a number above 0.")
         if self.bins not in (None, "fitted", "published"):
             raise InputError(f"--bins must be fitted or published, not `{self.bins}`.")
-        if self.size is not None and str(self.size) not in ("published", *map(str, range(1, MAX_SIZE + 1))):
+        valid_sizes = ("published", *map(str, range(1, MAX_SIZE + 1)))
+        if self.size is not None and str(self.size) not in valid_sizes:
             raise InputError(f"--size must be a whole number from 1 to {MAX_SIZE}, or published.")
         for name in CODE_LIST_OPTIONS:
             codes = getattr(self, name)
@@ -81,14 +89,15 @@ class Request:
     temperature: float = 1.0
     patients: int | None = None  # by default as many as were trained on
     seed: int = 0
-    where: Sequence[str] = ()
-    mix: Mapping[str, float] = field(default_factory=dict)
-    grammar: bool = True
+    where: Sequence[str] = ()  # strata that every patient is in
+    mix: Mapping[str, float] = field(default_factory=dict)  # strata, each with its exact share of the patients
+    grammar: bool = True  # without it the model may break the rules about stays, sex, age and conditions
     device: str = "auto"
 
     def __post_init__(self) -> None:
-        if not TEMPERATURE_RANGE[0] <= self.temperature <= TEMPERATURE_RANGE[1]:
-            raise InputError(f"--temp must be a number from {TEMPERATURE_RANGE[0]} to {TEMPERATURE_RANGE[1]:.0f}.")
+        lowest, highest = TEMPERATURE_RANGE
+        if not lowest <= self.temperature <= highest:
+            raise InputError(f"--temp must be a number from {lowest:g} to {highest:g}.")
         if self.patients is not None and not 1 <= self.patients <= MAX_PATIENTS:
             raise InputError(f"--patients must be from 1 to {MAX_PATIENTS:,}.")
         if self.seed < 0:
@@ -98,3 +107,8 @@ class Request:
         for stratum, share in self.mix.items():
             if not 0 <= share <= 1:
                 raise InputError(f"--mix {stratum}={share}: a share must be from 0 to 1.")
+
+    @property
+    def strata(self) -> set[str]:
+        """Every stratum that `where` or `mix` names."""
+        return {*self.where, *self.mix}

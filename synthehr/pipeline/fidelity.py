@@ -5,18 +5,19 @@ from datetime import timedelta
 from pathlib import Path
 
 from synthehr.cohort.people.person_map import apply_person_map
-from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import open_cohort
+from synthehr.cohort.profile import Profile, load_profile
+from synthehr.cohort.read import Cohort, open_cohort
 from synthehr.conventions import DEFAULT_RUN
 from synthehr.durations import parse_duration
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER
-from synthehr.fidelity.examples import example_timelines, is_released
+from synthehr.fidelity.examples import example_timelines
 from synthehr.fidelity.job import measure_fidelity
 from synthehr.fidelity.result import OUTSIDE_BUDGET, FidelityReport
+from synthehr.pipeline.outside_cohorts import outside_paths, require_no_model
 from synthehr.report.fidelity import write_fidelity_page
-from synthehr.run.folder import open_run
-from synthehr.storage import write_json
+from synthehr.run.folder import Run, open_run
+from synthehr.storage import sha256, write_json
 
 
 def score_fidelity(
@@ -33,28 +34,47 @@ def score_fidelity(
 
     `outcome` is the code, by default death, that models predict from the first `after` of each record.
     """
-    if bool(real) != bool(synthetic):
-        raise InputError("Pass --real and --synthetic together, or neither to score the run's own candidate.")
-    if not real and (profile or person_map):
-        raise InputError("A run keeps the profile and person map that it was trained with; they go with --real only.")
-    after, roles = parse_duration(after), load_profile(profile)
-    given = [open_cohort(real), open_cohort(synthetic, use_splits=False)] if real and synthetic else []
-    with open_run(run, create=bool(given)) as folder:
-        if given:
-            if folder.model.exists() or folder.candidate.exists():
-                raise InputError(f"{folder.path} holds a model, whose report this would replace; pass a new --run.")
-            source, cohort = apply_person_map(given[0], person_map) if person_map else given[0], given[1]
-        elif folder.candidate.exists():
-            roles = folder.profile()
-            source, cohort = folder.cohort(), open_cohort(folder.candidate)
-        else:
-            raise InputError(f"{folder.path} has no candidate to score; make one with `synthehr generate`.")
-        conditions = folder.manifest().options.condition_on
-        report = measure_fidelity(source, cohort, outcome=outcome, after=after, profile=roles, conditions=conditions)
-        notes = [*report.notes, *([OUTSIDE_BUDGET] if folder.manifest().privacy else [])]
-        report = replace(report, notes=notes, released=not given and is_released(folder))
-        write_json(folder.report / "fidelity.json", report.to_json())
-        write_fidelity_page(
-            folder.report / "fidelity.html", report, example_timelines(cohort, roles) if report.released else []
-        )
+    outside = outside_paths(real or None, synthetic or None, profile=profile, person_map=person_map)
+    after = parse_duration(after)
+    if outside is None:
+        with open_run(run) as opened:
+            if not opened.candidate.exists():
+                raise InputError(f"{opened.path} has no candidate to score; make one with `synthehr generate`.")
+            roles = opened.profile()
+            real_cohort = opened.cohort()
+            candidate = open_cohort(opened.candidate)
+            return _score(opened, real_cohort, candidate, roles, outcome, after, released=is_released(opened))
+
+    roles = load_profile(profile)
+    real_cohort = open_cohort(outside.real)
+    synthetic_cohort = open_cohort(outside.synthetic, use_splits=False)
+    with open_run(run, create=True) as opened:
+        require_no_model(opened)
+        if person_map:
+            real_cohort = apply_person_map(real_cohort, person_map)
+        return _score(opened, real_cohort, synthetic_cohort, roles, outcome, after, released=False)
+
+
+def is_released(run: Run) -> bool:
+    """Say whether the candidate's event files are byte for byte those of the release."""
+
+    def hashes(root: Path) -> dict[Path, str]:
+        return {file.relative_to(root): sha256(file) for file in (root / "data").rglob("*.parquet")}
+
+    released = hashes(run.release)
+    return bool(released) and released == hashes(run.candidate)
+
+
+def _score(
+    run: Run, real: Cohort, synthetic: Cohort, profile: Profile, outcome: str | None, after: timedelta, released: bool
+) -> FidelityReport:
+    """Compare the cohorts and write the run's report. Synthetic timelines are drawn in it only if `released`."""
+    manifest = run.manifest()
+    conditions = manifest.options.condition_on
+    report = measure_fidelity(real, synthetic, outcome=outcome, after=after, profile=profile, conditions=conditions)
+    notes = [*report.notes, OUTSIDE_BUDGET] if manifest.privacy else report.notes
+    report = replace(report, notes=notes, released=released)
+    write_json(run.report / "fidelity.json", report.to_json())
+    examples = example_timelines(synthetic, profile) if released else []
+    write_fidelity_page(run.report / "fidelity.html", report, examples)
     return report

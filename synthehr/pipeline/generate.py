@@ -20,11 +20,24 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def _shared_run(path: str | Path, device: torch.device) -> Iterator[Run]:
-    """Open a run for this process or, under torchrun, for all ranks; the first holds the lock."""
+    """Open a run for this process or, under torchrun, for all ranks. Rank zero holds the lock."""
     init_distributed(device)
     with ExitStack() as stack:
         on_rank_zero(lambda: stack.enter_context(open_run(path, create=True)))
         yield Run(Path(path))
+
+
+def _replace_candidate(run: Run, request: Request) -> Sampled:
+    """Sample a new candidate. The earlier one and its release stay as they are until the new one is whole.
+
+    Every rank writes into one temporary folder, which rank zero makes and then moves into place.
+    """
+    with ExitStack() as pending_move:
+        on_rank_zero(lambda: pending_move.enter_context(atomic_folder(run.candidate)))
+        sampled = write_synthetic(run, temporary_path(run.candidate), request)
+        on_rank_zero(run.archive_release)
+        on_rank_zero(pending_move.close)  # the other ranks wait until the candidate is in place
+    return sampled
 
 
 def train_generator(
@@ -36,9 +49,9 @@ def train_generator(
     retrain: bool = False,
 ) -> Path:
     """Train the run's generator, or finish an interrupted training. Return the model's folder."""
-    chosen = pick_device(device)
-    with _shared_run(run, chosen) as opened:
-        ensure_model(opened, training or Training(), seed, chosen, retrain)
+    torch_device = pick_device(device)
+    with _shared_run(run, torch_device) as opened:
+        ensure_model(opened, training or Training(), seed, torch_device, retrain)
         return opened.model
 
 
@@ -48,12 +61,9 @@ def generate_cohort(
     """Train if the run has no model, then sample a candidate. It stays in `private/` until `audit` passes it."""
     request = request or Request()
     device = pick_device(request.device)
-    with _shared_run(run, device) as opened, ExitStack() as stack:
+    with _shared_run(run, device) as opened:
         ensure_model(opened, training or Training(), request.seed, device)
-        on_rank_zero(lambda: stack.enter_context(atomic_folder(opened.candidate)))
-        sampled = write_synthetic(opened, temporary_path(opened.candidate), request)
-        on_rank_zero(opened.archive_release)
-        on_rank_zero(stack.close)
+        sampled = _replace_candidate(opened, request)
     if sampled.capped:
         log.warning(f"{sampled.capped:,} timelines reached the length cap and were cut there.")
     if sampled.censored:

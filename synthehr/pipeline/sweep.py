@@ -20,7 +20,8 @@ from synthehr.audit.verdict import Check, CheckGroup
 from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.conventions import DEFAULT_RUN, MIN_PEOPLE
 from synthehr.errors import InputError
-from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare_reference
+from synthehr.fidelity.compare import DEFAULT_AFTER, Reference, compare, prepare_reference
+from synthehr.fidelity.metrics.classifier import MOST_A_SIDE
 from synthehr.fidelity.result import OUTSIDE_BUDGET
 from synthehr.generate.sample.cohort import write_synthetic
 from synthehr.generate.settings import TEMPERATURE_RANGE, Request
@@ -32,31 +33,46 @@ from synthehr.storage import write_json
 log = logging.getLogger(__name__)
 
 PUBLISHED_TEMPERATURES = (0.7, 0.9, 1.0, 1.1)
-_MOST_PATIENTS = 2000  # by default; the classifier takes no more
-MOST_TEMPERATURES = 12
-_JUDGED = (*PRIVACY_GROUPS, CheckGroup.GLITCHES)
+MAX_TEMPERATURES = 12
+_CHECKED_GROUPS = (*PRIVACY_GROUPS, CheckGroup.GLITCHES)
 
 
-def _temperatures(given: str | Iterable[float]) -> list[float]:
+def _parse_temperatures(given: str | Iterable[float]) -> list[float]:
+    """Return the distinct temperatures, ascending. A string holds them separated by commas."""
+    parts = given.split(",") if isinstance(given, str) else given
     try:
-        numbers = sorted({float(part) for part in (given.split(",") if isinstance(given, str) else given)})
+        numbers = sorted({float(part) for part in parts})
     except ValueError:
         numbers = []
     low, high = TEMPERATURE_RANGE
-    if not (0 < len(numbers) <= MOST_TEMPERATURES and all(low <= number <= high for number in numbers)):
-        raise InputError(f"--temps takes 1 to {MOST_TEMPERATURES} numbers from {low:g} to {high:g}, such as 0.9,1.0.")
+    if not (0 < len(numbers) <= MAX_TEMPERATURES and all(low <= number <= high for number in numbers)):
+        raise InputError(f"--temps takes 1 to {MAX_TEMPERATURES} numbers from {low:g} to {high:g}, such as 0.9,1.0.")
     return numbers
 
 
-def _checks(run: Run, synthetic: Cohort, policy: Policy) -> list[Check]:
+def _audit_against_tuning(run: Run, synthetic: Cohort, policy: Policy) -> list[Check]:
     """Run and record the audit's copy, membership and glitch checks, with `tuning` in the place of held_out."""
-    occasion = AuditContext("sweep", run.manifest().model_id, policy)
+    context = AuditContext("sweep", run.manifest().model_id, policy)
     real = run.cohort().split(TRAIN, TUNING)
     real = replace(real, subjects=real.subjects.with_columns(pl.col("split").replace(TUNING, HELD_OUT)))
     evidence = Evidence(real, synthetic, run.profile(), policy, scratch=run.private)
-    checks = run_audit(run, occasion, evidence, [name for name, (group, _) in CHECKLIST.items() if group in _JUDGED])
+    names = [name for name, (group, _) in CHECKLIST.items() if group in _CHECKED_GROUPS]
+    checks = run_audit(run, context, evidence, names)
     # The audit's remedies speak of its own files and of the held-out people.
-    return [replace(check, remedy="") for check in checks if check.group in _JUDGED]
+    return [replace(check, remedy="") for check in checks if check.group in _CHECKED_GROUPS]
+
+
+def _try_temperature(
+    run: Run, request: Request, reference: Reference, policy: Policy
+) -> tuple[TemperatureTrial, list[str]]:
+    """Sample a cohort into a scratch folder, score it and audit it. Return the trial and any notes on it."""
+    with TemporaryDirectory(prefix=".scratch-", dir=run.private) as scratch:
+        folder = Path(scratch) / "cohort"
+        write_synthetic(run, folder, request)
+        cohort = open_cohort(folder)
+        fidelity = compare(reference, cohort, brief=True)
+        checks = _audit_against_tuning(run, cohort, policy)
+    return TemperatureTrial(request.temperature, fidelity.figures, fidelity.token_groups, checks), fidelity.notes
 
 
 def sweep_temperatures(
@@ -81,35 +97,40 @@ def sweep_temperatures(
         raise InputError(f"A sweep needs at least {MIN_PEOPLE} patients at each temperature.")
     requests = [
         Request(temperature=temperature, seed=seed, grammar=grammar, device=device)
-        for temperature in _temperatures(temperatures)
+        for temperature in _parse_temperatures(temperatures)
     ]
-    with open_run(run) as folder:
-        manifest = folder.manifest()
-        if not (folder.model.exists() and manifest.model):
-            raise InputError(f"{folder.path} has no trained model; make one with `synthehr train`.")
-        rules = policy_for(manifest, policy)
-        real = folder.cohort()
-        profile = folder.profile()
-        patients = patients or min(_MOST_PATIENTS, len(real.split(TRAIN)))
+    with open_run(run) as opened:
+        manifest = opened.manifest()
+        if not (opened.model.exists() and manifest.model):
+            raise InputError(f"{opened.path} has no trained model; make one with `synthehr train`.")
+        audit_policy = policy_for(manifest, policy)
+        real = opened.cohort()
+        training = real.split(TRAIN)
+        patients = patients or min(MOST_A_SIDE, len(training))  # the classifier would use no more
         reference = prepare_reference(
-            real.split(TRAIN), real.split(TUNING), outcome=outcome, after=after, profile=profile
+            training, real.split(TUNING), outcome=outcome, after=after, profile=opened.profile()
         )
-        trials, notes = [], [OUTSIDE_BUDGET] if manifest.privacy else []
+
+        trials = []
+        notes = [OUTSIDE_BUDGET] if manifest.privacy else []
         for number, request in enumerate(requests, 1):
             log.info("Temperature %g (%d of %d).", request.temperature, number, len(requests))
-            with TemporaryDirectory(prefix=".scratch-", dir=folder.private) as name:
-                scratch = Path(name)
-                write_synthetic(folder, scratch / "cohort", replace(request, patients=patients))
-                cohort = open_cohort(scratch / "cohort")
-                scored = compare(reference, cohort, brief=True)
-                checks = _checks(folder, cohort, rules)
-            trials.append(TemperatureTrial(request.temperature, scored.figures, scored.token_groups, checks))
-            notes += [note for note in scored.notes if note not in notes]
+            trial, trial_notes = _try_temperature(opened, replace(request, patients=patients), reference, audit_policy)
+            trials.append(trial)
+            notes += [note for note in trial_notes if note not in notes]
+
         recommended, reason = recommend(trials, grammar)
-        reason = adapt_remedy(manifest, reason)
         report = SweepReport(
-            trials, recommended, reason, manifest.model_id, patients, seed, grammar, notes, manifest.demo
+            trials=trials,
+            recommended=recommended,
+            reason=adapt_remedy(manifest, reason),
+            model=manifest.model_id,
+            patients=patients,
+            seed=seed,
+            grammar=grammar,
+            notes=notes,
+            demo=manifest.demo,
         )
-        write_json(folder.report / "sweep.json", report.to_json())
-        write_sweep_page(folder.report / "sweep.html", report)
+        write_json(opened.report / "sweep.json", report.to_json())
+        write_sweep_page(opened.report / "sweep.html", report)
     return report

@@ -20,8 +20,8 @@ import torch
 from synthehr.conventions import DAY, HOUR
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.sample.draws import splitmix64
-from synthehr.generate.sample.engine import KEY_STRIDE, Continuations, Prompts, sample
+from synthehr.generate.sample.draws import KEY_STRIDE, splitmix64
+from synthehr.generate.sample.engine import Continuations, Prompts, sample
 from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON
 from synthehr.generate.sample.step import SamplingParams
 from synthehr.predict.encoded_task import EncodedTask

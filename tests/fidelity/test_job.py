@@ -12,9 +12,8 @@ from synthehr.cli.main import app
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import ID
 from synthehr.errors import InputError
-from synthehr.fidelity.examples import is_released
 from synthehr.fidelity.job import measure_fidelity
-from synthehr.pipeline.fidelity import score_fidelity
+from synthehr.pipeline.fidelity import is_released, score_fidelity
 from synthehr.run.folder import open_run
 
 AWKWARD = r"LAB//<script>$\frac$[bold]血"

@@ -15,6 +15,8 @@ from synthehr.timeline.vocab_arrays import AGE_BANDS, MAX_CONDITIONS, PENDING_BI
 
 POOLED_CELL = -1  # stands for all the cells that are too small to be named
 UNKNOWN_DECADE = AGE_BANDS
+FEMALE = 1
+MALE = 2
 
 # A cell's number is written in mixed radix: outcome, conditions, decade, sex. These count the values of each digit.
 _SEXES = 4  # two bits of the grammar's state
@@ -31,7 +33,7 @@ class CellParts(NamedTuple):
     outcome: np.ndarray  # 0 also stands for any outcome, in a cell that was too small to keep its own
     conditions: np.ndarray  # bit n is set for the tokenizer's condition n
     decade: np.ndarray  # of age at the start of the record, or UNKNOWN_DECADE
-    sex: np.ndarray  # 0 unknown, 1 female, 2 male
+    sex: np.ndarray  # FEMALE, MALE, or 0 if unknown
 
 
 def pack_cells(parts: CellParts) -> np.ndarray:
@@ -54,7 +56,7 @@ def cells_of(corpus: Corpus, vocab: VocabArrays[np.ndarray]) -> np.ndarray:
     ends_header = steps["code"] == vocab.first_event - 1
     state = steps["state"][ends_header]
     parts = CellParts(
-        outcome=Timelines(corpus.steps, corpus.records).outcomes(vocab),
+        outcome=corpus.outcomes(vocab),
         conditions=(state >> PENDING_BIT) & (_CONDITION_SETS - 1),
         decade=np.nan_to_num(corpus.records["age"] // 10, nan=UNKNOWN_DECADE).astype(np.int64),
         sex=(state >> SEX_BIT) & (_SEXES - 1),

@@ -1,7 +1,7 @@
-"""Decide which strata a private model may be asked for, without counting anyone.
+"""Decide which strata a differentially private model may be asked for, without counting anyone.
 
-A refusal that followed an exact count would tell that count. So a stratum is allowed only if it holds something that
-the privacy budget has already named, and so has enough people: a code, or a cell of sex, decade and conditions.
+A refusal that followed an exact count would reveal that count. So a group is allowed only if it contains something that
+the privacy budget has already released, and that therefore has enough people: a code of the vocabulary, or a cell.
 """
 
 import numpy as np
@@ -10,54 +10,79 @@ from synthehr.cohort.strata import age_range
 from synthehr.conventions import POOLED_AGE
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
-from synthehr.generate.sample.cells import POOLED_CELL
-from synthehr.generate.sample.quotas import stratum_codes
+from synthehr.generate.sample.cells import FEMALE, MALE, POOLED_CELL, UNKNOWN_DECADE, CellParts, unpack_cells
+from synthehr.generate.sample.quotas import StratumSide, group_name, requested_groups, stratum_codes
 from synthehr.generate.settings import Request
 from synthehr.timeline.tokenizer import Tokenizer
-from synthehr.timeline.vocab_arrays import AGE_BANDS
 
 
-def _wholly(cells: np.ndarray, stratum: str, inside: bool, tokenizer: Tokenizer) -> np.ndarray:
-    """Mark the cells (see `headers.cells_of`) whose people are all inside a stratum, or all outside it."""
-    rest, sex = np.divmod(cells, 4)
-    conditions, decade = np.divmod(rest, AGE_BANDS + 1)
-    if ages := age_range(stratum):
-        low, high = 10 * decade, np.minimum(10 * decade + 10, POOLED_AGE + 1)
-        wholly = (low >= ages[0]) & (high <= ages[1]) if inside else (high <= ages[0]) | (low >= ages[1])
-        return np.where(decade < AGE_BANDS, wholly, not inside)
-    if stratum in tokenizer.conditions:
-        return np.asarray((conditions >> tokenizer.conditions.index(stratum) & 1) == inside)
-    named, profile = set(stratum_codes(stratum, tokenizer)), tokenizer.profile
-    marked = np.zeros(len(cells), bool)
-    if all(tokenizer.entries[code].group == "sex" for code in named):
-        for number, pattern in enumerate((profile.female, profile.male), start=1):
-            own = set(np.flatnonzero(tokenizer.with_role(pattern, "static")).tolist())
-            marked |= (sex == number) & (own <= named if inside else not own & named)
-    return marked
+def _decades_on_side(decade: np.ndarray, ages: tuple[int, float], inside: bool) -> np.ndarray:
+    """Mark the decades that lie wholly inside a range of ages, or wholly outside it. An unknown age is outside."""
+    first, beyond = ages
+    decade_first = 10 * decade
+    decade_beyond = np.minimum(decade_first + 10, POOLED_AGE + 1)
+    is_unknown = decade == UNKNOWN_DECADE
+    if inside:
+        return np.asarray(~is_unknown & (decade_first >= first) & (decade_beyond <= beyond))
+    return np.asarray(is_unknown | (decade_beyond <= first) | (decade_first >= beyond))
 
 
-def _holds_a_code(stratum: str, inside: bool, tokenizer: Tokenizer) -> bool:
-    if age_range(stratum):
+def _sexes_on_side(sex: np.ndarray, side: StratumSide, tokenizer: Tokenizer) -> np.ndarray:
+    """Mark the entries of `sex` that put a person on this side of a stratum of static codes.
+
+    Cells record no static code but sex, so for a stratum such as a race nothing is marked.
+    """
+    codes = set(stratum_codes(side.stratum, tokenizer))
+    on_side = np.zeros(len(sex), bool)
+    if any(tokenizer.entries[code].group != "sex" for code in codes):
+        return on_side
+    for value, pattern in ((FEMALE, tokenizer.profile.female), (MALE, tokenizer.profile.male)):
+        codes_of_sex = set(np.flatnonzero(tokenizer.with_role(pattern, "static")).tolist())
+        wholly_on_side = codes_of_sex.issubset(codes) if side.inside else codes_of_sex.isdisjoint(codes)
+        if wholly_on_side:
+            on_side |= sex == value
+    return on_side
+
+
+def _cells_on_side(cells: CellParts, side: StratumSide, tokenizer: Tokenizer) -> np.ndarray:
+    """Mark the cells whose people are all on this side of a stratum."""
+    if ages := age_range(side.stratum):
+        return _decades_on_side(cells.decade, ages, side.inside)
+    if side.stratum in tokenizer.conditions:
+        bit = tokenizer.conditions.index(side.stratum)
+        has_condition = ((cells.conditions >> bit) & 1) == 1
+        return np.asarray(has_condition == side.inside)
+    return _sexes_on_side(cells.sex, side, tokenizer)
+
+
+def _contains_a_code(side: StratumSide, tokenizer: Tokenizer) -> bool:
+    """Say whether some code of the vocabulary has all its people on this side of a stratum.
+
+    Inside, the stratum's own codes do. Outside, it takes another code of the same mutually exclusive group, such as
+    the other sex.
+    """
+    if age_range(side.stratum):
         return False
-    named = stratum_codes(stratum, tokenizer)
-    groups = {tokenizer.entries[code].group for code in named}
-    rivals = (entry.group for code, entry in enumerate(tokenizer.entries) if entry.group and code not in named)
-    return inside or any(groups == {group} for group in rivals)
+    codes = stratum_codes(side.stratum, tokenizer)
+    if side.inside:
+        return True
+    own_groups = {tokenizer.entries[code].group for code in codes}
+    other_groups = {entry.group for code, entry in enumerate(tokenizer.entries) if entry.group and code not in codes}
+    return len(own_groups) == 1 and own_groups <= other_groups
 
 
-def validate_dp_strata(request: Request, trained: Checkpoint) -> None:
-    tokenizer, cells = (
-        trained.tokenizer,
-        np.array([cell for cell in trained.cells if cell != POOLED_CELL], dtype=np.int64),
-    )
-    where = [(stratum, True) for stratum in sorted(set(request.where))]
-    sides = [(s, inside) for s, share in request.mix.items() for inside in (True, False) if share != (not inside)]
-    for group in filter(None, [where, *([*where, side] for side in sides)]):
-        if len(group) == 1 and _holds_a_code(*group[0], tokenizer):
+def validate_dp_strata(request: Request, checkpoint: Checkpoint) -> None:
+    """Refuse a request for a group that contains neither a released code nor a released cell."""
+    tokenizer = checkpoint.tokenizer
+    cells = unpack_cells(np.array([cell for cell in checkpoint.cells if cell != POOLED_CELL], dtype=np.int64))
+    for group in requested_groups(request):
+        if not group:
+            continue  # without --where, the first group is everyone
+        if len(group) == 1 and _contains_a_code(group[0], tokenizer):
             continue
-        if not np.all([_wholly(cells, *side, tokenizer) for side in group], axis=0).any():
-            name = " and ".join(stratum if inside else f"not {stratum}" for stratum, inside in group)
+        cells_in_group = np.all([_cells_on_side(cells, side, tokenizer) for side in group], axis=0)
+        if not cells_in_group.any():
             raise InputError(
-                f"Within the privacy budget, the stratum `{name}` is not known to hold enough patients. "
+                f"Within the privacy budget, the stratum `{group_name(group)}` is not known to hold enough patients. "
                 "Widen it to whole decades of age, sexes and conditions."
             )

@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
-GUMBEL_TABLE_SIZE = 2**20
-UNIFORM_BITS = 23  # a float32 holds this many, and the half step that keeps a number off 0 and 1
+KEY_STRIDE = 2**32  # between the keys of two copies of a prompt, so that their counters never meet
+
+_GUMBEL_TABLE_SIZE = 2**20
+_UNIFORM_BITS = 23  # a float32 holds this many exactly, together with the half step that keeps a number off 0 and 1
+_GOLDEN_RATIO_32 = 0x9E3779B9  # 2**32 divided by the golden ratio
 
 # SplitMix64's constants, written as signed 64-bit integers. Each round is a (right shift, multiplier).
 _SPLITMIX_INCREMENT = -0x61C8864680B583EB
@@ -27,8 +30,19 @@ def splitmix64(counter: Tensor) -> Tensor:
 
 def uniform_from_bits(bits: Tensor) -> Tensor:
     """Turn random integers into float32 numbers that are uniform strictly between 0 and 1."""
-    steps = 2**UNIFORM_BITS
+    steps = 2**_UNIFORM_BITS
     return ((bits & (steps - 1)) + 0.5) / steps
+
+
+def spread_over_copies(key: Tensor) -> Tensor:
+    """Return a uniform number for each key, such that those of a prompt's copies cover (0, 1) evenly.
+
+    Successive copies differ by 1 in a key's high 32 bits, so the numbers form the golden-ratio sequence, which has
+    low discrepancy.
+    """
+    copy_counter = key >> 32
+    fraction = (copy_counter * _GOLDEN_RATIO_32) & (2**32 - 1)
+    return (fraction.double() + 0.5) / 2**32
 
 
 def draw_categorical(logits: Tensor, uniform: Tensor | None = None) -> Tensor:
@@ -54,8 +68,8 @@ def gumbel_table(longest_window: int) -> Tensor:
 
     The first `longest_window` entries are repeated at the end, so that a window may start anywhere in the table.
     """
-    ranks = torch.randperm(GUMBEL_TABLE_SIZE, generator=torch.Generator().manual_seed(0))
-    quantiles = (ranks.double() + 0.5) / GUMBEL_TABLE_SIZE
+    ranks = torch.randperm(_GUMBEL_TABLE_SIZE, generator=torch.Generator().manual_seed(0))
+    quantiles = (ranks.double() + 0.5) / _GUMBEL_TABLE_SIZE
     noise = -quantiles.log().neg().log().float()
     return torch.cat([noise, noise[:longest_window]])
 
@@ -66,5 +80,5 @@ def gumbel_max(logits: Tensor, table: Tensor, uniform: Tensor) -> Tensor:
     Similar logits with the same `uniform` mostly give the same token, which the inverse CDF does not ensure.
     """
     windows = table.unfold(0, logits.shape[1], 1)
-    start = (uniform * GUMBEL_TABLE_SIZE).long()
+    start = (uniform * _GUMBEL_TABLE_SIZE).long()
     return (logits + windows[start]).argmax(-1)

@@ -1,4 +1,4 @@
-"""Draw training material from another site's generator."""
+"""Sample events from another site's generator, to train on."""
 
 from collections.abc import Iterator
 
@@ -13,15 +13,15 @@ from synthehr.progress import track
 from synthehr.timeline.decode import decode
 
 
-def synthetic_events(trained: Checkpoint, patients: int, seed: int, name: str) -> Iterator[pl.DataFrame]:
-    """Yield batches of patients with the mix of sex, age and conditions that the generator was trained on.
+def synthetic_events(checkpoint: Checkpoint, patients: int, seed: int, name: str) -> Iterator[pl.DataFrame]:
+    """Yield batches of MEDS events, for patients with the mix of sex, age and conditions that the generator learnt.
 
-    They are not censored at 91, or a model would learn from them that records end there.
+    They are not censored at 91, or a model would learn from them that records end there. `name` labels the progress.
     """
-    request, rng = Request(seed=seed), np.random.default_rng(seed)
-    plan = plan_cohort(trained, request, patients)
+    request = Request(seed=seed)
+    plan = plan_cohort(checkpoint, request, patients)
+    rng = np.random.default_rng(seed)
     with track(f"Sampling {name}", patients) as update:
-        for timelines in sample_patients(
-            trained, plan, plan.counts, request, 0, SamplingCounts(), update, censored=False
-        ):
-            yield decode(timelines, trained.tokenizer, rng)
+        shards = sample_patients(checkpoint, plan, plan.counts, request, 0, SamplingCounts(), update, censored=False)
+        for timelines in shards:
+            yield decode(timelines, checkpoint.tokenizer, rng)

@@ -1,8 +1,12 @@
-"""Sample the patients of a plan, as timelines with made-up ids and dates."""
+"""Sample the patients of a cohort plan by rejection sampling, as timelines with made-up ids and dates.
+
+The grammar can forbid an event but cannot force one. So a timeline that does not do what its header says is rejected,
+and another is sampled in the next round.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain
 from math import gcd
 
 import numpy as np
@@ -19,155 +23,223 @@ from synthehr.generate.settings import Request
 from synthehr.model.generator import Generator
 from synthehr.timeline.tokens import Timelines
 
-FIRST_DAY, LAST_DAY = np.array([f"{MADE_UP_YEARS[0]}-01-01", f"{MADE_UP_YEARS[1]}-12-30"], "M8[D]").astype(np.int64)
-_GROUP = 16_384  # prompts at a time
-_SLACK, _SLACK_STEPS = 1.5, 16  # how far a timeline may stray from the length in its header
-_STRICT_ROUNDS, _ROUNDS = 3, 30
-_MOST_FAILURES = 200  # in a row, once the rounds are over. Fewer would give up on a stratum that is only hard to fill.
-_COMPILE_FROM = 300_000_000  # steps on a GPU; fewer do not repay a minute of compiling
+# The days since 1970 between which a made-up record starts.
+_FIRST_DAY = np.datetime64(f"{MADE_UP_YEARS[0]}-01-01").astype(np.int64)
+_LAST_DAY = np.datetime64(f"{MADE_UP_YEARS[1]}-12-30").astype(np.int64)
+
+_HEADERS_PER_GROUP = 16_384  # drawn and handed to the engine at a time, which bounds memory
+
+# How far a timeline's length may stray from its header's, either way: by this many steps, and then by this factor.
+_LENGTH_SLACK_STEPS = 16
+_LENGTH_SLACK_FACTOR = 1.5
+
+_STRICT_ROUNDS = 3  # in these a timeline is rejected for its length too
+_MIN_ROUNDS = 30  # before sampling may give up
+_MAX_REJECTIONS_IN_A_ROW = 200  # after those rounds. Fewer would give up on a stratum that is only hard to fill.
+
+_MIN_STEPS_TO_COMPILE = 300_000_000  # on a GPU; fewer do not repay a minute of compiling
+_GOLDEN_SECTION = 0.618
 
 
 @dataclass
 class SamplingCounts:
+    """Running totals over the timelines of a cohort."""
+
     patients: int = 0
     tokens: int = 0
     capped: int = 0  # cut at the length cap and kept
-    redrawn: int = 0  # sampled again, because they did not do what their header said
+    redrawn: int = 0  # rejected and sampled again
     censored: int = 0  # cut short of their 91st birthday and kept
-
-
-class _Tickets:
-    """Issues prompts, and remembers the headers of those that are still out."""
-
-    def __init__(self, headers: Timelines, slack: float) -> None:
-        self.headers, self.slack = headers, slack
-        self.first, self.chosen, self.out = 0, np.empty(0, np.int64), np.empty(0, bool)
-
-    def issue(self, groups: Iterable[np.ndarray]) -> Iterator[Prompts]:
-        lengths = np.nan_to_num(self.headers.records["length"])
-        for chosen in groups:
-            # The longest go first, so that the batch does not end on a few stragglers.
-            chosen = chosen[np.argsort(-lengths[chosen], kind="stable")]
-            self.chosen, self.out = np.append(self.chosen, chosen), np.append(self.out, chosen >= 0)
-            yield Prompts(self.headers[chosen], max_steps=((lengths[chosen] + _SLACK_STEPS) * self.slack).astype(int))
-
-    def claim(self, tickets: np.ndarray) -> np.ndarray:
-        chosen = self.chosen[tickets - self.first]
-        self.out[tickets - self.first] = False
-        over = int(np.append(self.out, True).argmax())
-        self.chosen, self.out, self.first = self.chosen[over:], self.out[over:], self.first + over
-        return np.asarray(chosen)
-
-
-def _groups(plan: CohortPlan, counts: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    left = counts.copy()
-    while left.any():
-        some = rng.multivariate_hypergeometric(left, min(_GROUP, left.sum()))
-        left -= some
-        yield plan.draw_headers(some, rng)
-
-
-def _failed(whole: Timelines, shard: Continuations, unfinished_bits: int, strict: bool) -> np.ndarray:
-    """Mark timelines that owe a condition or a discharge, have no event to count an age at, or stray in length."""
-    records = whole.records
-    failed = (shard.state & unfinished_bits != 0) | (shard.timelines.records["steps"] == 0) & ~np.isnan(records["age"])
-    strays = (shard.status == CAPPED) | ((records["steps"] + _SLACK_STEPS) * _SLACK < records["length"])
-    return np.asarray(failed | strays & strict)
 
 
 @dataclass(frozen=True)
 class CheckedShard:
-    kept: Timelines
-    headers: np.ndarray  # of those kept
-    capped: np.ndarray  # marks those kept that were cut at the length cap
-    failed: np.ndarray  # the headers of the others
+    """A shard of timelines, split into those accepted and those rejected. Headers are given as indices in the pool."""
+
+    kept: Timelines  # each with its header
+    kept_headers: np.ndarray
+    capped: np.ndarray  # marks the kept timelines that were cut at the length cap
+    rejected_headers: np.ndarray
+
+
+class _PendingRequests:
+    """Turns headers into prompts, and remembers the header of each request id until its continuation comes back."""
+
+    def __init__(self, headers: Timelines, slack_factor: float) -> None:
+        self.headers = headers
+        self.slack_factor = slack_factor
+        # The arrays cover the request ids from `first_id` on. All earlier ones have come back.
+        self.first_id = 0
+        self.header_of_request = np.empty(0, np.int64)
+        self.is_pending = np.empty(0, bool)
+
+    def prompts(self, groups: Iterable[np.ndarray]) -> Iterator[Prompts]:
+        """Yield each group of header indices as prompts, each capped somewhat beyond the length in its header."""
+        lengths = np.nan_to_num(self.headers.records["length"])
+        for group in groups:
+            # The longest go first, so that the batch does not end on a few stragglers.
+            chosen = group[np.argsort(-lengths[group], kind="stable")]
+            self.header_of_request = np.append(self.header_of_request, chosen)
+            self.is_pending = np.append(self.is_pending, np.ones(len(chosen), bool))
+            length_caps = (lengths[chosen] + _LENGTH_SLACK_STEPS) * self.slack_factor
+            yield Prompts(self.headers[chosen], max_steps=length_caps.astype(int))
+
+    def pop_headers(self, request_ids: np.ndarray) -> np.ndarray:
+        """Return the header indices of requests that have come back, and forget all before the first pending one."""
+        places = request_ids - self.first_id
+        headers = self.header_of_request[places]
+        self.is_pending[places] = False
+        first_pending = int(np.append(self.is_pending, True).argmax())
+        self.header_of_request = self.header_of_request[first_pending:]
+        self.is_pending = self.is_pending[first_pending:]
+        self.first_id += first_pending
+        return np.asarray(headers)
+
+
+def _header_groups(plan: CohortPlan, counts: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Yield header indices for `counts` patients of each pattern, in groups that are each a random part of them all."""
+    left = counts.copy()
+    while left.any():
+        group_counts = rng.multivariate_hypergeometric(left, min(_HEADERS_PER_GROUP, left.sum()))
+        left -= group_counts
+        yield plan.draw_headers(group_counts, rng)
+
+
+def _is_rejected(timelines: Timelines, shard: Continuations, end_banned_by: int, enforce_length: bool) -> np.ndarray:
+    """Mark the timelines that do not do what their headers say. `timelines` is `shard` with its headers in front.
+
+    `end_banned_by` holds the bits of the grammar's state that mean a condition or a discharge is still owed.
+    """
+    records = timelines.records
+    owes_an_event = (shard.state & end_banned_by) != 0
+    # A date of birth is worked out from the age at the first event, so an age needs an event.
+    age_without_event = (shard.timelines.records["steps"] == 0) & ~np.isnan(records["age"])
+    rejected = owes_an_event | age_without_event
+    if enforce_length:
+        too_long = shard.status == CAPPED
+        too_short = (records["steps"] + _LENGTH_SLACK_STEPS) * _LENGTH_SLACK_FACTOR < records["length"]
+        rejected |= too_long | too_short
+    return np.asarray(rejected)
 
 
 def sample_from_headers(
     model: Generator,
     headers: Timelines,
     groups: Iterable[np.ndarray],
-    rules: SamplingParams,
+    params: SamplingParams,
     rng: np.random.Generator,
     strict: bool = True,
     compiled: bool = False,
     on_progress: Callable[[int], object] = lambda finished: None,
 ) -> Iterator[CheckedShard]:
-    """Continue each chosen header once. Unless `strict`, a timeline may stray from its header's length."""
-    tickets = _Tickets(headers, _SLACK if strict else 2 * _SLACK)
-    for shard in sample(
-        model, tickets.issue(groups), rules, int(rng.integers(2**63)), compiled=compiled, on_progress=on_progress
-    ):
-        chosen = tickets.claim(shard.timelines.records["id"])
+    """Continue each header whose index is in `groups` once, and accept or reject each timeline.
+
+    Unless `strict`, the length cap is doubled and no timeline is rejected for its length. Without the grammar, none is
+    rejected for its length or for an event that it owes.
+    """
+    requests = _PendingRequests(headers, _LENGTH_SLACK_FACTOR if strict else 2 * _LENGTH_SLACK_FACTOR)
+    end_banned_by = model.vocab.end_banned_by if params.grammar else 0
+    seed = int(rng.integers(2**63))
+    for shard in sample(model, requests.prompts(groups), params, seed, compiled=compiled, on_progress=on_progress):
+        chosen = requests.pop_headers(shard.timelines.records["id"])
         timelines = headers[chosen].followed_by(shard.timelines)
-        failed = _failed(timelines, shard, model.vocab.end_banned_by * rules.grammar, strict and rules.grammar)
-        kept = np.flatnonzero(~failed)
-        yield CheckedShard(timelines[kept], chosen[kept], shard.status[kept] == CAPPED, chosen[failed])
+        rejected = _is_rejected(timelines, shard, end_banned_by, enforce_length=strict and params.grammar)
+        kept = np.flatnonzero(~rejected)
+        yield CheckedShard(timelines[kept], chosen[kept], shard.status[kept] == CAPPED, chosen[rejected])
 
 
-def _uncensored(timelines: Timelines) -> Censored:
+def _without_censoring(timelines: Timelines) -> Censored:
     nobody = np.zeros(len(timelines), bool)
-    return Censored(timelines, nobody, nobody)
+    return Censored(timelines, cut=nobody, spoiled=nobody)
+
+
+def _id_stride(patients: int) -> int:
+    """Return a stride by which `n * stride % patients` visits every id once, scattered evenly.
+
+    Long timelines finish in other shards than short ones. With scattered ids, any range of ids is still a fair sample.
+    """
+    stride = int(_GOLDEN_SECTION * patients) + 1
+    while patients and gcd(stride, patients) != 1:
+        stride += 1
+    return stride
+
+
+def _worth_compiling(model: Generator, plan: CohortPlan, patients: int) -> bool:
+    expected_steps = patients * np.nan_to_num(plan.headers.records["length"]).mean()
+    return bool(model.device.type == "cuda" and expected_steps > _MIN_STEPS_TO_COMPILE)
 
 
 def sample_patients(
-    trained: Checkpoint,
+    checkpoint: Checkpoint,
     plan: CohortPlan,
     counts: np.ndarray,
     request: Request,
     first_id: int,
-    tally: SamplingCounts,
+    totals: SamplingCounts,
     on_progress: Callable[[int], object],
     *,
     censored: bool = True,
 ) -> Iterator[Timelines]:
-    """Yield `counts` patients of each pattern in shards, numbered from `first_id`.
+    """Yield `counts` patients of each of the plan's patterns, in shards, with the ids from `first_id` on.
 
-    A failed timeline is sampled again from its header. If that keeps failing, its length is let go, and it takes
-    another header of its pattern. Unless `censored` is off, follow-up ends before the age of 91. If the cut spoils a
-    timeline, it takes another header at once: the same one again would make the old fall ill and die sooner.
+    `totals` must start at zero, and is updated as shards are yielded.
+
+    In the strict rounds, a rejected timeline is sampled again from the same header. In later rounds its length is free,
+    and a rejected one takes another header of its pattern.
+
+    Unless `censored` is off, follow-up ends before the age of 91. A timeline that the cut spoils takes another header
+    at once: trying the same one until it passes would make the old fall ill and die sooner.
     """
-    model, rng = trained.model, np.random.default_rng([request.seed, first_id])
-    rules, groups = SamplingParams(request.temperature, grammar=request.grammar), _groups(plan, counts, rng)
-    # Long timelines finish in other shards than short ones, so ids are scattered: any range of them is a fair sample.
-    total = int(counts.sum())
-    stride = next(stride for stride in count(int(0.618 * total) + 1) if gcd(stride, total) == 1 or not total)
-    steps = total * np.nan_to_num(plan.headers.records["length"]).mean()
-    compiled = model.device.type == "cuda" and steps > _COMPILE_FROM
-    censor = Censor(trained.tokenizer, {*request.where, *request.mix}) if censored else _uncensored
-    number = failures = 0
-    while number < _ROUNDS or failures < _MOST_FAILURES:
-        strict = number < _STRICT_ROUNDS
-        again, replaced = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    model = checkpoint.model
+    rng = np.random.default_rng([request.seed, first_id])
+    params = SamplingParams(request.temperature, grammar=request.grammar)
+    censor = Censor(checkpoint.tokenizer, request.strata) if censored else _without_censoring
+    patients = int(counts.sum())
+    id_stride = _id_stride(patients)
 
-        def progress(finished: int, before: int = tally.patients) -> None:
-            on_progress(before + finished)
+    groups: Iterable[np.ndarray] = _header_groups(plan, counts, rng)
+    rounds_done = 0
+    rejections_in_a_row = 0
+    while rounds_done < _MIN_ROUNDS or rejections_in_a_row < _MAX_REJECTIONS_IN_A_ROW:
+        strict = rounds_done < _STRICT_ROUNDS
+        compiled = rounds_done == 0 and _worth_compiling(model, plan, patients)
+        to_retry = [np.empty(0, np.int64)]
+        to_replace = [np.empty(0, np.int64)]
 
-        for tried in sample_from_headers(
-            model, plan.headers, groups, rules, rng, strict, compiled and not number, progress
-        ):
-            followed = censor(tried.kept)
-            kept = np.flatnonzero(~followed.spoiled)
-            (again if strict else replaced).append(tried.failed)
-            replaced.append(tried.headers[followed.spoiled])
-            redrawn = len(tried.failed) + int(followed.spoiled.sum())
-            failures = 0 if len(kept) else failures + redrawn
-            timelines = followed.timelines[kept]
-            timelines.records["id"] = first_id + (tally.patients + np.arange(len(timelines))) * stride % total
-            timelines.records["origin"] = rng.integers(FIRST_DAY, LAST_DAY, len(timelines)) * DAY
-            tally.patients += len(timelines)
-            tally.tokens += timelines.tokens
-            tally.capped += int((tried.capped & ~followed.cut).sum())
-            tally.censored += int(followed.cut[kept].sum())
-            tally.redrawn += redrawn
+        def round_progress(finished: int, from_earlier_rounds: int = totals.patients) -> None:
+            on_progress(from_earlier_rounds + finished)
+
+        for shard in sample_from_headers(model, plan.headers, groups, params, rng, strict, compiled, round_progress):
+            followed = censor(shard.kept)
+            if strict:
+                to_retry.append(shard.rejected_headers)
+            else:
+                to_replace.append(shard.rejected_headers)
+            to_replace.append(shard.kept_headers[followed.spoiled])
+
+            timelines = followed.timelines[np.flatnonzero(~followed.spoiled)]
+            serial_numbers = totals.patients + np.arange(len(timelines))
+            timelines.records["id"] = first_id + (serial_numbers * id_stride) % patients
+            timelines.records["origin"] = rng.integers(_FIRST_DAY, _LAST_DAY, len(timelines)) * DAY
+
+            rejections = len(shard.rejected_headers) + int(followed.spoiled.sum())
+            totals.patients += len(timelines)
+            totals.tokens += timelines.tokens
+            totals.capped += int((shard.capped & ~followed.cut).sum())
+            totals.censored += int((followed.cut & ~followed.spoiled).sum())
+            totals.redrawn += rejections
             if len(timelines):
+                rejections_in_a_row = 0
                 yield timelines
-        same_headers = np.concatenate(again)
-        missing = np.bincount(plan.pattern[np.concatenate(replaced)], minlength=len(counts))
-        if not len(same_headers) and not missing.any():
+            else:
+                rejections_in_a_row += rejections
+
+        same_headers = np.concatenate(to_retry)
+        missing_counts = np.bincount(plan.pattern[np.concatenate(to_replace)], minlength=len(counts))
+        if not len(same_headers) and not missing_counts.any():
             return
-        groups = chain([same_headers], _groups(plan, missing, rng))
-        number += 1
+        groups = chain([same_headers], _header_groups(plan, missing_counts, rng))
+        rounds_done += 1
     raise InputError(
         "The model keeps failing to finish some timelines, or to give them their strata before the age of 91; use a "
         "--temp nearer 1, widen --where and --mix, or train for longer."

@@ -1,8 +1,12 @@
-"""Choose headers so that a cohort meets --where and --mix exactly."""
+"""Plan a cohort: choose among sampled headers so that it meets --where and --mix exactly.
+
+A pattern says, for each stratum of --mix in sorted order, whether a patient is inside it. Raking fits the patterns'
+shares to the mix, and an integer program rounds them to numbers of patients.
+"""
 
 import difflib
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,104 +21,39 @@ from synthehr.generate.settings import Request
 from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import Timelines, concatenate
 
-_POOL = (4_096, 65_536)  # headers to choose from: the fewest, and the most at a time
-_MAX_POOL, _ENOUGH = 2**20, 100
+# The pool of headers grows, by batches that double, until every group asked for has enough. A larger pool gives more
+# varied patients and takes longer to sample.
+_HEADERS_PER_PATIENT = 4  # in the first batch
+_MIN_HEADER_BATCH = 4_096
+_MAX_HEADER_BATCH = 65_536
+_MAX_POOL = 2**20
+_ENOUGH_HEADERS = 100
 
 
-def stratum_codes(stratum: str, tokenizer: Tokenizer) -> list[int]:
-    """Return the header codes that put a patient in a stratum."""
-    if stratum in tokenizer.conditions:
-        return [tokenizer.index["has", stratum]]
-    named = [code for code, name in enumerate(tokenizer.names) if f"{name}//".startswith(f"{stratum}//")]
-    if named and all(tokenizer.entries[code].kind == "static" for code in named):
-        return named
-    if named:
-        raise InputError(
-            f"`{stratum}` is not a stratum of this model; train with --condition-on {stratum} to make it one."
-        )
-    valid = {entry.name.lower(): entry.name for entry in tokenizer.entries if entry.kind in ("static", "has")}
-    valid["age=60-79"] = "age=60-79"
-    nearest = ", ".join(valid[name] for name in difflib.get_close_matches(stratum.lower(), valid, 3, cutoff=0))
-    raise InputError(
-        f"Unknown stratum `{stratum}`, or one of fewer than {tokenizer.min_people} patients. Nearest: {nearest}."
-    )
+class StratumSide(NamedTuple):
+    """The patients inside a stratum, or those outside it."""
 
+    stratum: str
+    inside: bool
 
-def _inside(headers: Timelines, stratum: str, tokenizer: Tokenizer) -> np.ndarray:
-    if ages := age_range(stratum):
-        return np.asarray((headers.records["age"] >= ages[0]) & (headers.records["age"] < ages[1]))
-    having = np.isin(headers.steps["code"], stratum_codes(stratum, tokenizer))
-    return np.bincount(headers.owners[having], minlength=len(headers)) > 0
-
-
-def _sides(request: Request) -> Iterator[tuple[str, bool]]:
-    """Yield each side of each mixed stratum that the cohort must have patients on."""
-    for stratum, share in sorted(request.mix.items()):
-        yield from ((stratum, side) for side, part in ((True, share), (False, 1 - share)) if part > 0)
-
-
-def validate_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> None:
-    """Refuse strata that the model does not know, or that too few training people are in."""
-    strata = sorted({*request.where, *request.mix})
-    if not strata:
-        return
-    for stratum in strata:
-        _ = age_range(stratum) or stratum_codes(stratum, tokenizer)
-    table = pl.concat(
-        stratum_memberships(events, strata, tokenizer.profile, tokenizer.conditions) for events in train.batches()
-    )
-    person = table.select("subject_id").join(train.subjects, on="subject_id", maintain_order="left")["person"]
-    within = np.all([np.ones(len(person), bool), *(table[stratum].to_numpy() for stratum in request.where)], axis=0)
-    groups = {" and ".join(sorted(request.where)): within}
-    for stratum, side in _sides(request):
-        name = " and ".join([*sorted(request.where), stratum if side else f"not {stratum}"])
-        groups[name] = within & (table[stratum].to_numpy() == side)
-    for name, chosen in groups.items():
-        if person.filter(chosen).n_unique() < tokenizer.min_people:
-            raise InputError(
-                f"Fewer than {tokenizer.min_people} training patients are in the stratum `{name}`; widen it."
-            )
-
-
-def _exact_counts(expected: np.ndarray, patterns: np.ndarray, totals: list[int]) -> np.ndarray:
-    """Round the expected patients of each pattern as little as possible, so that every margin is met."""
-    if len(patterns) == 1 and totals[1:] == [totals[0] * inside for inside in patterns[0]]:
-        return np.array(totals[:1])
-    from scipy.optimize import LinearConstraint, milp  # it takes half a second, and only --mix needs it
-
-    margins, identity = np.vstack([np.ones(len(patterns)), patterns.T]), np.eye(len(patterns))
-    constraints = [  # over (counts, distances from the expected counts)
-        LinearConstraint(np.hstack([margins, 0 * margins]), totals, totals),
-        LinearConstraint(
-            np.block([[identity, identity], [-identity, identity]]), np.concatenate([expected, -expected])
-        ),
-    ]
-    is_count = np.repeat([1, 0], len(patterns))
-    solution = milp(1 - is_count, constraints=constraints, integrality=is_count)
-    if not solution.success:
-        raise InputError("The --mix shares contradict each other or --where; no cohort can meet them all.")
-    return np.asarray(solution.x[: len(patterns)].round(), dtype=np.int64)
-
-
-def _quotas(request: Request, patients: int, inside: np.ndarray) -> list[int]:
-    """Round shares to patients. Shares that split the whole cohort between them are rounded to fit it."""
-    exact = np.array([share * patients for _, share in sorted(request.mix.items())])
-    if len(exact) and np.isclose(exact.sum(), patients) and (inside.sum(1) <= 1).all():
-        return np.diff(np.floor(exact.cumsum() + 0.5), prepend=0).astype(int).tolist()
-    return np.floor(exact + 0.5).astype(int).tolist()
+    def __str__(self) -> str:
+        return self.stratum if self.inside else f"not {self.stratum}"
 
 
 @dataclass(frozen=True)
 class CohortPlan:
-    """A pool of headers, sorted into patterns of the mixed strata, and how many patients each pattern gets."""
+    """A pool of headers that meet --where, sorted into patterns, and how many patients each pattern gets."""
 
     headers: Timelines
-    weights: np.ndarray
-    pattern: np.ndarray
-    counts: np.ndarray
+    weights: np.ndarray  # [headers] drawing by these gives the training set's mix
+    pattern: np.ndarray  # [headers] an index into `counts`
+    counts: np.ndarray  # [patterns]
 
     def draw_headers(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Draw headers at random, so that no cell's count is the real one."""
+        """Return the indices of `counts` headers of each pattern, drawn by weight with replacement.
+
+        They are drawn at random, not allotted to cells, so that no cell's count is the real one.
+        """
         chosen = [np.empty(0, np.int64)]
         for pattern in np.flatnonzero(counts):
             weights = self.weights * (self.pattern == pattern)
@@ -122,23 +61,161 @@ class CohortPlan:
         return np.concatenate(chosen)
 
 
-def plan_cohort(trained: Checkpoint, request: Request, patients: int) -> CohortPlan:
-    model, tokenizer, mixed = trained.model, trained.tokenizer, sorted(request.mix)
-    parts: list[Timelines] = []
-    size = int(np.clip(4 * patients, *_POOL))
+def stratum_codes(stratum: str, tokenizer: Tokenizer) -> list[int]:
+    """Return the header codes that put a patient in a stratum other than an age range. Refuse an unknown stratum."""
+    if stratum in tokenizer.conditions:
+        return [tokenizer.index["has", stratum]]
+    matching = [code for code, name in enumerate(tokenizer.names) if f"{name}//".startswith(f"{stratum}//")]
+    if not matching:
+        raise InputError(
+            f"Unknown stratum `{stratum}`, or one of fewer than {tokenizer.min_people} patients. "
+            f"Nearest: {', '.join(_nearest_strata(stratum, tokenizer))}."
+        )
+    if any(tokenizer.entries[code].kind != "static" for code in matching):
+        raise InputError(
+            f"`{stratum}` is not a stratum of this model; train with --condition-on {stratum} to make it one."
+        )
+    return matching
+
+
+def _nearest_strata(misspelt: str, tokenizer: Tokenizer) -> list[str]:
+    """Return the three valid strata that are spelt most like `misspelt`, ignoring case."""
+    by_lower_case = {entry.name.lower(): entry.name for entry in tokenizer.entries if entry.kind in ("static", "has")}
+    by_lower_case["age=60-79"] = "age=60-79"  # stands for any age range
+    return [by_lower_case[name] for name in difflib.get_close_matches(misspelt.lower(), by_lower_case, 3, cutoff=0)]
+
+
+def requested_groups(request: Request) -> list[list[StratumSide]]:
+    """Return the groups in which the cohort must have patients, each as the sides that its patients are all on.
+
+    The first is that of --where, and is empty without it. Each other adds one side of a --mix stratum, unless that
+    side's share is 0.
+    """
+    where = [StratumSide(stratum, True) for stratum in sorted(set(request.where))]
+    groups = [where]
+    for stratum, share in sorted(request.mix.items()):
+        if share > 0:
+            groups.append([*where, StratumSide(stratum, True)])
+        if share < 1:
+            groups.append([*where, StratumSide(stratum, False)])
+    return groups
+
+
+def group_name(group: list[StratumSide]) -> str:
+    return " and ".join(map(str, group))
+
+
+def _in_group(group: list[StratumSide], in_stratum: dict[str, np.ndarray], count: int) -> np.ndarray:
+    """Mark which of `count` patients are on every side of `group`, given each stratum's mask over them."""
+    chosen = np.ones(count, bool)
+    for side in group:
+        chosen &= in_stratum[side.stratum] == side.inside
+    return chosen
+
+
+def validate_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> None:
+    """Refuse strata that the model does not know, and groups that too few training people are in."""
+    strata = sorted(request.strata)
+    if not strata:
+        return
+    for stratum in strata:
+        if not age_range(stratum):
+            stratum_codes(stratum, tokenizer)  # raises if it is unknown
+    table = pl.concat(
+        stratum_memberships(events, strata, tokenizer.profile, tokenizer.conditions) for events in train.batches()
+    )
+    person = table.select("subject_id").join(train.subjects, on="subject_id", maintain_order="left")["person"]
+    in_stratum = {stratum: table[stratum].to_numpy() for stratum in strata}
+    for group in requested_groups(request):
+        if person.filter(_in_group(group, in_stratum, len(person))).n_unique() < tokenizer.min_people:
+            raise InputError(
+                f"Fewer than {tokenizer.min_people} training patients are in the stratum `{group_name(group)}`; "
+                "widen it."
+            )
+
+
+def _headers_in_stratum(headers: Timelines, stratum: str, tokenizer: Tokenizer) -> np.ndarray:
+    if ages := age_range(stratum):
+        first, beyond = ages
+        return np.asarray((headers.records["age"] >= first) & (headers.records["age"] < beyond))
+    matching_steps = np.isin(headers.steps["code"], stratum_codes(stratum, tokenizer))
+    return np.bincount(headers.owners[matching_steps], minlength=len(headers)) > 0
+
+
+def _sample_pool(checkpoint: Checkpoint, request: Request, patients: int) -> tuple[Timelines, dict[str, np.ndarray]]:
+    """Sample headers until each requested group has enough. Return them all, and each stratum's mask over them."""
+    tokenizer = checkpoint.tokenizer
+    batches: list[Timelines] = []
+    batch_size = int(np.clip(_HEADERS_PER_PATIENT * patients, _MIN_HEADER_BATCH, _MAX_HEADER_BATCH))
     while True:
-        parts.append(sample_headers(model, tokenizer, size, request.temperature, request.seed * 100 + len(parts)))
-        headers, size = concatenate(parts), min(2 * size, _POOL[1])
-        inside = {stratum: _inside(headers, stratum, tokenizer) for stratum in {*request.where, *mixed}}
-        within = np.all([np.ones(len(headers), bool), *(inside[stratum] for stratum in request.where)], axis=0)
-        fewest = min([within.sum(), *((within & (inside[stratum] == side)).sum() for stratum, side in _sides(request))])
-        if fewest >= _ENOUGH or len(headers) >= _MAX_POOL:
+        seed = request.seed * 100 + len(batches)
+        batches.append(sample_headers(checkpoint.model, tokenizer, batch_size, request.temperature, seed))
+        pool = concatenate(batches)
+        in_stratum = {stratum: _headers_in_stratum(pool, stratum, tokenizer) for stratum in request.strata}
+        smallest_group = min(_in_group(group, in_stratum, len(pool)).sum() for group in requested_groups(request))
+        if smallest_group >= _ENOUGH_HEADERS or len(pool) >= _MAX_POOL:
             break
-    if not fewest:
+        batch_size = min(2 * batch_size, _MAX_HEADER_BATCH)
+    if smallest_group == 0:
         raise InputError("The model gives no patients in these strata; widen them, or raise --temp.")
-    weights = header_weights(headers, model.vocab, trained.cells)[within]
-    columns = np.array([inside[stratum][within] for stratum in mixed], bool).reshape(len(mixed), len(weights)).T
-    patterns, pattern = np.unique(columns, axis=0, return_inverse=True)
-    expected = patients * rake(np.bincount(pattern.ravel(), weights), patterns, [request.mix[name] for name in mixed])
-    counts = _exact_counts(expected, patterns, [patients, *_quotas(request, patients, patterns)])
-    return CohortPlan(headers[np.flatnonzero(within)], weights, pattern.ravel(), counts)
+    return pool, in_stratum
+
+
+def _round_quotas(shares: list[float], patients: int, patterns: np.ndarray) -> list[int]:
+    """Return how many patients must be inside each mixed stratum, given its share and `patterns` [patterns, strata].
+
+    Each is rounded to the nearest patient. If the strata split the whole cohort between them, the running total is
+    rounded instead, so that the quotas add up to the cohort.
+    """
+    exact = np.array([share * patients for share in shares])
+    strata_are_disjoint = (patterns.sum(1) <= 1).all()
+    if shares and strata_are_disjoint and np.isclose(exact.sum(), patients):
+        return np.diff(np.floor(exact.cumsum() + 0.5), prepend=0).astype(int).tolist()
+    return np.floor(exact + 0.5).astype(int).tolist()
+
+
+def _exact_counts(expected: np.ndarray, patterns: np.ndarray, patients: int, quotas: list[int]) -> np.ndarray:
+    """Return whole counts for the patterns that add up to `patients` and meet each stratum's quota exactly.
+
+    Of all such counts, these have the least absolute distance from `expected`. `patterns` is [patterns, strata].
+    """
+    if len(patterns) == 1 and quotas == [patients if inside else 0 for inside in patterns[0]]:
+        return np.array([patients])
+    from scipy.optimize import LinearConstraint, milp  # it takes half a second, and only --mix needs it
+
+    # The variables are each pattern's count, and then each pattern's distance from its expected count.
+    is_count = np.repeat([1, 0], len(patterns))
+    is_distance = 1 - is_count
+
+    margins = np.vstack([np.ones(len(patterns)), patterns.T])
+    totals = [patients, *quotas]
+    margins_are_met = LinearConstraint(np.hstack([margins, np.zeros_like(margins)]), lb=totals, ub=totals)
+
+    # distance >= expected - count, and distance >= count - expected
+    identity = np.eye(len(patterns))
+    both_signs = np.block([[identity, identity], [-identity, identity]])
+    distances_are_absolute = LinearConstraint(both_signs, lb=np.concatenate([expected, -expected]))
+
+    solution = milp(is_distance, constraints=[margins_are_met, distances_are_absolute], integrality=is_count)
+    if not solution.success:
+        raise InputError("The --mix shares contradict each other or --where; no cohort can meet them all.")
+    return np.asarray(solution.x[: len(patterns)].round(), dtype=np.int64)
+
+
+def plan_cohort(checkpoint: Checkpoint, request: Request, patients: int) -> CohortPlan:
+    """Sample a pool of headers, keep those that meet --where, and share `patients` among the patterns of --mix."""
+    pool, in_stratum = _sample_pool(checkpoint, request, patients)
+    meets_where = _in_group(requested_groups(request)[0], in_stratum, len(pool))
+    weights = header_weights(pool, checkpoint.model.vocab, checkpoint.cells)[meets_where]
+
+    mixed = sorted(request.mix)
+    in_mixed = np.zeros((len(weights), len(mixed)), bool)
+    for column, stratum in enumerate(mixed):
+        in_mixed[:, column] = in_stratum[stratum][meets_where]
+    patterns, pattern_of_header = np.unique(in_mixed, axis=0, return_inverse=True)
+    pattern_of_header = pattern_of_header.ravel()
+
+    shares = [request.mix[stratum] for stratum in mixed]
+    expected = patients * rake(np.bincount(pattern_of_header, weights), patterns, shares)
+    counts = _exact_counts(expected, patterns, patients, _round_quotas(shares, patients, patterns))
+    return CohortPlan(pool[np.flatnonzero(meets_where)], weights, pattern_of_header, counts)

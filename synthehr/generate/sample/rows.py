@@ -1,69 +1,117 @@
-"""The sampler's batch: one row for each timeline that is being written."""
+"""The sampler's batch: one row for each timeline that is being written, and the prefill that makes rows of prompts."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from synthehr.model.corpus import Corpus
 from synthehr.model.generator import Generator
 from synthehr.model.transformer import KVCache
 from synthehr.model.windows import CodeHistory, StepState, read_code_history, read_windows
+from synthehr.torch_internals import tree_leaves, tree_map
 
-RUNNING, ENDED, STOPPED, PAST_HORIZON, CAPPED = range(5)  # what became of a row
+# A row's status.
+RUNNING = 0
+ENDED = 1  # the model drew END
+STOPPED = 2  # it wrote a code of `SamplingParams.stop`
+PAST_HORIZON = 3  # its next step would come after its horizon
+CAPPED = 4  # it reached its limit of steps, or the largest clock
+
+# Columns of `Generator.code_calibration`.
+_BIAS_BEFORE_FIRST_EVENT = 0
+_BIAS_AFTER_FIRST_EVENT = 1
 
 
 class Rows(NamedTuple):
-    """Every tensor has the rows as its first axis, and is only ever changed in place."""
+    """The state of a batch of timelines. Every tensor has the rows as its first axis.
 
-    moment: StepState
-    past: CodeHistory
-    summary: Tensor
-    hidden: Tensor
+    The tensors are only ever changed in place, because a CUDA graph replays on the same memory.
+    """
+
+    step_state: StepState  # just after the latest step
+    history: CodeHistory
+    summary: Tensor  # [rows, width] the running sum of the steps' summary deltas
+    hidden: Tensor  # [rows, width] the transformer's output for the latest step
     caches: list[KVCache]
-    outcome: Tensor
-    lean: Tensor  # [rows, codes] the tilt that now holds for each code's logit
-    gap: Tensor  # of the next step, already drawn
-    arrival: Tensor  # its clock
+    outcome: Tensor  # the outcome that the header names, which selects the calibration's biases
+    logit_bias: Tensor  # [rows, codes] from the calibration; a code's bias changes after its first event
+    gap: Tensor  # the gap token of the next step, already drawn
+    arrival: Tensor  # the clock of the next step
     status: Tensor
     horizon: Tensor  # the last clock that may be written
-    last_position: Tensor
-    key: Tensor  # the counter of its own random numbers, for Rules.keyed
+    last_position: Tensor  # the last position that may be written
+    key: Tensor  # the counter of the row's own random numbers, for `SamplingParams.keyed`
 
-    def take(self, index: Tensor) -> "Rows":
-        taken: Rows = tree_map(lambda tensor: tensor.index_select(0, index), self)
-        return taken
+    def select(self, index: Tensor) -> "Rows":
+        """Return a copy of the rows at `index`."""
+        selected: Rows = tree_map(lambda tensor: tensor.index_select(0, index), self)
+        return selected
 
-    def put(self, index: Tensor, rows: "Rows") -> None:
+    def overwrite(self, index: Tensor, rows: "Rows") -> None:
+        """Copy `rows` into the places at `index`."""
         for own, new in zip(tree_leaves(self), tree_leaves(rows), strict=True):
             own.index_copy_(0, index, new)
 
 
+def concatenate_batches(batches: list[Rows]) -> Rows:
+    joined: Rows = tree_map(lambda *parts: torch.cat(parts), *batches)
+    return joined
+
+
 def bytes_per_row(model: Generator) -> int:
-    """Estimate a row's state and its share of a step's working memory."""
-    shape = model.config
-    return 8 * shape.layers * shape.context * shape.head_width + 100 * model.vocab.codes + 100 * shape.width
+    """Estimate the memory that one row takes: its state, and its share of a step's working memory."""
+    config = model.config
+    cache = 8 * config.layers * config.context * config.head_width  # keys and values, in float32
+    return cache + 100 * model.vocab.codes + 100 * config.width
 
 
-def reach(model: Generator) -> int:
-    """Return how many steps back the last hidden state depends on, through every layer's attention."""
+def receptive_field(model: Generator) -> int:
+    """Return how many steps the last hidden state depends on, through every layer's sliding-window attention."""
     return model.config.layers * (model.config.context - 1) + 1
 
 
-def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, hide: bool) -> Rows:
-    """Read whole prompts, and return rows that stand at their ends. The next gap is still to be drawn."""
-    device, stops = model.device, corpus.offsets[prompts + 1]
-    starts, hidden_rows = np.maximum(corpus.offsets[prompts], stops - reach(model)), np.full(len(prompts), hide)
-    windows = read_windows(corpus, starts, stops, hidden_rows, model.vocab, device)
-    hidden, entries = model.run_transformer(windows, model.embed(windows))
-    rows, last = torch.arange(len(prompts), device=device), torch.as_tensor(stops - starts - 1, device=device)
-    moment = StepState(*(field[rows, last + 1] for field in windows.step_state))
-    past = read_code_history(corpus, corpus.offsets[prompts], stops, hidden_rows, model.vocab, device)
-    blank: Any = (torch.zeros_like(last) for _ in range(6))
-    caches = model.transformer.ring_caches(entries, last, moment.position)
-    seen, summary = past.seen_at > -torch.inf, model.embedding.summarise(past, model.vocab_tensors)
-    outcome = (seen * model.vocab_tensors.outcome).sum(1)
-    lean = torch.where(seen, model.code_calibration[outcome, :, 1], model.code_calibration[outcome, :, 0])
-    return Rows(moment, past, summary, hidden[rows, last], caches, outcome, lean, *blank)
+def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, drop_controls: bool) -> Rows:
+    """Run the model over the timelines of `corpus` at the indices `prompts`, and return rows that stand at their ends.
+
+    The caller must still set `horizon`, `last_position` and `key`, and draw the first gap.
+    """
+    device = model.device
+    firsts = corpus.offsets[prompts]
+    stops = corpus.offsets[prompts + 1]
+    starts = np.maximum(firsts, stops - receptive_field(model))
+    dropped = np.full(len(prompts), drop_controls)
+
+    windows = read_windows(corpus, starts, stops, dropped, model.vocab, device)
+    hidden, keys_and_values = model.run_transformer(windows, model.embed(windows))
+    row = torch.arange(len(prompts), device=device)
+    last_step = torch.as_tensor(stops - starts - 1, device=device)
+    # A window's states begin one step before the window, hence the + 1.
+    step_state = StepState(*(field[row, last_step + 1] for field in windows.step_state))
+    history = read_code_history(corpus, firsts, stops, dropped, model.vocab, device)
+    caches = model.transformer.ring_caches(keys_and_values, last_step, step_state.position)
+
+    code_seen = history.seen_at > -torch.inf
+    summary = model.embedding.summarise(history, model.vocab_tensors)
+    outcome = (code_seen * model.vocab_tensors.outcome).sum(1)
+    logit_bias = torch.where(
+        code_seen,
+        model.code_calibration[outcome, :, _BIAS_AFTER_FIRST_EVENT],
+        model.code_calibration[outcome, :, _BIAS_BEFORE_FIRST_EVENT],
+    )
+    return Rows(
+        step_state=step_state,
+        history=history,
+        summary=summary,
+        hidden=hidden[row, last_step],
+        caches=caches,
+        outcome=outcome,
+        logit_bias=logit_bias,
+        gap=torch.zeros_like(last_step),
+        arrival=torch.zeros_like(last_step),
+        status=torch.full_like(last_step, RUNNING),
+        horizon=torch.zeros_like(last_step),
+        last_position=torch.zeros_like(last_step),
+        key=torch.zeros_like(last_step),
+    )

@@ -1,4 +1,11 @@
-"""One step of sampling for every row: grammar, clock and stop rules, with no trip to the host."""
+"""One decoding step for every row of a batch, with the grammar, the clock and the stop rules applied on the device.
+
+A step's tokens are drawn in turn: the gap, the code, the value. The gap is drawn at the end of the step before, so that
+a row is known to be finished before any work is spent on it.
+
+`Stepper.step` is captured in CUDA graphs and compiled. It must not read a tensor's values on the host, branch on them,
+or replace a tensor of `Rows` with a new one.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -9,7 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from synthehr.generate.sample.draws import draw_categorical, splitmix64
+from synthehr.generate.sample.draws import (
+    draw_categorical,
+    gumbel_max,
+    gumbel_table,
+    splitmix64,
+    spread_over_copies,
+    uniform_from_bits,
+)
 from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON, RUNNING, STOPPED, Rows
 from synthehr.model.clock import next_hourly_phase, seconds_to_next_boundary
 from synthehr.model.device import has_bfloat16
@@ -20,202 +34,302 @@ from synthehr.model.value_stats import LAST_BIN, update_stats, value_features
 from synthehr.timeline.clock import MAX_CLOCK, PERIODS
 from synthehr.timeline.vocab_arrays import AGE_BIT, END, NO_BIN, SAME_INSTANT
 
-_NOISE = 2**20
-_SCORE_RANGE = 64  # wider than any code's logistic scores, so that (code, score) makes one sortable number
+_MAX_SCORE = 9  # a drawn quantile score is clamped to this size, since the logistic's tails are heavy
+_SCORE_RANGE = 64  # wider than any code's quantile scores, so that (code, score) makes one sortable number
+_LOGIT_EPSILON = 1e-7  # keeps logistic noise finite
+_KEYS_PER_INSTANT = 1024  # a power of two; a keyed row's counter is rounded up to a multiple of it at each new instant
+_SAME_INSTANT_BIAS = -1  # the column of `Generator.code_calibration` for going on in the same instant after a code
 
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How to decode. The arrays are Boolean masks over the vocabulary's codes."""
+
     temperature: float = 1.0
-    max_steps: int = 100_000  # new steps a timeline
+    max_steps: int = 100_000  # new steps in one timeline
     grammar: bool = True  # without it the model may break the rules about stays, sex, age and conditions
-    stop: np.ndarray | None = None  # [codes] a row ends after one of these
-    stop_after_timestamp: np.ndarray | None = None  # [codes] a row ends with the instant in which one of these comes
-    avoid: np.ndarray | None = None  # [codes] are never written
-    watch: np.ndarray | None = None  # [codes, sets] each step reports each set's chance, before `avoid`
+    stop: np.ndarray | None = None  # [codes] a row ends right after one of these
+    stop_after_timestamp: np.ndarray | None = None  # [codes] after one of these, a row finishes its instant and ends
+    avoid: np.ndarray | None = None  # [codes] are not written unless the grammar leaves nothing else
+    watch: np.ndarray | None = None  # [codes, sets] each step reports each set's probability, before `avoid` applies
     exact: bool = False  # compute in float32 even where bfloat16 is faster
-    keyed: bool = False  # draw from Prompts.keys, so that a row does not depend on the others in its batch
+    keyed: bool = False  # draw from `Prompts.keys`, so that a row does not depend on the others in its batch
 
 
 class StepOutput(NamedTuple):
-    """One step of every row."""
+    """What one step wrote, with one entry a row. The fields from `gap` to `clock` are those of `tokens.STEP`."""
 
-    live: Tensor
+    live: Tensor  # false for a row that had already finished, whose tokens mean nothing
     gap: Tensor
     code: Tensor
     bin: Tensor
     repeat: Tensor
     clock: Tensor
-    chances: Tensor  # [rows, sets]
-
-
-def _gumbels(spare: int) -> Tensor:
-    """Return Gumbel noise that is the same every time: its exact quantiles, shuffled, and the first few again."""
-    ranks = torch.randperm(_NOISE, generator=torch.Generator().manual_seed(0))
-    noise = -((ranks.double() + 0.5) / _NOISE).log().neg().log().float()
-    return torch.cat([noise, noise[:spare]])
+    chances: Tensor  # [rows, sets] the probability that the code is in each set of `SamplingParams.watch`
 
 
 class Stepper:
-    def __init__(self, model: Generator, rules: SamplingParams) -> None:
-        device, lexicon = model.device, model.vocab
-        self.rules, self.vocab_tensors, self.model = (
-            rules,
-            model.vocab_tensors,
-            copy.deepcopy(model).eval().requires_grad_(False),
-        )
-        self.codes = self.model.embedding.codes(self.vocab_tensors)
-        self.weights = self.model.code_head.weights(self.vocab_tensors)
-        if has_bfloat16(device) and not rules.exact:  # cast once what mixed precision would cast at every step
-            self.weights = self.weights.bfloat16()
-            self.model.transformer.ring_bias = self.model.transformer.ring_bias.bfloat16()
-            for layer in self.model.modules():
-                if isinstance(layer, nn.Linear):
-                    layer.bfloat16()
+    """Draws the steps of `Rows` from its own copy of a generator."""
+
+    def __init__(self, model: Generator, params: SamplingParams) -> None:
+        vocab = model.vocab
+        self.params = params
+        self.vocab_tensors = model.vocab_tensors
+        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        self.code_embeddings = self.model.embedding.code_vectors(self.vocab_tensors)
+        self.code_head_weights = self.model.code_head.output_weights(self.vocab_tensors)
+        if has_bfloat16(model.device) and not params.exact:
+            self._cast_to_bfloat16()
 
         def tensor(array: np.ndarray) -> Tensor:
-            return torch.as_tensor(array, device=device)
+            return torch.as_tensor(array, device=model.device)
 
-        nothing = np.zeros(lexicon.codes, bool)
-        self.stop = tensor(nothing if rules.stop is None else rules.stop)
-        self.stop_after_timestamp = None if rules.stop_after_timestamp is None else tensor(rules.stop_after_timestamp)
-        self.noise = _gumbels(max(lexicon.codes, lexicon.gaps)).to(device) if rules.keyed else None
-        self.avoid = None if rules.avoid is None else tensor(rules.avoid)
-        self.watch = None if rules.watch is None else tensor(rules.watch).float()
-        self.end_banned_by = lexicon.end_banned_by * rules.grammar
-        self.wait_banned_by = lexicon.wait_banned_by * rules.grammar
-        # Few codes differ in their bans, so bans are tested once for each class of codes.
-        bans, ban_class = np.unique(lexicon.banned_by * rules.grammar, return_inverse=True)
-        last_of_class = np.zeros(len(bans), np.int64)
-        np.maximum.at(last_of_class, ban_class, np.arange(lexicon.codes))
-        self.bans, self.ban_class, self.last_of_class = tensor(bans), tensor(ban_class), tensor(last_of_class)
-        self.periods = tensor(np.array(PERIODS)[lexicon.gap_resolution])
-        self.bin_keys = tensor((lexicon.bin_code * _SCORE_RANGE + lexicon.bin_low.astype(np.float64))[1:])
+        self.stop = tensor(np.zeros(vocab.codes, bool) if params.stop is None else params.stop)
+        self.stop_after_timestamp = None if params.stop_after_timestamp is None else tensor(params.stop_after_timestamp)
+        self.avoid = None if params.avoid is None else tensor(params.avoid)
+        self.watch = None if params.watch is None else tensor(params.watch).float()
+        self.gumbel_noise = gumbel_table(max(vocab.codes, vocab.gaps)).to(model.device) if params.keyed else None
 
-    def _uniforms(self, rows: Rows, count: int) -> Sequence[Tensor | None]:
-        """Take each row's next keyed random numbers, if it has its own."""
-        if not self.rules.keyed:
+        # The bits of the grammar's state that forbid ending, letting time pass, and each code.
+        self.end_banned_by = vocab.end_banned_by if params.grammar else 0
+        self.wait_banned_by = vocab.wait_banned_by if params.grammar else 0
+        code_banned_by = vocab.banned_by if params.grammar else np.zeros_like(vocab.banned_by)
+        # Few codes differ in those bits, so codes with the same ones form a class that is tested once.
+        class_banned_by, class_of_code = np.unique(code_banned_by, return_inverse=True)
+        last_code_of_class = np.zeros(len(class_banned_by), np.int64)
+        np.maximum.at(last_code_of_class, class_of_code, np.arange(vocab.codes))
+        self.class_banned_by = tensor(class_banned_by)
+        self.class_of_code = tensor(class_of_code)
+        self.last_code_of_class = tensor(last_code_of_class)
+
+        self.unit_seconds = tensor(np.array(PERIODS)[vocab.gap_resolution])  # [gaps]
+        # The lower edges of all codes' bins on one ascending axis, without NO_BIN, so that one search finds any bin.
+        bin_edges = vocab.bin_code * _SCORE_RANGE + vocab.bin_low.astype(np.float64)
+        self.bin_edges = tensor(bin_edges[1:])
+
+    def _cast_to_bfloat16(self) -> None:
+        """Cast once the weights that mixed precision would cast at every step."""
+        self.code_head_weights = self.code_head_weights.bfloat16()
+        self.model.transformer.ring_bias = self.model.transformer.ring_bias.bfloat16()
+        for layer in self.model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.bfloat16()
+
+    def _next_uniforms(self, rows: Rows, count: int) -> Sequence[Tensor | None]:
+        """Return `count` tensors [rows] of each row's own uniform numbers, and advance its key. None if not keyed."""
+        if not self.params.keyed:
             return [None] * count
-        bits = splitmix64(rows.key + torch.arange(count, device=rows.key.device)[:, None])
+        counters = rows.key + torch.arange(count, device=rows.key.device)[:, None]
+        bits = splitmix64(counters)
         rows.key.add_(count)
-        return (((bits & 2**23 - 1) + 0.5) / 2**23).unbind()
+        return uniform_from_bits(bits).unbind()
 
-    def _race(self, logits: Tensor, uniform: Tensor | None) -> Tensor:
-        """Draw like `pick`, but so that similar logits with the same keyed number mostly give the same token."""
-        if uniform is None or self.noise is None:
+    def _draw_token(self, logits: Tensor, uniform: Tensor | None) -> Tensor:
+        """Draw a gap or a code for each row: by Gumbel-max if rows are keyed, and otherwise from torch's generator."""
+        if uniform is None or self.gumbel_noise is None:
             return draw_categorical(logits)
-        return (logits + self.noise.unfold(0, logits.shape[1], 1)[(uniform * _NOISE).long()]).argmax(-1)
+        return gumbel_max(logits, self.gumbel_noise, uniform)
 
-    def _permitted(self, rows: Rows, clock: Tensor) -> Tensor:
-        """Return [rows, classes]: which classes of codes the grammar permits at `clock`."""
-        age = current_age(rows.moment, clock)
-        decade = torch.where(age.isnan(), 0, 1 << (AGE_BIT + age.nan_to_num(0).long() // 10))
-        return (rows.moment.state | decade)[:, None] & self.bans == 0
+    def _permitted_classes(self, rows: Rows, clock: Tensor) -> Tensor:
+        """Return [rows, classes]: which classes of codes the grammar permits, given each row's age at `clock`."""
+        age = current_age(rows.step_state, clock)
+        age_unknown = age.isnan()
+        decade = age.nan_to_num(0).long() // 10
+        decade_bit = torch.where(age_unknown, 0, 1 << (AGE_BIT + decade))
+        state = rows.step_state.state | decade_bit
+        return (state[:, None] & self.class_banned_by) == 0
 
-    def _stage(self, rows: Rows) -> Tensor:
-        return length_stage(rows.moment.code, rows.moment.position, rows.moment.length, self.vocab_tensors)
+    def _length_stage(self, rows: Rows) -> Tensor:
+        now = rows.step_state
+        return length_stage(now.code, now.position, now.length, self.vocab_tensors)
 
     def gap_logits(self, rows: Rows) -> Tensor:
-        moment = rows.moment
-        logits = (
-            self.model.gap_head(rows.hidden, moment, self._stage(rows), self.vocab_tensors)
-            + self.model.gap_calibration[rows.outcome]
-        )
-        logits[:, SAME_INSTANT] += self.model.code_calibration[rows.outcome, moment.code, -1]
-        remaining = self.last_of_class >= self.vocab_tensors.follow_from[moment.code, None]
-        stuck = ~(self._permitted(rows, moment.clock) & remaining).any(-1)
-        unfinished = moment.state & self.end_banned_by != 0
-        must_go_on = moment.state & self.wait_banned_by != 0
-        # Ending is the last resort when everything is banned.
+        """Return [rows, gaps]: the logits of the next gap, after calibration, the grammar and the temperature."""
+        now = rows.step_state
+        logits = self.model.gap_head(rows.hidden, now, self._length_stage(rows), self.vocab_tensors)
+        logits = logits + self.model.gap_calibration[rows.outcome]
+        logits[:, SAME_INSTANT] += self.model.code_calibration[rows.outcome, now.code, _SAME_INSTANT_BIAS]
+
+        # Codes ascend within an instant, so it can go on only if a permitted code is still to come in that order.
+        class_still_to_come = self.last_code_of_class >= self.vocab_tensors.follow_from[now.code, None]
+        instant_is_over = ~(self._permitted_classes(rows, now.clock) & class_still_to_come).any(-1)
+        may_not_end = (now.state & self.end_banned_by) != 0
+        may_not_wait = (now.state & self.wait_banned_by) != 0
+
         gap = torch.arange(logits.shape[1], device=logits.device)
-        banned = torch.where(gap == SAME_INSTANT, stuck[:, None], (gap > END) & must_go_on[:, None])
-        return (logits + BANNED * (banned + ((gap == END) & unfinished[:, None]) / 2)) / self.rules.temperature
+        banned = torch.where(gap == SAME_INSTANT, instant_is_over[:, None], (gap > END) & may_not_wait[:, None])
+        # A forbidden END gets half the penalty, which makes it the last resort when everything is banned.
+        penalty = banned + ((gap == END) & may_not_end[:, None]) / 2
+        return (logits + BANNED * penalty) / self.params.temperature
 
     def draw_gap(self, rows: Rows, after: Tensor | None = None) -> None:
-        """Draw the next step's gap, given that it arrives later than `after`, and stop the rows that are done."""
-        moment, ticks, logits = rows.moment, self.vocab_tensors.gap_units, self.gap_logits(rows)
-        until, draws = seconds_to_next_boundary(moment.clock, moment.start, moment.hourly_phase), ticks.shape[1]
-        for_gap, for_tick = self._uniforms(rows, 2)
-        if for_gap is not None and after is not None:
-            # The first gap often decides a future, so a prompt's copies spread theirs evenly, by the golden ratio.
-            for_gap = (((rows.key >> 32) * 0x9E3779B9 & 2**32 - 1).double() + 0.5) / 2**32
-        uniform = torch.rand(len(logits), device=logits.device) if for_tick is None else for_tick
+        """Draw each row's next gap and the clock at which it arrives, and finish the rows that go no further.
+
+        A gap token names a time resolution and a set of equally likely numbers of its units, of which one is drawn.
+        With `after` [rows], both draws are conditional on the arrival being later than that clock.
+        """
+        now = rows.step_state
+        logits = self.gap_logits(rows)
+        to_boundary = seconds_to_next_boundary(now.clock, now.start, now.hourly_phase)  # [rows, resolutions]
+        gap_uniform, units_uniform = self._next_uniforms(rows, 2)
+        if gap_uniform is not None and after is not None:
+            # The first gap often decides a future, so the copies of a prompt spread theirs evenly.
+            gap_uniform = spread_over_copies(rows.key)
+        if units_uniform is None:
+            units_uniform = torch.rand(len(logits), device=logits.device)
+
         if after is None:
-            gap = self._race(logits, for_gap)
+            gap = self._draw_token(logits, gap_uniform)
         else:
-            too_few = (
-                after[:, None] - moment.clock[:, None] - until[:, self.vocab_tensors.gap_resolution]
-            ) // self.periods + 1
-            passed = torch.searchsorted(ticks, too_few.T.contiguous(), right=True).T / draws
-            passed[:, SAME_INSTANT], passed[:, END] = self.vocab_tensors.may_wait[moment.code].float(), 0
-            gap = draw_categorical(logits + (1 - passed).log().clamp(min=BANNED / self.rules.temperature), for_gap)
-            uniform = torch.lerp(passed.gather(1, gap[:, None])[:, 0], torch.ones_like(uniform), uniform)
-        count = ticks[gap, (uniform * draws).long().clamp(max=draws - 1)]
-        wait = until.gather(1, self.vocab_tensors.gap_resolution[gap, None])[:, 0] + (count - 1) * self.periods[gap]
-        arrival = moment.clock + wait * (gap > END)
-        status = torch.where((moment.position >= rows.last_position) | (arrival > MAX_CLOCK), CAPPED, RUNNING)
-        status = torch.where(gap == END, ENDED, torch.where(arrival > rows.horizon, PAST_HORIZON, status))
-        rows.status.copy_(torch.where(rows.status == RUNNING, status, rows.status))
-        if self.rules.keyed:  # each instant starts on a round count, so one more event does not shift all later draws
-            rows.key.copy_(torch.where(gap > END, (rows.key | 1023) + 1, rows.key))
+            too_early = self._share_too_early(now.code, after[:, None] - now.clock[:, None], to_boundary)
+            log_share_left = (1 - too_early).log().clamp(min=BANNED / self.params.temperature)
+            gap = draw_categorical(logits + log_share_left, gap_uniform)
+            # A gap's numbers of units ascend, so those that are late enough are the top share of them.
+            lowest = too_early.gather(1, gap[:, None])[:, 0]
+            units_uniform = torch.lerp(lowest, torch.ones_like(units_uniform), units_uniform)
+
+        arrival = self._arrival(now.clock, gap, units_uniform, to_boundary)
+        self._finish_rows(rows, gap, arrival)
+        if self.params.keyed:
+            # Each instant starts on a round count, so that one more event in an instant does not shift all later draws.
+            rows.key.copy_(torch.where(gap > END, (rows.key | (_KEYS_PER_INSTANT - 1)) + 1, rows.key))
         rows.gap.copy_(gap)
         rows.arrival.copy_(arrival.clamp(max=MAX_CLOCK))
 
-    def code_logits(self, rows: Rows, when: Tensor) -> tuple[Tensor, Tensor]:
-        x, logits = self.model.code_head(
-            rows.hidden + when, self.weights, rows.arrival.float()[:, None] - rows.past.seen_at, self._stage(rows)
-        )
-        allowed = allowed_next_codes(rows.moment.code, rows.gap, self.vocab_tensors)
-        if len(self.bans) > 1:
-            allowed &= self._permitted(rows, rows.arrival).index_select(1, self.ban_class)
-        return x, torch.where(allowed, logits.add_(rows.lean).div_(self.rules.temperature), BANNED)
+    def _share_too_early(self, code: Tensor, quiet_seconds: Tensor, to_boundary: Tensor) -> Tensor:
+        """Return [rows, gaps]: the share of each gap's arrivals that fall within the next `quiet_seconds` [rows, 1].
+
+        END is never too early. SAME_INSTANT always is, unless the latest `code` forbids time to pass.
+        """
+        vocab = self.vocab_tensors
+        units_that_fit = (quiet_seconds - to_boundary[:, vocab.gap_resolution]) // self.unit_seconds + 1
+        choices_too_early = torch.searchsorted(vocab.gap_units, units_that_fit.T.contiguous(), right=True).T
+        share = choices_too_early / vocab.gap_units.shape[1]
+        share[:, SAME_INSTANT] = vocab.may_wait[code].float()
+        share[:, END] = 0
+        return share
+
+    def _arrival(self, clock: Tensor, gap: Tensor, uniform: Tensor, to_boundary: Tensor) -> Tensor:
+        """Return the clock after each row's `gap`. `uniform` picks one of the gap's equally likely numbers of units."""
+        vocab = self.vocab_tensors
+        choices = vocab.gap_units.shape[1]
+        units = vocab.gap_units[gap, (uniform * choices).long().clamp(max=choices - 1)]
+        # The first unit only reaches the resolution's next boundary, such as the next midnight.
+        first_unit = to_boundary.gather(1, vocab.gap_resolution[gap, None])[:, 0]
+        wait = first_unit + (units - 1) * self.unit_seconds[gap]
+        return clock + wait * (gap > END)  # SAME_INSTANT and END take no time
+
+    def _finish_rows(self, rows: Rows, gap: Tensor, arrival: Tensor) -> None:
+        """Set the status of the running rows whose next step, with this `gap` and `arrival`, must not be written."""
+        at_limit = (rows.step_state.position >= rows.last_position) | (arrival > MAX_CLOCK)
+        status = torch.where(at_limit, CAPPED, RUNNING)
+        status = torch.where(gap == END, ENDED, torch.where(arrival > rows.horizon, PAST_HORIZON, status))
+        rows.status.copy_(torch.where(rows.status == RUNNING, status, rows.status))
+
+    def code_logits(self, rows: Rows, time_embedding: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the code head's hidden state [rows, width], and the next code's logits [rows, codes].
+
+        The logits are final: calibration, the temperature and the grammar have been applied.
+        """
+        head_input = rows.hidden + time_embedding
+        seconds_since_code = rows.arrival.float()[:, None] - rows.history.seen_at
+        stage = self._length_stage(rows)
+        head_hidden, logits = self.model.code_head(head_input, self.code_head_weights, seconds_since_code, stage)
+        allowed = allowed_next_codes(rows.step_state.code, rows.gap, self.vocab_tensors)
+        if len(self.class_banned_by) > 1:
+            allowed &= self._permitted_classes(rows, rows.arrival).index_select(1, self.class_of_code)
+        logits.add_(rows.logit_bias).div_(self.params.temperature)
+        return head_hidden, torch.where(allowed, logits, BANNED)
+
+    def _watched_chances(self, code_logits: Tensor) -> Tensor:
+        """Return [rows, sets]: the probability of each watched set of codes, in full precision."""
+        if self.watch is None:
+            return code_logits[:, :0]
+        with torch.autocast(code_logits.device.type, enabled=False):
+            return code_logits.softmax(-1) @ self.watch
 
     def _draw_value(
-        self, values: ValueDistribution, code: Tensor, last_bin: Tensor, uniforms: Sequence[Tensor | None]
+        self, distribution: ValueDistribution, code: Tensor, last_bin: Tensor, uniforms: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor]:
-        temperature, (for_kind, for_component, for_score) = self.rules.temperature, uniforms
-        kind = draw_categorical(values.kinds / temperature, for_kind)
-        component = draw_categorical(values.weights / temperature, for_component)[:, None]
-        centre, scale = (part.gather(1, component)[:, 0] for part in (values.centres, values.scales))
-        score = centre + scale * temperature * (torch.rand_like(scale) if for_score is None else for_score).logit(1e-7)
-        fresh = torch.bucketize(code * _SCORE_RANGE + score.clamp(-9, 9).double(), self.bin_keys, right=True)
-        return torch.where(
-            kind == NO_VALUE, NO_BIN, torch.where(kind == REPEATED_VALUE, last_bin, fresh)
-        ), kind == REPEATED_VALUE
+        """Draw each row's value. Return its bin, and whether it repeats the code's last value.
 
-    def step(self, rows: Rows) -> StepOutput:
-        """Write the step whose gap is drawn, read it, and draw the next gap. Finished rows idle until refilled."""
-        model, tables, moment, past = self.model, self.vocab_tensors, rows.moment, rows.past
-        live, gap, clock = rows.status == RUNNING, rows.gap.clone(), rows.arrival.clone()
-        when = model.embedding.embed_time(moment, gap, clock, tables)
-        x, logits = self.code_logits(rows, when)
-        chances = logits[:, :0]
-        if self.watch is not None:
-            with torch.autocast(logits.device.type, enabled=False):
-                chances = logits.softmax(-1) @ self.watch
-        for_code, *for_value = self._uniforms(rows, 4)
-        code = self._race(logits if self.avoid is None else logits + self.avoid * (BANNED / 2), for_code)
+        First comes the kind: none, repeated or new. A new value is the bin that holds a quantile score, which is drawn
+        from a mixture of logistics.
+        """
+        temperature = self.params.temperature
+        kind_uniform, component_uniform, score_uniform = uniforms
+        kind = draw_categorical(distribution.kinds / temperature, kind_uniform)
+        component = draw_categorical(distribution.weights / temperature, component_uniform)[:, None]
+        centre = distribution.centres.gather(1, component)[:, 0]
+        scale = distribution.scales.gather(1, component)[:, 0] * temperature
+        if score_uniform is None:
+            score_uniform = torch.rand_like(scale)
+        score = centre + scale * score_uniform.logit(_LOGIT_EPSILON)
 
-        own = torch.arange(len(code), device=code.device), code
-        memory, since = past.value_stats[own], clock.float() - past.seen_at[own]
-        recalled, last_bin = value_features(memory, since, tables), memory[:, LAST_BIN].long()
-        what = model.embedding.embed_code(self.codes, code, recalled)
-        values = model.value_head(x + what, rows.summary, code, recalled, last_bin, tables)
-        _, rows.lean[own], first, later, _ = model.code_calibration[rows.outcome, code].unbind(-1)
-        values.centres.add_(torch.where(last_bin == NO_BIN, first, later)[:, None])
-        bin, repeat = self._draw_value(values, code, last_bin, for_value)
+        on_bin_axis = code * _SCORE_RANGE + score.clamp(-_MAX_SCORE, _MAX_SCORE).double()
+        new_bin = torch.bucketize(on_bin_axis, self.bin_edges, right=True)
+        repeat = kind == REPEATED_VALUE
+        return torch.where(kind == NO_VALUE, NO_BIN, torch.where(repeat, last_bin, new_bin)), repeat
 
-        past.value_stats[own], past.seen_at[own] = update_stats(memory, bin, tables), clock.float()
-        rows.summary.add_(model.embedding.summary_delta(code, bin, recalled, since, tables))
-        moment.hourly_phase.copy_(next_hourly_phase(moment.hourly_phase, moment.clock, clock))
-        moment.state.copy_(torch.where(live, tables.next_state(moment.state, code), moment.state))
-        moment.clock.copy_(clock)
-        moment.code.copy_(code)
-        moment.position.add_(1)
-        inputs = when + what + model.embedding.embed_value(code, bin, recalled, tables) + rows.summary
-        rows.hidden.copy_(model.transformer.step(inputs, moment.position, rows.caches))
+    def _advance_state(self, rows: Rows, code: Tensor, clock: Tensor, live: Tensor) -> None:
+        """Move each row's `step_state` past the step just drawn. A finished row keeps its final grammar state."""
+        now = rows.step_state
+        now.hourly_phase.copy_(next_hourly_phase(now.hourly_phase, now.clock, clock))
+        now.state.copy_(torch.where(live, self.vocab_tensors.next_state(now.state, code), now.state))
+        now.clock.copy_(clock)
+        now.code.copy_(code)
+        now.position.add_(1)
+
+    def _apply_stop_codes(self, rows: Rows, code: Tensor, clock: Tensor, live: Tensor) -> None:
         rows.status.copy_(torch.where(live & self.stop[code], STOPPED, rows.status))
         if self.stop_after_timestamp is not None:
             rows.horizon.copy_(torch.where(self.stop_after_timestamp[code], clock, rows.horizon))
+
+    def step(self, rows: Rows) -> StepOutput:
+        """Complete the step whose gap is already drawn, feed it to the model, and draw the next gap.
+
+        Finished rows go through the same operations until they are refilled, and their output is marked as not live.
+        """
+        model = self.model
+        vocab = self.vocab_tensors
+        history = rows.history
+        live = rows.status == RUNNING
+        gap = rows.gap.clone()
+        clock = rows.arrival.clone()
+
+        # Draw the code.
+        time_embedding = model.embedding.embed_time(rows.step_state, gap, clock, vocab)
+        head_hidden, logits = self.code_logits(rows, time_embedding)
+        chances = self._watched_chances(logits)
+        code_uniform, *value_uniforms = self._next_uniforms(rows, 4)
+        if self.avoid is not None:
+            logits = logits + self.avoid * (BANNED / 2)  # half the penalty: still better than breaking the grammar
+        code = self._draw_token(logits, code_uniform)
+
+        # Draw its value, given the code's earlier values.
+        row_and_code = (torch.arange(len(code), device=code.device), code)
+        stats = history.value_stats[row_and_code]
+        seconds_since = clock.float() - history.seen_at[row_and_code]
+        features = value_features(stats, seconds_since, vocab)
+        last_bin = stats[:, LAST_BIN].long()
+        code_embedding = model.embedding.embed_code(self.code_embeddings, code, features)
+        distribution = model.value_head(head_hidden + code_embedding, rows.summary, code, features, last_bin, vocab)
+        calibration = model.code_calibration[rows.outcome, code]
+        _, bias_after_first_event, first_value_shift, later_value_shift, _ = calibration.unbind(-1)
+        rows.logit_bias[row_and_code] = bias_after_first_event
+        distribution.centres.add_(torch.where(last_bin == NO_BIN, first_value_shift, later_value_shift)[:, None])
+        bin, repeat = self._draw_value(distribution, code, last_bin, value_uniforms)
+
+        # Record the step, and run the transformer on it.
+        history.value_stats[row_and_code] = update_stats(stats, bin, vocab)
+        history.seen_at[row_and_code] = clock.float()
+        rows.summary.add_(model.embedding.summary_delta(code, bin, features, seconds_since, vocab))
+        self._advance_state(rows, code, clock, live)
+        inputs = (
+            time_embedding + code_embedding + model.embedding.embed_value(code, bin, features, vocab) + rows.summary
+        )
+        rows.hidden.copy_(model.transformer.step(inputs, rows.step_state.position, rows.caches))
+
+        self._apply_stop_codes(rows, code, clock, live)
         self.draw_gap(rows)
         return StepOutput(live, gap, code, bin, repeat, clock, chances)

@@ -154,7 +154,7 @@ def test_shares_that_split_the_cohort_are_rounded_to_fit(cohort):
 def test_any_margins_that_can_be_met_are(counts, seed):
     patterns = np.arange(8)[:, None] >> np.arange(3) & 1
     totals = [sum(counts), *(patterns.T @ counts)]
-    found = _exact_counts(np.random.default_rng(seed).random(8) * 30, patterns, totals)
+    found = _exact_counts(np.random.default_rng(seed).random(8) * 30, patterns, totals[0], totals[1:])
     assert [found.sum(), *(patterns.T @ found)] == totals and found.min() >= 0
 
 

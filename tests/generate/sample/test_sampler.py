@@ -54,7 +54,7 @@ def head(timelines, steps):
 @torch.no_grad()
 def test_cached_and_uncached_logits_agree(model, length):
     prompt, stepper = head(written(model, 1, 5 * CONTEXT), length), Stepper(model, EXACT)
-    rows = prefill(stepper.model, build_corpus(prompt, model.vocab), np.array([0]), hide=False)
+    rows = prefill(stepper.model, build_corpus(prompt, model.vocab), np.array([0]), drop_controls=False)
     rows.last_position.fill_(10**6), rows.horizon.fill_(10**12)
     stepper.draw_gap(rows)
     gaps, codes, rest = [], [], head(written(model, 1, 3 * CONTEXT), 2 * CONTEXT + 3)
@@ -62,7 +62,7 @@ def test_cached_and_uncached_logits_agree(model, length):
         gaps.append(stepper.gap_logits(rows))
         codes.append(
             stepper.code_logits(
-                rows, model.embedding.embed_time(rows.moment, rows.gap, rows.arrival, model.vocab_tensors)
+                rows, model.embedding.embed_time(rows.step_state, rows.gap, rows.arrival, model.vocab_tensors)
             )[1]
         )
         rest.steps[index] = tuple(column.item() for column in stepper.step(rows)[1:6])
@@ -134,7 +134,7 @@ def test_one_patient_can_end_at_once_while_another_runs_three_contexts(model):
     assert shard.status.tolist() == [ENDED, CAPPED]
 
 
-def test_every_ticket_comes_back_once_with_its_own_steps(model, monkeypatch):
+def test_every_request_comes_back_once_with_its_own_steps(model, monkeypatch):
     monkeypatch.setattr("synthehr.generate.sample.engine.SHARD_STEPS", 500)
     lengths = np.random.default_rng(0).integers(0, 70, 90)
     groups = (Prompts(toy_prompts(30), max_steps=part) for part in np.split(lengths, 3))
