@@ -125,7 +125,7 @@ class ExternalInputs:
                         _copy_cohort(source, folder / str(number))
 
     def synthetic_batches(self, seed: int, device: torch.device) -> Iterator[pl.DataFrame]:
-        """Yield the events of every synthetic cohort, and sample from every pack as many patients as it learned from."""
+        """Yield every synthetic cohort's events, and sample from every pack as many patients as it learned from."""
         for source in self.synthetic:
             if _is_pack(source):
                 checkpoint = read_pack(source, device)

@@ -32,7 +32,7 @@ _DEMO_PATIENTS = 6000
 
 
 def _meds_folder(training: Training, scratch: Path) -> Path:
-    """Return `--data` as a MEDS folder. An event table, or by default the simulated hospital, is written to `scratch`."""
+    """Return `--data` as a MEDS folder. An event table, or else the simulated hospital, is written to `scratch`."""
     if training.data is None:
         write_hospital(scratch, _DEMO_PATIENTS)
         return scratch

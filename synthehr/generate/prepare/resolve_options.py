@@ -139,7 +139,8 @@ def _require_same_as_model(run: Run, training: Training) -> None:
     can_retrain = not manifest.privacy and changed[0] not in DATA_OPTIONS
     remedy = "give it to `synthehr train --retrain`" if can_retrain else "use a new --run folder"
     raise InputError(
-        f"{option_flag(changed[0])} differs from what the model in {run.path} was trained with; leave it out, or {remedy}."
+        f"{option_flag(changed[0])} differs from what the model in {run.path} was trained with; "
+        f"leave it out, or {remedy}."
     )
 
 

@@ -1,7 +1,9 @@
-"""Tilt a trained generator until its samples have the training set's moments. No real record is read.
+"""Calibrate a trained generator: adjust biases on its outputs until its samples have the training set's moments.
 
-Training scores one step at a time, given a real past. In a sample small errors feed on themselves, and an outcome,
-which moves each step only a little, ends up showing too faintly.
+Training scores one step at a time, given a real past. In a sample, small errors compound (exposure bias), and an
+outcome, which moves each step only a little, shows too faintly. Calibration corrects both by moment matching through
+exponential tilting: each outcome gets biases on the logits of codes and gaps and on the centres of values. It reads
+only `TargetMoments`, and no real record.
 """
 
 import time
@@ -17,105 +19,142 @@ from synthehr.generate.sample.patients import sample_from_headers
 from synthehr.generate.sample.quotas import CohortPlan, plan_cohort
 from synthehr.generate.sample.step import SamplingParams
 from synthehr.generate.settings import Request
-from synthehr.generate.train.corrections import estimate_corrections
-from synthehr.generate.train.moments import MomentLayout, TargetMoments, amounts_of
+from synthehr.generate.train.corrections import BiasOptimiser
+from synthehr.generate.train.moments import MomentLayout, TargetMoments, statistics_by_person
 from synthehr.model.generator import Generator
 from synthehr.progress import track
 from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import concatenate
 from synthehr.timeline.vocab_arrays import BIASES_PER_CODE
 
-SHARE = 0.12  # of the training's time. A short training needs a minute all the same, or a third of what it has.
-_FEWEST_MINUTES = 0.3  # in less, samples are too small to correct anything by
-_ROUNDS, _SECONDS_A_ROUND = (4, 16), 8
-_FIRST_STEPS, _MOST_PATIENTS = 150_000, 20_000
-_STRIDE, _LONGEST_STRIDE = 0.7, 1.2
+# Time for calibration is taken from training. A short training gives it a minute all the same, or else a third.
+DEFAULT_TIME_SHARE = 0.12
+_WANTED_MINUTES = 1
+_MIN_MINUTES = 0.3  # in less, the samples would be too small to correct anything
+
+# More rounds converge further, but each has a smaller and noisier sample.
+_ROUNDS_RANGE = (4, 16)
+_SECONDS_PER_ROUND = 8
+
+# The first sample is small, since the speed of sampling is not yet known. Later ones grow to fill the time.
+_FIRST_SAMPLE_STEPS = 150_000
+_MIN_SAMPLE_PATIENTS = 50
+_MAX_SAMPLE_PATIENTS = 20_000
+_MAX_SAMPLE_GROWTH = 4  # from one round to the next, since a small sample's timing is unreliable
+_TIME_MARGIN = 0.95  # a round that overruns the deadline is lost
+
+_MAX_REDRAW_WEIGHT = 5  # a higher cap would remove more bias, but let a few timelines dominate a sample
 
 
-def tilting_minutes(minutes: float, share: float = SHARE) -> float:
-    tilting = max(share * minutes, min(1, minutes / 3))
-    return tilting if tilting >= _FEWEST_MINUTES else 0.0
+def calibration_minutes(minutes: float, share: float = DEFAULT_TIME_SHARE) -> float:
+    """Return how many of a training's `minutes` go to calibration: 0 if they would be too few to be of use."""
+    floor = min(_WANTED_MINUTES, minutes / 3)
+    reserved = max(share * minutes, floor)
+    return reserved if reserved >= _MIN_MINUTES else 0.0
 
 
-def _evened(trained: Checkpoint, longest: float) -> CohortPlan:
-    """Plan a sample in which rare outcomes are less rare, since each is measured by itself."""
-    plan = plan_cohort(trained, Request(), 1)
-    outcome = plan.headers.outcomes(trained.model.vocab)
-    weights = plan.weights * (plan.headers.records["length"] <= longest)
-    return replace(plan, weights=weights / np.sqrt(np.bincount(outcome, weights)[outcome] + 1e-12))
+def _outcome_balanced_plan(checkpoint: Checkpoint, max_length: float) -> CohortPlan:
+    """Plan samples of timelines up to `max_length`, with each outcome drawn by the square root of its true share.
+
+    Each outcome's moments are measured separately, so a rare one needs more than its share of a sample.
+    """
+    plan = plan_cohort(checkpoint, Request(), 1)
+    outcome = plan.headers.outcomes(checkpoint.model.vocab)
+    weights = plan.weights * (plan.headers.records["length"] <= max_length)
+    outcome_shares = np.bincount(outcome, weights)
+    return replace(plan, weights=weights / np.sqrt(outcome_shares[outcome] + 1e-12))
 
 
-def _movable(tokenizer: Tokenizer, at: MomentLayout, outcomes: int) -> np.ndarray:
-    """Return [outcomes, columns]. Prediction has no hindsight, and keeps the model as it was trained."""
-    movable, profile = np.ones((outcomes, len(at)), bool), tokenizer.profile
-    # These codes make the outcome. A tilt would change when they come, and not whether.
-    closing = tokenizer.with_role(profile.death) | tokenizer.with_role(profile.stays["hospital"].end)
-    movable[0] = movable[:, at.has[closing]] = movable[:, at.again[closing]] = False
-    return movable
+def _adjustable_biases(tokenizer: Tokenizer, layout: MomentLayout, outcomes: int) -> np.ndarray:
+    """Return an [outcomes, columns] mask of the biases that calibration may change."""
+    adjustable = np.ones((outcomes, len(layout)), bool)
+    # Outcome 0 is a timeline without control tokens. Prediction reads those, and keeps the model as it was trained.
+    adjustable[0] = False
+    # Deaths and discharges define the outcome, so a bias would change only when they come, and not whether.
+    profile = tokenizer.profile
+    defines_outcome = tokenizer.with_role(profile.death) | tokenizer.with_role(profile.stays["hospital"].end)
+    adjustable[:, layout.has_code[defines_outcome]] = False
+    adjustable[:, layout.later_events[defines_outcome]] = False
+    return adjustable
 
 
-def _carried_back(change: np.ndarray, counts: np.ndarray, at: MomentLayout) -> np.ndarray:
-    """Codes ascend within an instant, so its last ones have no rivals. They come less only if it goes on less."""
-    weights = counts[at.again] + 1e-9
-    later, among = (np.cumsum(part[..., ::-1], -1)[..., ::-1] for part in (weights * change[:, at.again], weights))
-    means = later / among
-    change[:, at.goes_on[:-1]] += means[:, 1:] - means[:, :1]
-    return change
+def _set_biases(model: Generator, biases: np.ndarray, layout: MomentLayout) -> None:
+    """Copy [outcomes, columns] biases into the model's calibration buffers, which the sampler reads."""
+    code_columns = torch.as_tensor(biases[:, : layout.gap[0]])
+    by_kind = code_columns.unflatten(1, (BIASES_PER_CODE, -1))  # [outcomes, BIASES_PER_CODE, codes]
+    model.code_calibration.copy_(by_kind.mT)
+    model.gap_calibration.copy_(torch.as_tensor(biases[:, layout.gap]))
 
 
-def _lean(model: Generator, tilts: np.ndarray, at: MomentLayout) -> None:
-    model.code_calibration.copy_(torch.as_tensor(tilts[:, : at.gap[0]]).unflatten(1, (BIASES_PER_CODE, -1)).mT)
-    model.gap_calibration.copy_(torch.as_tensor(tilts[:, at.gap]))
+def _redraw_weights(requested_lengths: np.ndarray, kept_lengths: np.ndarray) -> np.ndarray:
+    """Return a weight for each kept timeline: the timelines requested with its header length, over those kept.
+
+    A cohort redraws a failed timeline from the same header. These weights have that effect without the time.
+    """
+    lengths, requested = np.unique(requested_lengths, return_counts=True)
+    length_index = np.searchsorted(lengths, kept_lengths)
+    kept = np.bincount(length_index)
+    return (requested[length_index] / kept[length_index]).clip(max=_MAX_REDRAW_WEIGHT)
 
 
-def _sampled(
-    model: Generator, plan: CohortPlan, patients: int, rng: np.random.Generator, end: float
+def _sample_statistics(
+    model: Generator, plan: CohortPlan, patients: int, rng: np.random.Generator, deadline: float
 ) -> sparse.csr_array:
-    """Return a sample's amounts. A cohort would redraw its failed timelines, so others of their length stand in."""
+    """Sample `patients` timelines, and return [kept timelines, outcomes * columns] of weighted statistics.
 
-    def in_time(finished: int) -> None:
-        if time.monotonic() > end:
+    Raises TimeoutError once `time.monotonic()` passes `deadline`.
+    """
+
+    def raise_if_late(_finished: int) -> None:
+        if time.monotonic() > deadline:
             raise TimeoutError
 
-    chosen = plan.draw_headers(np.array([patients]), rng)
-    sample = concatenate(
-        [
-            tried.kept
-            for tried in sample_from_headers(model, plan.headers, [chosen], SamplingParams(), rng, on_progress=in_time)
-        ]
-    )
-    lengths, asked = np.unique(plan.headers.records["length"][chosen], return_counts=True)
-    own = np.searchsorted(lengths, sample.records["length"])
-    weights = (asked[own] / np.bincount(own)[own]).clip(max=5)
-    return sparse.csr_array(amounts_of(sample, np.arange(len(sample)), model.vocab, np.inf) * weights[:, None])
+    headers = plan.draw_headers(np.array([patients]), rng)
+    shards = sample_from_headers(model, plan.headers, [headers], SamplingParams(), rng, on_progress=raise_if_late)
+    sample = concatenate([shard.kept for shard in shards])
+    weights = _redraw_weights(plan.headers.records["length"][headers], sample.records["length"])
+    statistics = statistics_by_person(sample, np.arange(len(sample)), model.vocab, max_length=np.inf)
+    return sparse.csr_array(statistics * weights[:, None])
 
 
-def tilt(trained: Checkpoint, wanted: TargetMoments, end: float) -> None:
-    """Sample, compare, and lean towards what came too seldom or too low, in rounds, until the monotonic `end`."""
-    if not wanted.usable.any():
+def _sample_growth(seconds_taken: float, seconds_left: float, rounds_left: int) -> float:
+    """Return the factor by which the next sample may exceed the last, so that the rounds left fill the time left."""
+    seconds_per_round = seconds_left / max(rounds_left, 1)
+    return np.clip(seconds_per_round / seconds_taken * _TIME_MARGIN, 1, _MAX_SAMPLE_GROWTH)
+
+
+def calibrate(checkpoint: Checkpoint, target: TargetMoments, deadline: float) -> None:
+    """Set the model's calibration biases, in rounds: sample, compare the sample's moments with `target`, and correct.
+
+    The rounds end by `deadline`, a time on the clock of `time.monotonic`.
+    """
+    if not target.usable.any():
         return
-    model, rng = trained.model, np.random.default_rng(0)
-    at, plan = MomentLayout.of(model.vocab), _evened(trained, wanted.longest)
+    plan = _outcome_balanced_plan(checkpoint, target.longest)
     if not plan.weights.any():
         return
-    stride, before = np.full(len(at), _STRIDE), np.zeros(wanted.sums.shape)
-    tilts, movable = [before], _movable(trained.tokenizer, at, len(before))
-    patients = _FIRST_STEPS / np.average(plan.headers.records["length"].clip(max=wanted.longest), weights=plan.weights)
-    rounds = int(np.clip((end - time.monotonic()) / _SECONDS_A_ROUND, *_ROUNDS))
+    model = checkpoint.model
+    layout = MomentLayout.of(model.vocab)
+    optimiser = BiasOptimiser(target, layout, _adjustable_biases(checkpoint.tokenizer, layout, len(target.sums)))
+    rng = np.random.default_rng(0)
+
+    mean_length = np.average(plan.headers.records["length"].clip(max=target.longest), weights=plan.weights)
+    patients = _FIRST_SAMPLE_STEPS / mean_length
+    # The targets have the training set's own sampling error, so far larger samples would gain little.
+    max_patients = min(_MIN_SAMPLE_PATIENTS + checkpoint.patients / 2, _MAX_SAMPLE_PATIENTS)
+    rounds = int(np.clip((deadline - time.monotonic()) / _SECONDS_PER_ROUND, *_ROUNDS_RANGE))
+
     with track("Matching the data's averages", rounds) as update, suppress(TimeoutError):
-        for done in range(1, rounds + 1):
-            began, patients = time.monotonic(), np.clip(patients, 50, min(50 + trained.patients / 2, _MOST_PATIENTS))
-            amounts = _sampled(model, plan, int(patients), rng, end)
-            error, precision = estimate_corrections(amounts, wanted, at)
-            # How strongly a mean answers to its tilt varies, so each finds its own stride.
-            agreement, before = (error * before * precision).sum(0), error
-            stride = (stride * np.select([agreement > 0, agreement < 0], [1.25, 0.6], 1)).clip(max=_LONGEST_STRIDE)
-            counts = amounts.sum(0).reshape(error.shape).sum(0)
-            tilts.append(tilts[-1] + _carried_back(stride * error * movable, counts, at))
-            _lean(model, tilts[-1], at)
-            update(done)
-            took, left = time.monotonic() - began, end - time.monotonic()
-            if took > left:
+        for round_number in range(1, rounds + 1):
+            began = time.monotonic()
+            patients = np.clip(patients, _MIN_SAMPLE_PATIENTS, max_patients)
+            sample = _sample_statistics(model, plan, int(patients), rng, deadline)
+            _set_biases(model, optimiser.step(sample), layout)
+            update(round_number)
+
+            seconds_taken = time.monotonic() - began
+            seconds_left = deadline - time.monotonic()
+            if seconds_taken > seconds_left:
                 break
-            patients *= np.clip(left / max(rounds - done, 1) / took * 0.95, 1, 4)
-    _lean(model, np.mean(tilts[int(0.6 * len(tilts)) :], axis=0), at)  # each round has its sample's noise in it
+            patients *= _sample_growth(seconds_taken, seconds_left, rounds - round_number)
+    _set_biases(model, optimiser.averaged_biases(), layout)

@@ -1,4 +1,4 @@
-"""Encode a run's splits into the folder of its training."""
+"""Encode a cohort's splits as corpora in the folder of an unfinished training, and open them again."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -17,13 +17,14 @@ from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import Timelines
 
-ATTACKED = 3_000  # patients of a split whose loss the audit gets
-MIXED = "mixed"  # the training split together with synthetic patients
+MAX_ATTACKED_PATIENTS = 3_000  # of a split, whose losses go to the audit's attack on the weights
+_MIXED = "mixed"  # the corpus of the training split together with synthetic patients
 
 Batches = Iterable[pl.DataFrame]
 
 
 def encode_batches(batches: Batches, tokenizer: Tokenizer) -> Iterator[Timelines]:
+    """Encode each batch of events that is not empty."""
     return (encode(events, tokenizer) for events in batches if events.height)
 
 
@@ -31,29 +32,40 @@ def write_corpora(
     work: Path,
     real: Cohort,
     tokenizer: Tokenizer,
-    own: Callable[[Batches], Batches] = iter,
+    filter_real: Callable[[Batches], Batches] = iter,
     synthetic: Batches | None = None,
 ) -> None:
-    """`own` takes from the real events whatever must be withheld although the tokenizer knows it."""
+    """Write the tokenizer and a corpus for each split into `work`, and a mixed corpus if there are synthetic patients.
+
+    `filter_real` is applied to the real events before encoding. A warm start uses it to withhold the site's rare codes
+    and values, which the tokenizer may know from other sites.
+    """
     tokenizer.save(work / TOKENIZER)
-    lexicon, done = vocab_arrays_of(tokenizer), 0
+    vocab = vocab_arrays_of(tokenizer)
+    events_done = 0
     with track("Tokenizing", real.events) as update:
-        for name in (name for name in SPLITS if len(real.split(name))):
-            cohort = real.split(name).sample(ATTACKED) if name == HELD_OUT else real.split(name)
-            write_corpus(work / name, encode_batches(own(cohort.batches()), tokenizer), lexicon)
-            update(done := done + cohort.events)
+        for name in SPLITS:
+            split = real.split(name)
+            if not len(split):
+                continue
+            if name == HELD_OUT:  # only the attack on the weights reads this corpus
+                split = split.sample(MAX_ATTACKED_PATIENTS)
+            write_corpus(work / name, encode_batches(filter_real(split.batches()), tokenizer), vocab)
+            events_done += split.events
+            update(events_done)
     if synthetic is not None:
-        write_corpus(
-            work / MIXED, encode_batches(chain(own(real.split(TRAIN).batches()), synthetic), tokenizer), lexicon
-        )
+        mixed = chain(filter_real(real.split(TRAIN).batches()), synthetic)
+        write_corpus(work / _MIXED, encode_batches(mixed, tokenizer), vocab)
 
 
 def open_training_data(work: Path, real: Cohort) -> TrainingData:
-    train, mixed = open_corpus(work / TRAIN), open_corpus(work / MIXED) if (work / MIXED).exists() else None
+    """Open the corpora that `write_corpora` made of `real`."""
+    train = open_corpus(work / TRAIN)
+    mixed = open_corpus(work / _MIXED) if (work / _MIXED).exists() else None
     return TrainingData(train, person_of_timelines(train, real), open_corpus(work / TUNING), mixed)
 
 
 def person_of_timelines(corpus: Corpus, real: Cohort) -> np.ndarray:
-    """Return the person of each timeline."""
+    """Return the person id of each timeline in a corpus that was encoded from `real`."""
     subjects = pl.DataFrame({"subject_id": corpus.records["id"]})
     return subjects.join(real.subjects, on="subject_id", maintain_order="left")["person"].to_numpy()

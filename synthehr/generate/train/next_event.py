@@ -1,12 +1,12 @@
-"""Fit a generator to token arrays: its size, its batches and its budget."""
+"""Train a generator by maximum likelihood to predict each next event, on windows drawn from a corpus."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map
 
 from synthehr.model.corpus import Corpus
 from synthehr.model.cuda_graphs import capture_graph
@@ -15,32 +15,68 @@ from synthehr.model.generator import Generator
 from synthehr.model.likelihood import windows_per_batch
 from synthehr.model.optimise import TrainConfig, TrainResult, ValidationScore, fit
 from synthehr.model.windows import Windows, read_windows
+from synthehr.torch_internals import tree_map
 
-HIDDEN_SHARE = 0.15  # of the windows are read without hindsight, as prediction reads them
 MAX_EPOCHS = 12
 
+# The share of windows that are read without their control tokens, as prediction reads them. More would help
+# prediction, and leave fewer windows to teach what the control tokens mean.
+CONDITION_DROPOUT = 0.15
 
-def _gradients(model: Generator) -> Callable[[Windows], object]:
-    """Return a function that sets the gradients from one batch. All batches must have one shape."""
+# Batches are sized for this many updates an epoch, within limits: small batches give more updates, and large ones use
+# the hardware better.
+_UPDATES_PER_EPOCH = 256
+_MIN_BATCH_STEPS = 2048
+_MAX_BATCH_STEPS_ON_CPU = 4096
+_MAX_BATCH_STEPS_ON_GPU = 16384
+
+# A rare code's vectors would memorise its few patients, so the weight decay of embeddings is
+# _EMBEDDING_DECAY_STEPS / (steps in the corpus), up to a cap. More decay would also blur the common codes.
+_EMBEDDING_DECAY_STEPS = 60_000
+_MAX_EMBEDDING_DECAY = 0.15
+
+_Gradients = list[torch.Tensor | None]  # one for each parameter
+
+
+class _GraphedBackward:
+    """Sets a model's gradients by replaying `backward` as a CUDA graph, which is captured on the first batch."""
+
+    def __init__(self, model: Generator, backward: Callable[[Windows], _Gradients]) -> None:
+        self._model = model
+        self._backward = backward
+        self._graph: tuple[Windows, Callable[[], _Gradients]] | None = None  # the tensors it reads, and its replay
+
+    def __call__(self, windows: Windows) -> None:
+        if self._graph is None:
+            first_batch = partial(self._backward, windows)
+            self._graph = (windows, capture_graph(first_batch, first_batch))
+        inputs, replay = self._graph
+        tree_map(torch.Tensor.copy_, inputs, windows)
+        for parameter, gradient in zip(self._model.parameters(), replay(), strict=True):
+            parameter.grad = gradient
+
+
+def _gradient_setter(model: Generator) -> Callable[[Windows], object]:
+    """Return a function that sets the model's gradients from one batch. All batches must have the same shape."""
     network = DistributedDataParallel(model, broadcast_buffers=False) if world_size() > 1 else model
-    graph: list[tuple[Windows, Callable[[], list[torch.Tensor | None]]]] = []
 
-    def eager(windows: Windows) -> list[torch.Tensor | None]:
+    def backward(windows: Windows) -> _Gradients:
         model.zero_grad()
         with mixed_precision(model.device):
             loss = network(windows).sum(-1).mean()
         loss.backward()
         return [parameter.grad for parameter in model.parameters()]
 
-    def replayed(windows: Windows) -> None:
-        if not graph:
-            graph.append((windows, capture_graph(lambda: eager(windows), lambda: eager(windows))))
-        inputs, replay = graph[0]
-        tree_map(torch.Tensor.copy_, inputs, windows)
-        for parameter, gradient in zip(model.parameters(), replay(), strict=True):
-            parameter.grad = gradient
+    if model.device.type == "cuda" and world_size() == 1:
+        return _GraphedBackward(model, backward)
+    return backward
 
-    return replayed if model.device.type == "cuda" and world_size() == 1 else eager
+
+def _batch_windows(model: Generator, corpus_steps: int) -> int:
+    """Return the number of windows in each rank's batch."""
+    max_steps = _MAX_BATCH_STEPS_ON_CPU if model.device.type == "cpu" else _MAX_BATCH_STEPS_ON_GPU
+    batch_steps = int(np.clip(corpus_steps // _UPDATES_PER_EPOCH, _MIN_BATCH_STEPS, max_steps))
+    return windows_per_batch(model, batch_steps)
 
 
 def pretrain(
@@ -50,22 +86,30 @@ def pretrain(
     minutes: float,
     epochs: float = MAX_EPOCHS,
     seed: int = 0,
-    checkpoint: Path | None = None,
-    rate: float = TrainConfig.learning_rate,
+    resume_file: Path | None = None,
+    learning_rate: float = TrainConfig.learning_rate,
 ) -> TrainResult:
-    """Train on packed windows from anywhere in the corpus, for at most `minutes` and `epochs`."""
-    device, total = model.device, int(train.offsets[-1])
-    size = min(model.config.context, total)
-    count = windows_per_batch(model, int(np.clip(total // 256, 2048, 4096 if device.type == "cpu" else 16384)))
-    gradients = _gradients(model)
+    """Train for at most `minutes` and `epochs`, and leave in `model` the weights that `validate` scored best.
+
+    A window starts at a random step of the corpus, and may span several timelines. The optimiser's state is saved to
+    `resume_file` as training goes, and is loaded from it if it exists.
+    """
+    corpus_steps = int(train.offsets[-1])
+    window_steps = min(model.config.context, corpus_steps)
+    batch_windows = _batch_windows(model, corpus_steps)
+    set_gradients = _gradient_setter(model)
 
     def backward(rng: np.random.Generator) -> None:
-        starts, hide = rng.integers(total - size + 1, size=count), rng.random(count) < HIDDEN_SHARE
-        gradients(read_windows(train, starts, starts + size, hide, model.vocab, device))
+        starts = rng.integers(corpus_steps - window_steps + 1, size=batch_windows)
+        drop_controls = rng.random(batch_windows) < CONDITION_DROPOUT
+        set_gradients(read_windows(train, starts, starts + window_steps, drop_controls, model.vocab, model.device))
 
-    steps = max(1, int(epochs * total / (count * size * world_size())))
-    # A rare code's vectors would learn its few patients by heart, so the smaller the data, the faster tables forget.
-    budget = TrainConfig(
-        steps, 60 * minutes, learning_rate=rate, embedding_weight_decay=min(60_000 / total, 0.15), seed=seed
+    steps_per_update = batch_windows * window_steps * world_size()
+    config = TrainConfig(
+        steps=max(1, int(epochs * corpus_steps / steps_per_update)),
+        seconds=60 * minutes,
+        learning_rate=learning_rate,
+        embedding_weight_decay=min(_EMBEDDING_DECAY_STEPS / corpus_steps, _MAX_EMBEDDING_DECAY),
+        seed=seed,
     )
-    return fit(model, backward, validate, budget, checkpoint)
+    return fit(model, backward, validate, config, resume_file)

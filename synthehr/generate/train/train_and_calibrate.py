@@ -1,75 +1,104 @@
-"""Fit a generator to a training's corpora: descend on the likelihood, then tilt its samples to the data's moments."""
+"""Fit a generator to corpora in two phases: train it to predict the next event, then calibrate its samples."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.cells import cell_shares, cells_of
-from synthehr.generate.train.calibration import tilt, tilting_minutes
-from synthehr.generate.train.moments import moments_of
-from synthehr.generate.train.next_event import MAX_EPOCHS, pretrain
+from synthehr.generate.train.calibration import DEFAULT_TIME_SHARE, calibrate, calibration_minutes
+from synthehr.generate.train.early_stopping import early_stopping_limits
+from synthehr.generate.train.moments import TargetMoments, measure_moments
+from synthehr.generate.train.next_event import pretrain
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import on_rank_zero
 from synthehr.model.generator import Generator
-from synthehr.model.likelihood import MAX_GAIN_AUC, MAX_SHARED_GAIN_AUC, MemorisationWatch
+from synthehr.model.likelihood import MemorisationWatch
 from synthehr.model.optimise import TrainConfig, TrainResult
 from synthehr.timeline.tokenizer import Tokenizer
 
-_PATIENTS_AN_EPOCH, _PATIENTS_A_SHARED_EPOCH = 400, 600
-_CONTINUED_RATE = TrainConfig.learning_rate / 4  # the full rate would undo what the model knows from other patients
+# In the folder of an unfinished training:
+RESUME_FILE = "checkpoint.safetensors"  # the optimiser's state
+REFERENCE_FILE = "reference.safetensors"  # the weights at the first check
+
+# For a warm start. The full rate would undo what the model has learned from other patients.
+_WARM_START_LEARNING_RATE = TrainConfig.learning_rate / 4
 
 
 @dataclass(frozen=True)
 class TrainingData:
     train: Corpus
-    person: np.ndarray  # of each timeline of `train`
+    person: np.ndarray  # the person id of each timeline in `train`
     tuning: Corpus
     mixed: Corpus | None = None  # `train` together with synthetic patients
 
+    @property
+    def all_training(self) -> Corpus:
+        """All that the weights are fitted to, real and synthetic."""
+        return self.mixed or self.train
 
-def restraint(train: int, tuning: int, shared: bool) -> tuple[float, float]:
-    """Return the most epochs, and `MemorisationWatch`'s limit. Both are lower for weights that are to be `shared`.
 
-    Few patients show as members after a few passes over them, so the epochs do most of the work. The watch is noisy
-    and is asked a dozen times, so under three standard errors it ends sound trainings at their start.
+class FittedGenerator(NamedTuple):
+    checkpoint: Checkpoint
+    reference: Generator  # the model early in its training; the audit's attack on the weights compares losses with it
+    result: TrainResult
+
+
+def train_then_calibrate(
+    checkpoint: Checkpoint,
+    train: Callable[[float], TrainResult],
+    target_moments: Callable[[], TargetMoments],
+    minutes: float,
+    calibration_share: float = DEFAULT_TIME_SHARE,
+) -> TrainResult:
+    """Divide `minutes` between the two phases, and run them on the checkpoint's model. The result times both.
+
+    `train` fits the weights within the minutes that it is given. `target_moments` is called only if there is time to
+    calibrate, and only on the first rank, which alone ends up with the biases.
     """
-    if not shared:
-        return float(np.clip(train / _PATIENTS_AN_EPOCH, 5, MAX_EPOCHS)), MAX_GAIN_AUC
-    epochs = float(np.clip(train / _PATIENTS_A_SHARED_EPOCH, 1, MAX_EPOCHS))
-    return epochs, max(MAX_SHARED_GAIN_AUC, 0.5 + 3 / np.sqrt(6 * min(tuning, 500)))
+    minutes_to_calibrate = calibration_minutes(minutes, calibration_share)
+    result = train(minutes - minutes_to_calibrate)
+    checkpoint.model.eval()
+    began = time.monotonic()
+    if minutes_to_calibrate:
+        deadline = began + 60 * minutes_to_calibrate
+        on_rank_zero(lambda: calibrate(checkpoint, target_moments(), deadline))
+    return replace(result, seconds=result.seconds + time.monotonic() - began)
 
 
 def fit_generator(
     model: Generator,
     tokenizer: Tokenizer,
-    material: TrainingData,
+    data: TrainingData,
     minutes: float,
     seed: int,
     *,
     shared: bool = False,
     continued: bool = False,
     work: Path | None = None,
-) -> tuple[Checkpoint, Generator, TrainResult]:
-    """Return the generator, an early checkpoint of it, and how it went. Training resumes from the files in `work`."""
-    train, tuning, tilting = material.train, material.tuning, tilting_minutes(minutes)
-    everyone, (epochs, limit) = material.mixed or train, restraint(len(train), len(tuning), shared)
-    watch = MemorisationWatch(model, train, tuning, work and work / "reference.safetensors", limit)
-    checkpoint, rate = (
-        work and work / "checkpoint.safetensors",
-        _CONTINUED_RATE if continued else TrainConfig.learning_rate,
-    )
-    fitted = pretrain(model, everyone, watch, minutes - tilting, epochs, seed, checkpoint, rate)
-    began = time.monotonic()
-    cells = cell_shares(cells_of(train, model.vocab), material.person, tokenizer.min_people)
-    trained = Checkpoint(model.eval(), tokenizer, len(train), cells)
+) -> FittedGenerator:
+    """Train and calibrate `model` in place, without differential privacy.
 
-    def match_moments() -> None:
-        moments = moments_of(train, material.person, model.vocab, material.mixed, tokenizer.min_people)
-        tilt(trained, moments, began + 60 * tilting)
+    `shared` says that the weights will leave the site, so training stops sooner. `continued` says that the model is a
+    warm start, so it learns more slowly. An interrupted training resumes from the files in `work`, if that is given.
+    """
+    limits = early_stopping_limits(len(data.train), len(data.tuning), shared)
+    reference_file = work / REFERENCE_FILE if work else None
+    resume_file = work / RESUME_FILE if work else None
+    watch = MemorisationWatch(model, data.train, data.tuning, reference_file, limits.gain_auc)
+    learning_rate = _WARM_START_LEARNING_RATE if continued else TrainConfig.learning_rate
 
-    if tilting:
-        on_rank_zero(match_moments)
-    return trained, watch.reference, replace(fitted, seconds=fitted.seconds + time.monotonic() - began)
+    def train(train_minutes: float) -> TrainResult:
+        return pretrain(model, data.all_training, watch, train_minutes, limits.epochs, seed, resume_file, learning_rate)
+
+    def target_moments() -> TargetMoments:
+        return measure_moments(data.train, data.person, model.vocab, data.mixed, tokenizer.min_people)
+
+    cells = cell_shares(cells_of(data.train, model.vocab), data.person, tokenizer.min_people)
+    checkpoint = Checkpoint(model, tokenizer, len(data.train), cells)
+    result = train_then_calibrate(checkpoint, train, target_moments, minutes)
+    return FittedGenerator(checkpoint, watch.reference, result)

@@ -1,4 +1,4 @@
-"""Carry a generator's weights over to another vocabulary."""
+"""Warm-start a generator for a new vocabulary from one that was trained on another."""
 
 from dataclasses import replace
 
@@ -9,33 +9,52 @@ from synthehr.model.generator import Generator
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Entry, Tokenizer
 
+# The embedding and the code head each have these two weights. A code's vector is its row of the first plus its
+# ancestors' rows of the second.
+_CODE_VECTORS = "code"
+_ANCESTOR_VECTORS = "part"
 
-def _tables_by_code(model: Generator, tokenizer: Tokenizer) -> set[str]:
-    """Name the weights that have a row for each code: those that one more code would lengthen."""
-    longer = Generator(vocab_arrays_of(replace(tokenizer, entries=[*tokenizer.entries, Entry("event")])), model.config)
-    return {name for name, weight in longer.named_parameters() if len(weight) != len(model.get_parameter(name))}
+
+def _per_code_parameters(model: Generator, tokenizer: Tokenizer) -> set[str]:
+    """Return the names of the parameters with a row for each code: those that grow if the vocabulary gains a code."""
+    one_more_code = replace(tokenizer, entries=[*tokenizer.entries, Entry("event")])
+    larger = Generator(vocab_arrays_of(one_more_code), model.config)
+    return {name for name, weight in larger.named_parameters() if len(weight) != len(model.get_parameter(name))}
+
+
+def _common_codes(new: Tokenizer, old: Tokenizer, device: torch.device) -> torch.Tensor:
+    """Return [2, codes]: the new and the old id of every code that both tokenizers have."""
+    pairs = [(code, old.index[key]) for key, code in new.index.items() if key in old.index]
+    return torch.tensor(pairs, device=device).T
+
+
+def _with_ancestors_folded_in(model: Generator, name: str) -> torch.Tensor:
+    """Return a per-code parameter. If its module has vectors for ancestors, each code's row has its own added."""
+    parameters = dict(model.named_parameters())
+    module, _, attribute = name.rpartition(".")
+    ancestor_vectors = parameters.get(f"{module}.{_ANCESTOR_VECTORS}")
+    if attribute != _CODE_VECTORS or ancestor_vectors is None:
+        return parameters[name]
+    ancestors = model.vocab_tensors.ancestors  # [codes, depth], padded with 0
+    is_ancestor = ancestors[..., None] > 0
+    return parameters[name] + (ancestor_vectors[ancestors] * is_ancestor).sum(1)
 
 
 @torch.no_grad()
-def resize_embeddings(trained: Checkpoint, tokenizer: Tokenizer) -> Generator:
-    """Return a model for another vocabulary with the same gaps, which treats the codes of both as `trained` does."""
-    old = trained.model
+def resize_embeddings(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Generator:
+    """Return a generator for `tokenizer` that treats the codes of both vocabularies as the checkpoint's model does.
+
+    Both tokenizers must have the same gaps. New codes keep their initial weights, and calibration starts from zero.
+    """
+    old = checkpoint.model
     new = Generator(vocab_arrays_of(tokenizer), old.config).to_device(old.device)
-    shared = [
-        (code, trained.tokenizer.index[key]) for key, code in tokenizer.index.items() if key in trained.tokenizer.index
-    ]
-    to, source = torch.tensor(shared, device=old.device).T
-    weights, by_code = dict(old.named_parameters()), _tables_by_code(new, tokenizer)
+    new_codes, old_codes = _common_codes(tokenizer, checkpoint.tokenizer, old.device)
+    per_code = _per_code_parameters(new, tokenizer)
     for name, parameter in new.named_parameters():
-        module, _, own = name.rpartition(".")
-        weight = weights[name].data
-        if own == "part":  # the ancestors are numbered anew, so their vectors are folded into the codes'
-            parameter.zero_()
-        elif name not in by_code:
-            parameter.copy_(weight)
+        if name.rpartition(".")[-1] == _ANCESTOR_VECTORS:
+            parameter.zero_()  # the ancestors are numbered anew, so their vectors move into the codes' rows
+        elif name in per_code:
+            parameter[new_codes] = _with_ancestors_folded_in(old, name)[old_codes]
         else:
-            if own == "code" and f"{module}.part" in weights:
-                parts = old.vocab_tensors.ancestors
-                weight = weight + (weights[f"{module}.part"][parts] * (parts[..., None] > 0)).sum(1)
-            parameter[to] = weight[source]
+            parameter.copy_(old.get_parameter(name))
     return new

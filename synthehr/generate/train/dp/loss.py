@@ -1,7 +1,7 @@
-"""The loss that a private generator learns from.
+"""The loss that DP-SGD minimises.
 
 Noise drowns the gradient of a token that comes once in hundreds of steps, yet such tokens end a record and tell its
-outcome. So a model starts from noisy rates of its tokens, and the rarer ones count for more.
+outcome. So the model starts from the noisy rates of its tokens, and rarer tokens get more weight.
 """
 
 import numpy as np
@@ -16,55 +16,88 @@ from synthehr.model.windows import Windows
 from synthehr.timeline.clock import PERIODS
 from synthehr.timeline.vocab_arrays import END, SAME_INSTANT, VocabArrays
 
-_MOST_WEIGHT = 25.0
-_GAP_WEIGHT, _VALUE_WEIGHT, _OUTCOME_WEIGHT = 2.0, 0.3, 60.0  # beside a code's 1
+# Each person's gradient is clipped as a whole, so more weight on one part leaves less signal for the others.
+_MAX_RARITY_WEIGHT = 25.0  # of a rare token, beside 1 for the commonest
+_GAP_WEIGHT = 2.0  # this and the next two are beside 1 for a code
+_VALUE_WEIGHT = 0.3
+_DISCHARGE_WEIGHT = 60.0  # for the kind of discharge, the outcome most often asked about
 
 
-def _gap_weights(shares: np.ndarray, lexicon: VocabArrays[np.ndarray]) -> np.ndarray:
-    """A gap is as rare as all gaps of at least its length are together."""
-    seconds = np.median(lexicon.gap_units, axis=1) * np.array(PERIODS)[lexicon.gap_resolution]
-    timed = np.arange(lexicon.gaps) > END
-    rarity = np.where(timed, (seconds >= seconds[:, None]) @ (shares * timed), shares)
-    rarity[SAME_INSTANT] = waits = 1 - shares[SAME_INSTANT]
-    return np.sqrt(waits / rarity)
+def _gap_rarity_weights(shares: np.ndarray, vocab: VocabArrays[np.ndarray]) -> np.ndarray:
+    """Return a weight for each gap, 1 / sqrt(its frequency), given each gap's share of the steps.
+
+    A timed gap's frequency is that of all gaps at least as long, so that only long waits count as rare, however fine
+    the bins. Frequencies are taken among the gaps other than SAME_INSTANT, whose weight is 1.
+    """
+    seconds = np.median(vocab.gap_units, axis=1) * np.array(PERIODS)[vocab.gap_resolution]
+    is_timed = np.arange(vocab.gaps) > END
+    at_least_as_long = seconds >= seconds[:, None]  # [gap, other gap]
+    frequency = np.where(is_timed, at_least_as_long @ (shares * is_timed), shares)
+    ends_instant = 1 - shares[SAME_INSTANT]
+    frequency[SAME_INSTANT] = ends_instant
+    return np.sqrt(ends_instant / frequency)
 
 
-def _weighted(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
-    """Score by the sum of w(p - y log p) over tokens. Like cross-entropy, this is least at the true probabilities."""
+def _weighted_log_loss(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    """Return the sum over tokens of w (p - y log p), where y is 1 for the target; 0 if the grammar bans the target.
+
+    Weighting plain cross-entropy would inflate the probabilities of heavy tokens. This is a proper scoring rule: for
+    any weights it is least at the true probabilities. `logits` is [..., tokens], and `weights` is [tokens].
+    """
     log_p = logits.log_softmax(-1)
-    own = log_p.gather(-1, target[..., None])[..., 0]
-    return torch.where(is_banned(logits, target), 0, log_p.exp() @ weights - weights[target] * own)
+    target_log_p = log_p.gather(-1, target[..., None])[..., 0]
+    loss = log_p.exp() @ weights - weights[target] * target_log_p
+    return torch.where(is_banned(logits, target), 0, loss)
 
 
 class PersonLoss(nn.Module):
-    def __init__(self, model: Generator, rates: TokenRates, discharges: np.ndarray) -> None:
-        """This sets the untrained model's first guess to the rates."""
+    """One person's loss under `model`, as a module, so that `torch.func` can differentiate it for each person.
+
+    Building it changes the untrained `model`: its length-stage biases are set to the logarithms of `rates`, and
+    become trainable. `is_discharge` marks the codes that end a hospital stay.
+    """
+
+    def __init__(self, model: Generator, rates: TokenRates, is_discharge: np.ndarray) -> None:
         super().__init__()
-        gaps, codes = np.array(rates.gap), np.array(rates.code)
-        gap, code = gaps[0], codes[0]
 
         def tensor(array: np.ndarray) -> Tensor:
             return torch.as_tensor(array, dtype=torch.float32, device=model.device)
 
-        self.model, self.discharges = model.requires_grad_(), torch.as_tensor(discharges, device=model.device)
-        self.gap_weights = _GAP_WEIGHT * tensor(_gap_weights(gap, model.vocab)).clamp(max=_MOST_WEIGHT)
-        self.code_weights = tensor(np.sqrt(code.max() / code)).clamp(max=_MOST_WEIGHT)
-        model.gap_head.length_stage_bias.data += tensor(np.log(gaps / gap.max()))
-        model.code_head.length_stage_bias.data += tensor(np.log(codes / code.max())).T
+        self.model = model.requires_grad_()
+        self.is_discharge = torch.as_tensor(is_discharge, device=model.device)
 
-    def forward(self, windows: Windows, weights: Tensor) -> Tensor:
-        """Return the loss of one person's windows, each with its weight."""
+        gap_rates = np.array(rates.gap)  # [stages, gaps]; row 0 is for whole records
+        code_rates = np.array(rates.code)
+        top_gap_rate = gap_rates[0].max()
+        top_code_rate = code_rates[0].max()
+        gap_rarity = tensor(_gap_rarity_weights(gap_rates[0], model.vocab))
+        code_rarity = tensor(np.sqrt(top_code_rate / code_rates[0]))
+        self.gap_weights = _GAP_WEIGHT * gap_rarity.clamp(max=_MAX_RARITY_WEIGHT)
+        self.code_weights = code_rarity.clamp(max=_MAX_RARITY_WEIGHT)
+
+        model.gap_head.length_stage_bias.data += tensor(np.log(gap_rates / top_gap_rate))
+        model.code_head.length_stage_bias.data += tensor(np.log(code_rates / top_code_rate)).T
+
+    def forward(self, windows: Windows, window_weights: Tensor) -> Tensor:
+        """Return the total loss of one person's [windows, steps]."""
         with mixed_precision(self.model.device):
             forecast = self.model.forecast(windows)
-        gap, code, bin, repeat, scored = (
-            tensor[:, 2:]
-            for tensor in (windows.gap, windows.step_state.code, windows.bin, windows.repeat, windows.scored)
-        )
-        value = -forecast.value.log_probability(bin, repeat, self.model.vocab_tensors)
-        value = torch.where(forecast.value.is_banned(bin, repeat), 0, value)
-        event = _weighted(forecast.code, code, self.code_weights)
-        event = event + _VALUE_WEIGHT * self.code_weights[code] * value
-        steps = _weighted(forecast.gap, gap, self.gap_weights) + torch.where(gap != END, event, 0)
-        # Given that a patient is discharged, where to? That is the outcome most often asked about.
-        which = _weighted(torch.where(self.discharges, forecast.code, BANNED), code, _OUTCOME_WEIGHT * self.discharges)
-        return torch.where(scored, steps * weights[:, None] + which * self.discharges[code], 0).sum()
+        # A window's arrays begin with the step before it, and each step predicts the next, so targets start at 2.
+        gap = windows.gap[:, 2:]
+        code = windows.step_state.code[:, 2:]
+        value_bin = windows.bin[:, 2:]
+        repeat = windows.repeat[:, 2:]
+        scored = windows.scored[:, 2:]
+
+        value_loss = -forecast.value.log_probability(value_bin, repeat, self.model.vocab_tensors)
+        value_loss = torch.where(forecast.value.is_banned(value_bin, repeat), 0, value_loss)
+        code_loss = _weighted_log_loss(forecast.code, code, self.code_weights)
+        event_loss = code_loss + _VALUE_WEIGHT * self.code_weights[code] * value_loss
+        gap_loss = _weighted_log_loss(forecast.gap, gap, self.gap_weights)
+        step_loss = gap_loss + torch.where(gap != END, event_loss, 0)
+
+        # At a discharge, the choice among the kinds of discharge is scored again by itself, with no window weight.
+        discharge_logits = torch.where(self.is_discharge, forecast.code, BANNED)
+        discharge_loss = _weighted_log_loss(discharge_logits, code, _DISCHARGE_WEIGHT * self.is_discharge)
+        total = step_loss * window_weights[:, None] + discharge_loss * self.is_discharge[code]
+        return torch.where(scored, total, 0).sum()

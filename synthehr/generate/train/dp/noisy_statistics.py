@@ -1,4 +1,7 @@
-"""How often each token comes, and each outcome's moments, measured with noise."""
+"""The noisy queries that come before DP-SGD: the tokenizer, the cells' shares, the tokens' rates and the moments.
+
+In each, one person's contribution has an L2 norm of at most 1, and `mechanism` adds the noise.
+"""
 
 import logging
 import math
@@ -12,111 +15,212 @@ import torch
 
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import BATCH_EVENTS, Cohort
-from synthehr.generate.train.moments import MomentLayout, TargetMoments, amounts_of, longest_measured
+from synthehr.generate.sample.cells import POOLED_CELL
+from synthehr.generate.train.moments import MomentLayout, TargetMoments, max_measured_length, statistics_by_person
 from synthehr.model.heads import LENGTH_STAGES, length_stage
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.timeline.summary.merge import tokenizer_from_summaries
 from synthehr.timeline.summary.summarise import summarise
-from synthehr.timeline.tokenizer import Tokenizer
+from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
 from synthehr.timeline.tokens import Timelines, concatenated_ranges, take_rows
-from synthehr.timeline.vocab_arrays import VocabArrays
+from synthehr.timeline.vocab_arrays import LOGISTIC_SPREAD, VocabArrays
 
-_BALLAST, _HEADROOM = -1, 1.2
-_LEVEL_SPREAD = 1.8  # the standard deviation of logistic scores
+log = logging.getLogger(__name__)
+
+# Each person's token counts are scaled to a norm of 1, which would inflate the few tokens of a short record. So every
+# person also counts a made-up token, once for each so many steps of a typical record. More of it would weight people
+# more nearly by their length, and leave less of the norm to real tokens.
+_PSEUDO_TOKEN = -1
+_STEPS_PER_PSEUDO_COUNT = 4
+# A count under the mechanism's floor comes back as 0, and is raised to the floor over this. A smaller count would give
+# a rare token a lower starting logit, and a higher weight in the loss.
+_FLOOR_OVER_MIN_COUNT = 6
+
+# Weights of the statistics in the moments query, beside 1 for having a code. A statistic with a higher weight gets less
+# noise, and takes more of each person's norm from the others.
+_LATER_EVENTS_WEIGHT = 0.7
+_CONTINUES_WEIGHT = 0.6
+_GAP_WEIGHT = 0.4
+_FIRST_SCORE_WEIGHT = 0.8
+_DENOMINATOR_WEIGHT = 2  # for the counts of records and of steps, by which the other sums are divided
+_MIN_EVENTS_PER_CODE = 1.5  # assumed of a record that has the code, however rare the code is
+# What each code and each gap of a record adds to its squared norm, roughly, under those weights.
+_SQUARED_NORM_PER_CODE = 3
+_SQUARED_NORM_PER_GAP = 0.3
+_NORM_HEADROOM = 1.2  # more would clip fewer people, which lessens the bias, and add noise
+
+
+def fit_dp_tokenizer(
+    train: Cohort, profile: Profile, conditions: Sequence[str], mechanism: GaussianMechanism, scratch: Path
+) -> tuple[Tokenizer, int]:
+    """Fit a tokenizer to a noisy summary of `train`. Return it, and the summary's noisy count of people."""
+    summary = summarise(train, profile, mechanism, scratch)
+    tokenizer = tokenizer_from_summaries([summary], conditions)
+    descriptions = {code: text for code, text in train.descriptions().items() if code in tokenizer.codes}
+    log.info(f"Vocabulary: {len(summary.codes):,} codes are common enough to be named within the privacy budget.")
+    return replace(tokenizer, descriptions=descriptions), summary.people
+
+
+def typical_length(tokenizer: Tokenizer) -> float:
+    """Return the geometric mean of a record's steps, from the tokenizer's bins of length. It costs no budget."""
+    bins = tokenizer.entries[tokenizer.index["length", ""]].bins
+    assert bins  # a tokenizer that was fitted to a summary has them
+    mean_log_length = np.average(bins.common or bins.edges, weights=bins.shares or None)
+    return float(LENGTH_BASE**mean_log_length)
+
+
+def noisy_cell_shares(
+    cells: np.ndarray, start_times: np.ndarray, person: np.ndarray, people: int, mechanism: GaussianMechanism
+) -> dict[int, float]:
+    """Return each cell's noisy share of the people. The arrays have one entry a timeline; `people` is a noisy count.
+
+    A person counts once, in the cell of their earliest timeline. Those in no named cell make up POOLED_CELL.
+    """
+    table = pl.DataFrame({"person": person, "family": 0, "cell": cells, "amount": 1, "start": start_times})
+    # The choice goes by time and not by id, since an id may be a rank that depends on who else is in the data.
+    earliest = table.sort("start", "cell").unique("person", keep="first").drop("start")
+    counts = dict(mechanism.select("strata", [earliest]).select("cell", "count").iter_rows())
+    counts[POOLED_CELL] = max(people - sum(counts.values()), 1)
+    total = sum(counts.values())
+    return {cell: count / total for cell, count in counts.items()}
 
 
 @dataclass(frozen=True)
 class TokenRates:
-    """[stages, tokens] each token's share of its kind, with every person counting alike. Stage 0 is the whole record.
+    """Each gap's share of all gaps and each code's share of all codes, as [length stages, tokens].
 
-    A private generator starts from these.
+    Row 0 is for whole records, and the others for the stages of `length_stage`. A DP model starts from these rates.
     """
 
     gap: list[list[float]]
     code: list[list[float]]
 
 
-def _rows(
-    train: Timelines, person: np.ndarray, lexicon: VocabArrays[np.ndarray], ballast: int
+def _timeline_batches(train: Timelines, person: np.ndarray) -> list[pl.DataFrame]:
+    """Divide the timelines into tables of about BATCH_EVENTS steps, with all of a person's in one table."""
+    table = pl.DataFrame(
+        {
+            "person": person,
+            "start": train.offsets[:-1],
+            "steps": train.records["steps"],
+            "length": train.records["length"],
+        }
+    )
+    table = table.sort("person").with_columns(batch=pl.col("steps").cum_sum() // BATCH_EVENTS)
+    return table.with_columns(pl.col("batch").first().over("person")).partition_by("batch")
+
+
+def _next_tokens(train: Timelines, batch: pl.DataFrame, vocab: VocabArrays[np.ndarray]) -> pl.DataFrame:
+    """Return a row for each step of the batch's timelines: the next gap and code, the person, and the length stage."""
+    starts = batch["start"].to_numpy()
+    steps = batch["steps"].to_numpy()
+    index = concatenated_ranges(starts, steps)
+    code = torch.tensor(take_rows(train.steps, index)["code"].copy())
+    position = torch.tensor(index - starts.repeat(steps))
+    length = torch.tensor(batch["length"].to_numpy().repeat(steps))
+    stage = length_stage(code, position, length, vocab).clamp(min=1)  # a header's steps count as early ones
+    following = take_rows(train.steps, index + 1)
+    return pl.DataFrame(
+        {
+            "gap": following["gap"].astype(int),
+            "code": following["code"].astype(int),
+            "person": batch["person"].to_numpy().repeat(steps),
+            "stage": stage.numpy(),
+        }
+    )
+
+
+def _token_counts(
+    train: Timelines, person: np.ndarray, vocab: VocabArrays[np.ndarray], pseudo_count: int
 ) -> Iterator[pl.DataFrame]:
-    """Count each person's tokens at each stage. A made-up one keeps the few of a short record from being scaled up."""
-    table = pl.DataFrame({"person": person, "first": train.offsets[:-1], "size": train.records["steps"]})
-    table = table.with_columns(length=train.records["length"]).sort("person")
-    table = table.with_columns(part=pl.col("size").cum_sum() // BATCH_EVENTS)
-    for part in table.with_columns(pl.col("part").first().over("person")).partition_by("part"):
-        owners, firsts, sizes, lengths = (part[name].to_numpy() for name in ("person", "first", "size", "length"))
-        index = concatenated_ranges(firsts, sizes)
-        code, position, length = (
-            take_rows(train.steps, index)["code"],
-            index - firsts.repeat(sizes),
-            lengths.repeat(sizes),
-        )
-        stage = length_stage(torch.tensor(code.copy()), torch.tensor(position), torch.tensor(length), lexicon).clamp(
-            min=1
-        )
-        following = take_rows(train.steps, index + 1)
-        tokens = pl.DataFrame({family: following[family].astype(int) for family in ("gap", "code")})
-        tokens = tokens.with_columns(person=owners.repeat(sizes), stage=stage.numpy())
+    """Yield the rows of the rates query: how often each person has each gap and code at each stage.
+
+    Each person also gets `pseudo_count` of _PSEUDO_TOKEN, once among gaps and once among codes.
+    """
+    for batch in _timeline_batches(train, person):
+        tokens = _next_tokens(train, batch, vocab)
         tokens = tokens.unpivot(index=["person", "stage"], variable_name="family", value_name="token")
         counts = tokens.group_by(tokens.columns).agg(amount=pl.len())
-        padding = counts.select("person", stage=1, family="family", token=_BALLAST, amount=ballast).unique()
-        yield pl.concat([counts, padding], how="vertical_relaxed")
+        pseudo = counts.select("person", stage=1, family="family", token=_PSEUDO_TOKEN, amount=pseudo_count).unique()
+        yield pl.concat([counts, pseudo], how="vertical_relaxed")
 
 
 def noisy_token_rates(
-    train: Timelines, person: np.ndarray, lexicon: VocabArrays[np.ndarray], typical: float, gate: GaussianMechanism
+    train: Timelines,
+    person: np.ndarray,
+    vocab: VocabArrays[np.ndarray],
+    typical_steps: float,
+    mechanism: GaussianMechanism,
 ) -> TokenRates:
-    """`typical` is a public guess at a record's steps."""
-    sizes = {"gap": lexicon.gaps, "code": lexicon.codes}
-    tokens = [(family, token) for family, size in sizes.items() for token in range(_BALLAST, size)]
-    keys = pl.DataFrame(
-        [(n, *key) for n in range(1, LENGTH_STAGES) for key in tokens], ["stage", "family", "token"], orient="row"
-    )
-    found = gate.count("rates", _rows(train, person, lexicon, math.ceil(typical / 4)), keys)
-    counts = found.filter(pl.col("token") != _BALLAST)["count"].to_numpy().reshape(LENGTH_STAGES - 1, -1)
-    counts = np.vstack([counts.sum(0), counts]).clip(min=gate.floor("rates") / 6)
+    """Measure with noise how often each gap and code comes at each stage. `typical_steps` must be public."""
+    keys = [
+        (stage, family, token)
+        for stage in range(1, LENGTH_STAGES)
+        for family, size in (("gap", vocab.gaps), ("code", vocab.codes))
+        for token in (_PSEUDO_TOKEN, *range(size))
+    ]
+    rows = _token_counts(train, person, vocab, math.ceil(typical_steps / _STEPS_PER_PSEUDO_COUNT))
+    answer = mechanism.count("rates", rows, pl.DataFrame(keys, ["stage", "family", "token"], orient="row"))
+
+    real_tokens = answer.filter(pl.col("token") != _PSEUDO_TOKEN)
+    by_stage = real_tokens["count"].to_numpy().reshape(LENGTH_STAGES - 1, vocab.gaps + vocab.codes)
+    counts = np.vstack([by_stage.sum(0), by_stage]).clip(min=mechanism.floor("rates") / _FLOOR_OVER_MIN_COUNT)
+    gap_counts, code_counts = np.split(counts, [vocab.gaps], axis=1)
     return TokenRates(
-        *((part / part.sum(1, keepdims=True)).tolist() for part in np.split(counts, [lexicon.gaps], axis=1))
+        gap=(gap_counts / gap_counts.sum(1, keepdims=True)).tolist(),
+        code=(code_counts / code_counts.sum(1, keepdims=True)).tolist(),
     )
 
 
-def _scale(lexicon: VocabArrays[np.ndarray], rates: TokenRates, typical: float) -> np.ndarray:
-    """Give every amount a like share of the budget, and most people a norm under 1, which leaves them whole."""
-    at, codes, gaps = MomentLayout.of(lexicon), typical * np.array(rates.code[0]), typical * np.array(rates.gap[0])
-    scale = np.empty(len(at))
-    scale[at.has], scale[at.again], scale[at.gap] = 1, 0.7 / codes.clip(min=1.5), 0.4 / gaps.clip(min=1)
-    scale[at.first], scale[at.level] = 0.8 / _LEVEL_SPREAD, 1 / _LEVEL_SPREAD
-    scale[at.goes_on] = 0.6 / codes.clip(min=1.5)
-    scale[at.records], scale[at.steps] = 2, 2 / typical
-    held = codes[lexicon.first_event :].clip(max=1).sum()
-    return scale / _HEADROOM / math.sqrt(3 * held + 0.3 * gaps.clip(max=1).sum() + 8)
+def _statistic_scales(vocab: VocabArrays[np.ndarray], rates: TokenRates, typical_steps: float) -> np.ndarray:
+    """Return [columns] factors for a person's statistics, which are applied before clipping and undone after the noise.
+
+    Each statistic is divided by its typical size, so that all get a similar share of the budget. Then all are divided
+    by a typical person's norm, with some headroom, so that clipping to 1 leaves most people unchanged.
+    """
+    layout = MomentLayout.of(vocab)
+    events_per_code = typical_steps * np.array(rates.code[0])  # expected in a typical record
+    events_per_gap = typical_steps * np.array(rates.gap[0])
+
+    scales = np.empty(len(layout))
+    scales[layout.has_code] = 1
+    scales[layout.later_events] = _LATER_EVENTS_WEIGHT / events_per_code.clip(min=_MIN_EVENTS_PER_CODE)
+    scales[layout.first_score] = _FIRST_SCORE_WEIGHT / LOGISTIC_SPREAD
+    scales[layout.mean_score] = 1 / LOGISTIC_SPREAD
+    scales[layout.instant_continues] = _CONTINUES_WEIGHT / events_per_code.clip(min=_MIN_EVENTS_PER_CODE)
+    scales[layout.gap] = _GAP_WEIGHT / events_per_gap.clip(min=1)
+    scales[layout.records] = _DENOMINATOR_WEIGHT
+    scales[layout.steps] = _DENOMINATOR_WEIGHT / typical_steps
+
+    distinct_codes = events_per_code[vocab.first_event :].clip(max=1).sum()
+    distinct_gaps = events_per_gap.clip(max=1).sum()
+    squared_norm = (
+        _SQUARED_NORM_PER_CODE * distinct_codes + _SQUARED_NORM_PER_GAP * distinct_gaps + 2 * _DENOMINATOR_WEIGHT**2
+    )
+    return scales / _NORM_HEADROOM / math.sqrt(squared_norm)
 
 
 def noisy_moments(
     train: Timelines,
     person: np.ndarray,
-    lexicon: VocabArrays[np.ndarray],
+    vocab: VocabArrays[np.ndarray],
     rates: TokenRates,
-    typical: float,
-    gate: GaussianMechanism,
+    typical_steps: float,
+    mechanism: GaussianMechanism,
 ) -> TargetMoments:
-    longest, scale = longest_measured(typical), _scale(lexicon, rates, typical)
-    amounts = amounts_of(train, person, lexicon, longest) * np.tile(scale, lexicon.outcomes)
-    sums = (1 / np.sqrt(amounts.power(2).sum(1)).clip(min=1) @ amounts).reshape(lexicon.outcomes, -1)
+    """Measure calibration's targets with noise: scale each person's statistics, clip them, add them up, add noise.
+
+    Every moment is marked usable, since the noise protects the rare ones, and calibration allows for it.
+    """
+    max_length = max_measured_length(typical_steps)
+    scales = _statistic_scales(vocab, rates, typical_steps)
+    scaled = statistics_by_person(train, person, vocab, max_length) * np.tile(scales, vocab.outcomes)
+    norms = np.sqrt(scaled.power(2).sum(1))
+    clip_factors = 1 / norms.clip(min=1)
+    sums = (clip_factors @ scaled).reshape(vocab.outcomes, -1)
     return TargetMoments(
-        gate.noised("moments", sums) / scale, np.ones(sums.shape, bool), longest, gate.noise["moments"] / scale
+        sums=mechanism.noised("moments", sums) / scales,
+        usable=np.ones(sums.shape, bool),
+        longest=max_length,
+        noise=mechanism.noise["moments"] / scales,
     )
-
-
-log = logging.getLogger(__name__)
-
-
-def fit_dp_tokenizer(
-    train: Cohort, profile: Profile, conditions: Sequence[str], gate: GaussianMechanism, scratch: Path
-) -> tuple[Tokenizer, int]:
-    """Return the tokenizer and a noisy count of people."""
-    summary = summarise(train, profile, gate, scratch)
-    tokenizer = tokenizer_from_summaries([summary], conditions)
-    descriptions = {code: text for code, text in train.descriptions().items() if code in tokenizer.codes}
-    log.info(f"Vocabulary: {len(summary.codes):,} codes are common enough to be named within the privacy budget.")
-    return replace(tokenizer, descriptions=descriptions), summary.people
