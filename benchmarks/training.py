@@ -82,7 +82,7 @@ def main():
     model = Generator(lexicon, config_of_size(3))
     size = sum(parameter.numel() for parameter in model.parameters())
     pretrain(model, build_corpus(train, lexicon), lambda: ValidationScore(0.0), args.seconds / 3 / 60)
-    losses, steps = timeline_losses(model, build_corpus(tuning, lexicon), np.arange(len(tuning)), most=10**6)
+    losses, steps = timeline_losses(model, build_corpus(tuning, lexicon), np.arange(len(tuning)), max_windows=10**6)
     theirs, their_size = recipe(flattened(train, lexicon), flattened(tuning, lexicon), size, args.seconds)
     results = {
         "synthehr": {

@@ -1,1 +1,4 @@
-"""The transformer and its training. Works on token arrays, with torch, numpy and safetensors alone."""
+"""The generator's network and its optimisation loop. Works on token arrays, with torch, numpy and safetensors alone.
+
+Data flows from `corpus` through `windows` to `generator`, which joins `embedding`, `transformer` and `heads`.
+"""

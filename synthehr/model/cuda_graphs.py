@@ -8,15 +8,17 @@ import torch
 T = TypeVar("T")
 
 
-def capture_graph(work: Callable[[], T], rehearse: Callable[[], object]) -> Callable[[], T]:
-    """Return a function that repeats `work` on the same tensors, and returns the same tensors refilled.
+def capture_graph(work: Callable[[], T], warm_up: Callable[[], object]) -> Callable[[], T]:
+    """Record the GPU kernels that `work` launches, and return a function that replays them.
 
-    `rehearse` runs the same operations first, so that compilers and libraries set themselves up outside the graph.
+    A replay reads the same input tensors and returns the same output tensors, refilled; so new inputs must be copied in
+    place. `warm_up` runs the same operations first, so that compilers and libraries are set up outside the graph.
     """
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        rehearse()
+        warm_up()
     with torch.cuda.graph(graph, stream=stream):
         result = work()
 

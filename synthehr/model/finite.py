@@ -1,4 +1,4 @@
-"""Tell the weights of a diverged training from usable ones."""
+"""Detect the NaN or infinite weights that a diverged training leaves."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     return all(tensor.isfinite().all() for tensor in tensors)
 
 
-def require_finite_weights(model: nn.Module, _keys: object = None) -> None:
-    """Raise if a model has NaN or infinite weights. It also serves as a hook after `load_state_dict`."""
+def require_finite_weights(model: nn.Module, _incompatible_keys: object = None) -> None:
+    """Raise if a model has NaN or infinite weights. The second argument lets it be a hook after `load_state_dict`."""
     if not all_finite(model.state_dict().values()):
         raise InputError("The model has NaN or infinite weights, because its training diverged; train a new one.")

@@ -1,13 +1,17 @@
-"""The one optimisation loop: Muon on the hidden matrices, AdamW on the rest, within a budget of steps and time."""
+"""The one optimisation loop: Muon on the hidden matrices and AdamW on the rest, within a budget of steps and time.
+
+The loop keeps a running average of the weights. At each of a few checks it validates that average, and it ends with
+the best one.
+"""
 
 import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,195 +24,277 @@ from synthehr.model.device import all_reduce_max, rank
 from synthehr.model.finite import all_finite
 from synthehr.progress import track
 from synthehr.storage import atomic_file
+from synthehr.torch_internals import lerp_each_
 
 log = logging.getLogger(__name__)
 
-_WARM_UP, _COOL_DOWN = 0.02, 0.7  # shares of the budget
+# The learning rate rises over the first share of the budget and falls over the last.
+_WARM_UP_SHARE = 0.02
+_COOL_DOWN_SHARE = 0.7
+_FIRST_RATE_FACTOR = 0.02
+_LAST_RATE_FACTOR = 0.01
+
+_MAX_GRADIENT_NORM = 1.0
+_MIN_MUON_SIDE = 32  # a thinner matrix gains nothing from Muon
+_AVERAGING_SPEED = 20  # step n has a weight of this over n in the average; more follows the weights, and their noise
+_PATIENCE = 3  # checks without better weights, before training stops
+_CHECK_TIME_MARGIN = 1.5  # the time kept back for the last check, as a multiple of what the latest one took
 _SECONDS_BETWEEN_SAVES = 20
-_PATIENCE = 3  # checks without a better checkpoint, before training stops
+_MIN_SAVES = 8  # a short training saves more often, so that it can resume too
+_TIMED_STEPS = 3
+
+_RESULT_KEY = "fitted"  # of the TrainResult, in a checkpoint's metadata
 
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The budget and the hyperparameters of a training, which ends when its steps or its seconds run out."""
+
     steps: int
     seconds: float = float("inf")
-    checks: int = 12
-    learning_rate: float = 0.008
-    weight_decay: float = 0.1
-    embedding_weight_decay: float = 0.01
+    checks: int = 12  # validations, evenly spread over the budget
+    learning_rate: float = 0.008  # Muon's peak; AdamW's rates are derived from it
+    weight_decay: float = 0.1  # of the hidden matrices
+    embedding_weight_decay: float = 0.01  # of the parameters outside linear layers, which are mostly look-up tables
     seed: int = 0
 
 
 class ValidationScore(NamedTuple):
+    """What one check finds."""
+
     loss: float  # on patients that the model is not trained on
-    memorising: bool = False  # such a checkpoint is never kept, and ends the training
+    memorising: bool = False  # ends the training, and these weights never replace earlier ones
 
 
 @dataclass
 class TrainResult:
+    """How far a training has come. The field names are stored in checkpoints and in the run's files."""
+
     steps: int = 0
     seconds: float = 0.0
     checks: int = 0
-    best_check: int = 0
+    best_check: int = 0  # counted from 1
     best_loss: float | None = None
     stopped_early: bool = False
-
-
-def _optimisers(model: nn.Module, budget: TrainConfig) -> list[torch.optim.Optimizer]:
-    # Output layers have a bias, and thin matrices gain nothing from Muon.
-    linears: list[nn.Linear] = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    hidden = {layer.weight for layer in linears if min(layer.weight.shape) >= 32 and layer.bias is None}
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    outputs = {p for layer in model.modules() if isinstance(layer, nn.Linear | nn.RNNBase) for p in layer.parameters()}
-    groups = [
-        {
-            "params": [p for p in parameters if p not in outputs],
-            "lr": 2 * budget.learning_rate,
-            "weight_decay": budget.embedding_weight_decay,
-        },
-        {"params": [p for p in parameters if p in outputs and p not in hidden], "lr": budget.learning_rate / 2},
-    ]
-    optimisers: list[torch.optim.Optimizer] = [
-        torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=budget.weight_decay / 10, fused=True)
-    ]
-    if matrices := [p for p in parameters if p in hidden]:
-        optimisers.append(torch.optim.Muon(matrices, budget.learning_rate, budget.weight_decay))
-    return optimisers
-
-
-class _Training:
-    """Everything that a resumed training needs."""
-
-    def __init__(self, model: nn.Module, budget: TrainConfig) -> None:
-        self.weights: list[Tensor] = [p.data for p in model.parameters()]
-        self.average, self.best = ([weight.clone() for weight in self.weights] for _ in range(2))
-        self.optimisers = _optimisers(model, budget)
-        self.rates = [(group, group["lr"]) for optimiser in self.optimisers for group in optimiser.param_groups]
-        self.fitted = TrainResult()
-
-    def step(self, done: float) -> None:
-        for group, rate in self.rates:
-            group["lr"] = rate * min(done / _WARM_UP + 0.02, 1, (1 - done) / _COOL_DOWN + 0.01)
-        for optimiser in self.optimisers:
-            optimiser.step()
-            optimiser.zero_grad()
-        self.fitted.steps += 1
-        # Checkpoints are a running average of the weights, so one from mid-schedule is as good as a cooled one.
-        torch._foreach_lerp_(self.average, self.weights, min(1, 20 / self.fitted.steps))
-
-    def has_diverged(self) -> bool:
-        """Say whether a weight is NaN or infinite. No later step can mend that."""
-        return not all_finite([*self.weights, *self.average])
-
-    def check(self, validate: Callable[[], ValidationScore]) -> ValidationScore:
-        """Score the averaged weights, and keep them if they are the best so far."""
-        current = [weight.clone() for weight in self.weights]
-        torch._foreach_copy_(self.weights, self.average)
-        score, fitted = validate(), self.fitted
-        torch._foreach_copy_(self.weights, current)
-        fitted.checks += 1
-        better = fitted.best_loss is None or (score.loss <= fitted.best_loss and not score.memorising)
-        if better and math.isfinite(score.loss):
-            fitted.best_loss, fitted.best_check = score.loss, fitted.checks
-            torch._foreach_copy_(self.best, self.average)
-        return score
-
-    def _sets(self) -> dict[str, Tensor]:
-        sets = {"weights": self.weights, "average": self.average, "best": self.best}
-        return {f"{name}.{index}": tensor for name, tensors in sets.items() for index, tensor in enumerate(tensors)}
-
-    def save(self, path: Path) -> None:
-        tensors = self._sets()
-        for number, optimiser in enumerate(self.optimisers):
-            for index, state in optimiser.state_dict()["state"].items():
-                tensors |= {f"optimiser{number}.{index}.{name}": tensor for name, tensor in state.items()}
-        with atomic_file(path) as partial:
-            partial.write_bytes(save(tensors, {"fitted": json.dumps(asdict(self.fitted))}))
-
-    def load(self, path: Path) -> None:
-        with safe_open(path, "pt") as file:
-            self.fitted = TrainResult(**json.loads(file.metadata()["fitted"]))
-            for name, tensor in self._sets().items():
-                tensor.copy_(file.get_tensor(name))
-            for number, optimiser in enumerate(self.optimisers):
-                saved = optimiser.state_dict()
-                for key in filter(lambda key, own=f"optimiser{number}.": key.startswith(own), file.keys()):  # type: ignore
-                    _, index, name = key.split(".")
-                    saved["state"].setdefault(int(index), {})[name] = file.get_tensor(key)
-                optimiser.load_state_dict(saved)
-        groups = (group for optimiser in self.optimisers for group in optimiser.param_groups)
-        self.rates = [(group, rate) for group, (_, rate) in zip(groups, self.rates, strict=True)]
-
-
-def seconds_per_step(model: nn.Module, backward: Callable[[], object]) -> float:
-    """Time a few steps of training, which change the model."""
-    training = _Training(model, TrainConfig(steps=1))
-    times = []
-    for _ in range(4):
-        began = time.monotonic()
-        backward()
-        training.step(0)
-        training.has_diverged()  # waits for a GPU
-        times.append(time.monotonic() - began)
-    return float(np.median(times[1:]))
 
 
 def fit(
     model: nn.Module,
     backward: Callable[[np.random.Generator], object],
     validate: Callable[[], ValidationScore],
-    budget: TrainConfig,
+    config: TrainConfig,
     checkpoint: Path | None = None,
 ) -> TrainResult:
-    """Train `model` and leave the best checkpoint in it.
+    """Train `model`, and leave in it the averaged weights that scored best.
 
-    `backward` sets the gradients from one batch. The schedule follows whichever runs out first, steps or time.
-    Training resumes from `checkpoint` if that file exists. Only finite weights with a finite loss can be the best;
-    if there are none, this raises an InputError.
+    `backward` sets the gradients from one batch, and `validate` scores the weights that are in the model. The schedule
+    follows whichever runs out first, steps or time. Training saves its state at `checkpoint`, and resumes from that
+    file if it exists. Only finite weights with a finite loss can be the best; if there are none, this raises an
+    InputError.
     """
-    training = _Training(model, budget)
+    training = _TrainingState(model, config)
     if checkpoint and checkpoint.exists():
         training.load(checkpoint)
-    fitted, note = training.fitted, ""
-    began, saved_at, reserve = time.monotonic() - fitted.seconds, fitted.seconds, 0.0
-    with track("Training", 1) as update:
-        done = max(fitted.steps / budget.steps, fitted.seconds / budget.seconds)
-        while True:
-            model.train()
-            backward(np.random.default_rng([budget.seed, fitted.steps, rank()]))
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-            training.step(min(done, 1))
-            fitted.seconds = time.monotonic() - began
-            done = all_reduce_max(max(fitted.steps / budget.steps, (fitted.seconds + reserve) / budget.seconds))
-            update(min(done, 1), note)
-            if done >= 1 or done * budget.checks >= fitted.checks + 1:
-                if all_reduce_max(training.has_diverged()):
-                    break
-                model.eval()
-                score = training.check(validate)
-                reserve, note = (
-                    1.5 * (time.monotonic() - began - fitted.seconds),
-                    f"loss {score.loss:.3f}" if score.loss else "",
-                )
-                stalled = score.memorising or fitted.checks - fitted.best_check >= _PATIENCE
-                fitted.stopped_early = bool(all_reduce_max(stalled and done < 1))
-                if done >= 1 or fitted.stopped_early:
-                    break
-            if (
-                checkpoint
-                and rank() == 0
-                and fitted.seconds - saved_at > min(_SECONDS_BETWEEN_SAVES, budget.seconds / 8)
-                and not training.has_diverged()
-            ):
-                training.save(checkpoint)
-                saved_at = fitted.seconds
-    if fitted.best_loss is None or not all_finite(training.best):
+    began = time.monotonic() - training.result.seconds
+
+    progress = _run_steps(training, backward, validate, began, checkpoint)
+
+    if training.result.best_loss is None or not all_finite(training.best):
         raise InputError(
             "Training diverged: its loss or its weights were NaN or infinite at every check, so no model was saved. "
             "Try another --seed; a generator needs a new --run folder for that."
         )
     if training.has_diverged():
-        log.warning(f"Training diverged {min(done, 1):.0%} of the way through; the best earlier checkpoint is kept.")
-    torch._foreach_copy_(training.weights, training.best)
-    fitted.seconds = time.monotonic() - began
-    return fitted
+        log.warning(f"Training diverged {progress:.0%} of the way through; the best earlier checkpoint is kept.")
+    _copy_into(training.weights, training.best)
+    training.result.seconds = time.monotonic() - began
+    return training.result
+
+
+def seconds_per_step(model: nn.Module, backward: Callable[[], object]) -> float:
+    """Return the median time of a few steps of training, after one to warm up. The steps change the model."""
+    training = _TrainingState(model, TrainConfig(steps=1))
+    times = []
+    for _ in range(1 + _TIMED_STEPS):
+        began = time.monotonic()
+        backward()
+        training.step(progress=0)
+        training.has_diverged()  # reading the weights makes a GPU finish its work
+        times.append(time.monotonic() - began)
+    return float(np.median(times[1:]))
+
+
+def _run_steps(
+    training: "_TrainingState",
+    backward: Callable[[np.random.Generator], object],
+    validate: Callable[[], ValidationScore],
+    began: float,
+    checkpoint: Path | None,
+) -> float:
+    """Take steps until the budget is spent, the weights diverge, or the checks say to stop.
+
+    Returns the share of the budget that was used. `began` is the monotonic clock at which an unbroken training would
+    have started. Every decision to check or to stop is agreed among the ranks, whose clocks differ.
+    """
+    model, config, result = training.model, training.config, training.result
+    save_interval = min(_SECONDS_BETWEEN_SAVES, config.seconds / _MIN_SAVES)
+    saved_at = result.seconds
+    reserved_seconds = 0.0  # for the last check
+    note = ""
+    progress = _budget_used(config, result.steps, result.seconds)
+    with track("Training", 1) as show_progress:
+        while True:
+            model.train()
+            backward(np.random.default_rng([config.seed, result.steps, rank()]))
+            nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM, foreach=True)
+            training.step(progress)
+            result.seconds = time.monotonic() - began
+            progress = all_reduce_max(_budget_used(config, result.steps, result.seconds + reserved_seconds))
+            show_progress(progress, note)
+
+            is_finished = progress >= 1
+            is_check_due = progress * config.checks >= result.checks + 1
+            if is_finished or is_check_due:
+                if all_reduce_max(training.has_diverged()):
+                    return progress
+                score = training.validate_average(validate)
+                check_seconds = time.monotonic() - began - result.seconds
+                reserved_seconds = _CHECK_TIME_MARGIN * check_seconds
+                note = f"loss {score.loss:.3f}" if score.loss else ""
+                should_stop = score.memorising or result.checks - result.best_check >= _PATIENCE
+                result.stopped_early = bool(all_reduce_max(should_stop and not is_finished))
+                if is_finished or result.stopped_early:
+                    return progress
+
+            is_save_due = result.seconds - saved_at > save_interval
+            if checkpoint and rank() == 0 and is_save_due and not training.has_diverged():
+                training.save(checkpoint)
+                saved_at = result.seconds
+
+
+def _budget_used(config: TrainConfig, steps: int, seconds: float) -> float:
+    """Return the larger of the shares of the steps and of the time that are spent, at most 1."""
+    return min(max(steps / config.steps, seconds / config.seconds), 1)
+
+
+def _learning_rate_factor(progress: float) -> float:
+    """Return the share of the peak learning rate at this share of the budget: a rise, a plateau, then a fall."""
+    warming_up = progress / _WARM_UP_SHARE + _FIRST_RATE_FACTOR
+    cooling_down = (1 - progress) / _COOL_DOWN_SHARE + _LAST_RATE_FACTOR
+    return min(warming_up, 1, cooling_down)
+
+
+def _build_optimisers(model: nn.Module, config: TrainConfig) -> list[torch.optim.Optimizer]:
+    """Return AdamW, and Muon (Jordan et al., 2024) if the model has hidden matrices for it.
+
+    A hidden matrix is the weight of a linear layer that is not thin and has no bias; output layers have one. AdamW
+    takes the layers' other parameters at a lower learning rate, and embeddings at a higher one.
+    """
+    in_layers: set[Tensor] = set()
+    hidden: set[Tensor] = set()
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.RNNBase):
+            in_layers.update(layer.parameters())
+        if isinstance(layer, nn.Linear) and layer.bias is None and min(layer.weight.shape) >= _MIN_MUON_SIDE:
+            hidden.add(layer.weight)
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    embeddings = [parameter for parameter in trained if parameter not in in_layers]
+    hidden_matrices = [parameter for parameter in trained if parameter in hidden]
+    rest_of_layers = [parameter for parameter in trained if parameter in in_layers and parameter not in hidden]
+
+    groups = [
+        {"params": embeddings, "lr": 2 * config.learning_rate, "weight_decay": config.embedding_weight_decay},
+        {"params": rest_of_layers, "lr": config.learning_rate / 2},
+    ]
+    optimisers: list[torch.optim.Optimizer] = [
+        torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=config.weight_decay / 10, fused=True)
+    ]
+    if hidden_matrices:
+        optimisers.append(torch.optim.Muon(hidden_matrices, config.learning_rate, config.weight_decay))
+    return optimisers
+
+
+def _copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+class _TrainingState:
+    """Everything that a resumed training needs: three sets of weights, the optimisers, and the result so far."""
+
+    def __init__(self, model: nn.Module, config: TrainConfig) -> None:
+        self.model = model
+        self.config = config
+        self.weights: list[Tensor] = [parameter.data for parameter in model.parameters()]  # the model's own storage
+        self.average = [weight.clone() for weight in self.weights]
+        self.best = [weight.clone() for weight in self.weights]  # the average at the best check
+        self.optimisers = _build_optimisers(model, config)
+        self.peak_rates = [group["lr"] for group in self._parameter_groups()]
+        self.result = TrainResult()
+
+    def step(self, progress: float) -> None:
+        """Update the weights from their gradients, at the learning rate for this share of the budget."""
+        factor = _learning_rate_factor(progress)
+        for group, peak_rate in zip(self._parameter_groups(), self.peak_rates, strict=True):
+            group["lr"] = peak_rate * factor
+        for optimiser in self.optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
+        self.result.steps += 1
+        # Averaging does the work of a cool-down, so weights from mid-schedule are as good as cooled ones.
+        lerp_each_(self.average, self.weights, min(1, _AVERAGING_SPEED / self.result.steps))
+
+    def has_diverged(self) -> bool:
+        """Say whether a weight is NaN or infinite. No later step can mend that."""
+        return not all_finite([*self.weights, *self.average])
+
+    def validate_average(self, validate: Callable[[], ValidationScore]) -> ValidationScore:
+        """Score the averaged weights, by putting them in the model for a moment, and keep them if they are the best."""
+        self.model.eval()
+        current = [weight.clone() for weight in self.weights]
+        _copy_into(self.weights, self.average)
+        score = validate()
+        _copy_into(self.weights, current)
+
+        result = self.result
+        result.checks += 1
+        is_best = result.best_loss is None or (score.loss <= result.best_loss and not score.memorising)
+        if is_best and math.isfinite(score.loss):
+            result.best_loss = score.loss
+            result.best_check = result.checks
+            _copy_into(self.best, self.average)
+        return score
+
+    def save(self, path: Path) -> None:
+        """Write one safetensors file. An optimiser's state has keys such as "optimiser0.3.exp_avg", for parameter 3."""
+        tensors = self._weights_by_key()
+        for number, optimiser in enumerate(self.optimisers):
+            for index, state in optimiser.state_dict()["state"].items():
+                tensors |= {f"optimiser{number}.{index}.{name}": tensor for name, tensor in state.items()}
+        with atomic_file(path) as partial:
+            partial.write_bytes(save(tensors, metadata={_RESULT_KEY: json.dumps(asdict(self.result))}))
+
+    def load(self, path: Path) -> None:
+        """Restore what `save` wrote, which includes the model's own weights."""
+        with safe_open(path, "pt") as file:
+            self.result = TrainResult(**json.loads(file.metadata()[_RESULT_KEY]))
+            for key, weight in self._weights_by_key().items():
+                weight.copy_(file.get_tensor(key))
+            stored_keys = file.keys()
+            for number, optimiser in enumerate(self.optimisers):
+                state_dict = optimiser.state_dict()
+                for key in stored_keys:
+                    if key.startswith(f"optimiser{number}."):
+                        _, index, name = key.split(".")
+                        state_dict["state"].setdefault(int(index), {})[name] = file.get_tensor(key)
+                optimiser.load_state_dict(state_dict)
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        """List the groups of all optimisers. Loading an optimiser's state replaces its groups, so none is kept."""
+        return [group for optimiser in self.optimisers for group in optimiser.param_groups]
+
+    def _weights_by_key(self) -> dict[str, Tensor]:
+        """Return the three sets of weights under their keys in a checkpoint, such as "average.3" for parameter 3."""
+        sets = {"weights": self.weights, "average": self.average, "best": self.best}
+        return {f"{name}.{index}": weight for name, weights in sets.items() for index, weight in enumerate(weights)}

@@ -1,4 +1,4 @@
-"""Cut windows out of a corpus, as the tensors that the model reads."""
+"""Cut windows of consecutive steps out of a corpus, as the tensors that the model reads."""
 
 from typing import NamedTuple
 
@@ -8,107 +8,147 @@ from torch import Tensor
 
 from synthehr.model.corpus import Corpus
 from synthehr.model.value_stats import SLOTS
-from synthehr.timeline.tokens import take_rows
+from synthehr.timeline.tokens import positions_within_runs, take_rows
 from synthehr.timeline.vocab_arrays import CONTROL_BITS, NO_BIN, NO_CONTROL, VocabArrays
+
+# The columns of `Windows` that the transformer reads, and the columns that it predicts from them.
+INPUTS = slice(1, -1)
+TARGETS = slice(2, None)
 
 
 class StepState(NamedTuple):
-    """Where a timeline stands just after a step."""
+    """Where a timeline stands just after a step. All fields have one shape: [rows] or [windows, steps]."""
 
-    code: Tensor
-    clock: Tensor
+    code: Tensor  # the step's own
+    clock: Tensor  # in seconds; see timeline.clock
     hourly_phase: Tensor
-    state: Tensor
-    position: Tensor  # 0 at START
-    start: Tensor
-    age: Tensor
-    length: Tensor
+    state: Tensor  # the grammar's bits; see timeline.vocab_arrays
+    position: Tensor  # in the timeline; 0 at START
+    start: Tensor  # the clock at the timeline's start
+    age: Tensor  # in years at the start, or NaN
+    length: Tensor  # the rough number of steps that the length token states, or NaN
+
+    def columns(self, columns: slice) -> "StepState":
+        """Select the same steps of every window."""
+        return StepState(*(field[:, columns] for field in self))
 
 
 class CodeHistory(NamedTuple):
-    """What a timeline knows of every code."""
+    """For every code of the vocabulary, when a timeline last had it and what its values have been."""
 
-    seen_at: Tensor  # [rows, codes] the clock of its latest step, or -inf
+    seen_at: Tensor  # [rows, codes] the clock of the code's latest step, or -inf
     value_stats: Tensor  # [rows, codes, SLOTS]
 
 
 class Windows(NamedTuple):
-    """[windows, steps] arrays. Step 0 is the one before the window, so the model reads from step 1 on."""
+    """A batch of windows, as [windows, steps + 2] tensors.
+
+    Column 0 is the step before the window, which only says where the timeline stood. The window's own steps follow
+    (INPUTS), and then the step after them, so that each has a next step to predict (TARGETS).
+    """
 
     step_state: StepState
     gap: Tensor
     bin: Tensor
-    repeat: Tensor
-    memory: Tensor  # [windows, steps, SLOTS] of the step's code, before the step
-    since: Tensor  # seconds since the code's previous step, or inf
-    scored: Tensor  # false for padding and for hidden steps
-    past: CodeHistory  # before step 1
-
-
-def read_code_history(
-    corpus: Corpus, firsts: np.ndarray, before: np.ndarray, hide: np.ndarray, lexicon: VocabArrays, device: torch.device
-) -> CodeHistory:
-    """Return what the timelines that begin at `firsts` know just before the steps at `before`."""
-    seen_at = np.full((len(before), lexicon.codes), -np.inf, np.float32)
-    memory = np.zeros((len(before), lexicon.codes, SLOTS), np.float32)
-    latest = np.full(seen_at.shape, -1)
-    codes = np.asarray(corpus.steps)["code"]
-    for row, first, stop in zip(latest, firsts, before, strict=True):
-        np.maximum.at(row, codes[first:stop], np.arange(first, stop))
-    latest[hide, lexicon.first_control : lexicon.first_event] = -1
-    seen = latest >= 0
-    steps = take_rows(corpus.steps, latest[seen])
-    seen_at[seen], memory[seen] = steps["clock"], steps["memory"]
-    return CodeHistory(torch.as_tensor(seen_at, device=device), torch.as_tensor(memory, device=device))
+    repeat: Tensor  # the value is exactly the code's last one
+    value_stats: Tensor  # [windows, steps + 2, SLOTS] of the step's code, before the step
+    seconds_since: Tensor  # since the previous step of the same code, or inf
+    scored: Tensor  # counts towards the loss; false for padding and for dropped control tokens
+    history: CodeHistory  # [windows, codes, ...] just before the window's first step
 
 
 def read_windows(
-    corpus: Corpus, starts: np.ndarray, stops: np.ndarray, hide: np.ndarray, lexicon: VocabArrays, device: torch.device
+    corpus: Corpus,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    drop_controls: np.ndarray,
+    vocab: VocabArrays,
+    device: torch.device,
 ) -> Windows:
-    """Read the steps from `starts` up to `stops`, and the step after them as the last one to predict.
+    """Read one window for each range of the corpus's steps from `starts` up to `stops`.
 
-    A window may run across timelines. Where `hide` is set, its timelines' hindsight is blanked.
+    A window may run across timelines, and a short one is padded with copies of its last column. `drop_controls` is
+    condition dropout: in the windows that it marks, control tokens read as NO_CONTROL and leave no other trace.
     """
-    wanted = starts[:, None] + np.arange(-1, (stops - starts).max() + 1)
-    index = wanted.clip(0, stops[:, None])
-    steps = take_rows(corpus.steps, index)
-    owner = np.searchsorted(corpus.offsets, index, "right") - 1
-    first, records = corpus.offsets[owner], take_rows(corpus.records, owner.clip(max=len(corpus) - 1))
-    earlier = take_rows(corpus.steps, index - steps["back"])
-    hide_steps = hide[:, None]
-    hidden = hide_steps & lexicon.is_control(steps["code"])
-    seen = (steps["back"] > 0) & ~hidden
 
     def tensor(array: np.ndarray, dtype: type = np.int64) -> Tensor:
         return torch.as_tensor(array.astype(dtype), device=device)
 
-    moment = StepState(
-        code=tensor(np.where(hidden, NO_CONTROL, steps["code"])),
+    longest = (stops - starts).max()
+    unclipped_index = starts[:, None] + np.arange(-1, longest + 1)
+    index = unclipped_index.clip(0, stops[:, None])
+    is_padding = index != unclipped_index
+    steps = take_rows(corpus.steps, index)
+
+    timeline = np.searchsorted(corpus.offsets, index, "right") - 1
+    timeline_first = corpus.offsets[timeline]
+    records = take_rows(corpus.records, timeline.clip(max=len(corpus) - 1))  # the closing step has no record
+
+    drops = drop_controls[:, None]
+    is_dropped = drops & vocab.is_control(steps["code"])
+    step_state = StepState(
+        code=tensor(np.where(is_dropped, NO_CONTROL, steps["code"])),
         clock=tensor(steps["clock"]),
-        hourly_phase=tensor(steps["beat"]),
-        state=tensor(np.where(hide_steps, steps["state"] & ~CONTROL_BITS, steps["state"])),
-        position=tensor(index - first),
-        start=tensor(np.asarray(corpus.steps)["clock"][first]),
+        hourly_phase=tensor(steps["hourly_phase"]),
+        state=tensor(np.where(drops, steps["state"] & ~CONTROL_BITS, steps["state"])),
+        position=tensor(index - timeline_first),
+        start=tensor(np.asarray(corpus.steps)["clock"][timeline_first]),
         age=tensor(records["age"], np.float32),
-        length=tensor(np.where(hide_steps, np.nan, records["length"]), np.float32),
+        length=tensor(np.where(drops, np.nan, records["length"]), np.float32),
     )
-    since = steps["clock"].astype(np.float32) - earlier["clock"].astype(np.float32)
+
+    previous = take_rows(corpus.steps, index - steps["steps_back"])  # of the same code
+    has_previous = (steps["steps_back"] > 0) & ~is_dropped
+    seconds_since = steps["clock"].astype(np.float32) - previous["clock"].astype(np.float32)
     return Windows(
-        step_state=moment,
+        step_state=step_state,
         gap=tensor(steps["gap"]),
-        bin=tensor(np.where(hidden, NO_BIN, steps["bin"])),
+        bin=tensor(np.where(is_dropped, NO_BIN, steps["bin"])),
         repeat=tensor(steps["repeat"], bool),
-        memory=tensor(earlier["memory"] * seen[..., None], np.float32),
-        since=tensor(np.where(seen, since, np.inf), np.float32),
-        scored=tensor((wanted == index) & ~hidden, bool),
-        past=read_code_history(corpus, first[:, 1], starts, hide, lexicon, device),
+        value_stats=tensor(previous["value_stats"] * has_previous[..., None], np.float32),
+        seconds_since=tensor(np.where(has_previous, seconds_since, np.inf), np.float32),
+        scored=tensor(~is_padding & ~is_dropped, bool),
+        history=read_code_history(corpus, timeline_first[:, 1], starts, drop_controls, vocab, device),
     )
+
+
+def read_code_history(
+    corpus: Corpus,
+    firsts: np.ndarray,
+    stops: np.ndarray,
+    drop_controls: np.ndarray,
+    vocab: VocabArrays,
+    device: torch.device,
+) -> CodeHistory:
+    """Return the history that each range of steps leaves behind, from a timeline's first step up to a stop within it.
+
+    In the rows that `drop_controls` marks, control tokens count as never seen.
+    """
+    shape = (len(stops), vocab.codes)
+    latest_step = np.full(shape, -1)
+    codes = np.asarray(corpus.steps)["code"]
+    for row, first, stop in zip(latest_step, firsts, stops, strict=True):
+        np.maximum.at(row, codes[first:stop], np.arange(first, stop))
+    latest_step[drop_controls, vocab.first_control : vocab.first_event] = -1
+
+    seen = latest_step >= 0
+    steps = take_rows(corpus.steps, latest_step[seen])
+    seen_at = np.full(shape, -np.inf, np.float32)
+    seen_at[seen] = steps["clock"]
+    value_stats = np.zeros((*shape, SLOTS), np.float32)
+    value_stats[seen] = steps["value_stats"]
+    return CodeHistory(torch.as_tensor(seen_at, device=device), torch.as_tensor(value_stats, device=device))
 
 
 def tile_timelines(corpus: Corpus, timelines: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cover whole timelines with windows of at most `size` steps. Return starts, stops and indices into `timelines`."""
-    firsts, ends = corpus.offsets[timelines], corpus.offsets[timelines + 1]
-    counts = -((firsts - ends) // size)
-    owner = np.repeat(np.arange(len(timelines)), counts)
-    starts = firsts[owner] + (np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]) * size
-    return starts, np.minimum(starts + size, ends[owner]), owner
+    """Cover each of these timelines with consecutive windows of at most `size` steps.
+
+    Returns each window's start and stop in the corpus, and the index into `timelines` of the one that it belongs to.
+    """
+    firsts = corpus.offsets[timelines]
+    ends = corpus.offsets[timelines + 1]
+    window_counts = (ends - firsts + size - 1) // size
+    owner = np.repeat(np.arange(len(timelines)), window_counts)
+    starts = firsts[owner] + positions_within_runs(window_counts) * size
+    stops = np.minimum(starts + size, ends[owner])
+    return starts, stops, owner

@@ -29,7 +29,7 @@ def corpus(model):
 
 
 def mean_loss(model, corpus):
-    return timeline_losses(model, corpus, np.arange(len(corpus)), most=1)[0].mean()
+    return timeline_losses(model, corpus, np.arange(len(corpus)), max_windows=1)[0].mean()
 
 
 @pytest.mark.parametrize("head", ["gap_head", "code_head", "value_head"])
