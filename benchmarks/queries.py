@@ -9,8 +9,8 @@ asked about that share of the codes.
 
 import argparse
 import tempfile
-import time
-from collections.abc import Callable
+import timeit
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,79 +19,121 @@ import polars as pl
 from scipy.stats import spearmanr, wilcoxon
 
 from synthehr.cohort.histories import PREDICTION_TIME, histories
+from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import HELD_OUT, ID, SCHEMA, TIME
+from synthehr.conventions import HOUR
+from synthehr.predict.context import PredictionContext, open_context
 from synthehr.predict.encoded_task import EncodedTask
-from synthehr.predict.futures import SimulationConfig, keys_of, simulate, start_column
+from synthehr.predict.futures import SimulationConfig, random_keys, simulate
 from synthehr.predict.history import Histories, encode_histories
-from synthehr.predict.labels import is_open, true_labels
-from synthehr.predict.query.inference import Answers, ask
+from synthehr.predict.labels import is_at_risk, true_labels
+from synthehr.predict.query.inference import QueryRisks, answer_queries
 from synthehr.predict.query.model import QueryModel
-from synthehr.predict.query.pretrain import pretrain
-from synthehr.predict.query.store import corpora, ensure_query_model
+from synthehr.predict.query.pretrain import train_query_model
+from synthehr.predict.query.store import ensure_corpora, ensure_query_model
 from synthehr.predict.task import code_task
-from synthehr.predict.task_selection import Setting, open_setting
 from synthehr.stats.auc import auc
+from synthehr.timeline.tokenizer import Tokenizer
 
-HORIZONS, FUTURES, FEWEST_A_SIDE = 8, 20, 5
+HORIZONS = 8
+FUTURES = 20
+MIN_CASES_PER_ANSWER = 5
 
 
-def random_times(events: pl.DataFrame, setting: Setting, least: int) -> pl.DataFrame:
-    """Draw one instant a living patient, with at least this many events by then."""
-    late = events.filter(TIME.is_not_null(), pl.int_range(pl.len()).over(ID) >= least)
+def random_times(events: pl.DataFrame, profile: Profile, min_events: int) -> pl.DataFrame:
+    """Draw one prediction time for each living patient, with at least this many events by then."""
+    late = events.filter(TIME.is_not_null(), pl.int_range(pl.len()).over(ID) >= min_events)
     at = late.select(ID, prediction_time=TIME, start_time=TIME).sample(fraction=1, shuffle=True, seed=0)
     at = at.unique("subject_id", keep="first").sort(ID).cast({"prediction_time": SCHEMA["time"]})
-    return at.filter(is_open(events, at, code_task("@death"), setting.tokenizer.profile))
+    return at.filter(is_at_risk(events, at, code_task("@death"), profile))
 
 
-def by_futures(setting: Setting, questions: list[EncodedTask], known: Histories) -> np.ndarray:
-    at = known.at.with_columns(PREDICTION_TIME.alias(start_column(question)) for question in questions)
-    prompts, keys = Histories(at, known.timelines, known.now), keys_of(0, at["subject_id"].to_numpy())
-    results = simulate(setting.trained, questions, prompts, keys, SimulationConfig(FUTURES), "scope")
-    return np.column_stack([drawn.values.mean(1) for drawn in results])
+def task_grid(codes: np.ndarray, horizons: np.ndarray, tokenizer: Tokenizer) -> list[EncodedTask]:
+    """Return a task for each code at each horizon, code by code. Each is named by its number."""
+    tasks = []
+    for code in codes:
+        for seconds in horizons:
+            task = code_task(tokenizer.names[code], within=timedelta(seconds=seconds))
+            tasks.append(EncodedTask.of(task.model_copy(update={"name": str(len(tasks))}), tokenizer))
+    return tasks
 
 
-def aucs(truth: np.ndarray, risks: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """Return each task's AUC among the counted cases, or NaN if too few have either answer."""
-    columns = [(y[rows], risk[rows]) for y, risk, rows in zip(truth.T, risks.T, counted.T, strict=True)]
-    return np.array([auc(y, risk) if min(y.sum(), (~y).sum()) >= FEWEST_A_SIDE else np.nan for y, risk in columns])
+def risks_by_futures(context: PredictionContext, tasks: list[EncodedTask], patients: Histories) -> np.ndarray:
+    """Return [histories, tasks], from futures that all the tasks share."""
+    at = patients.at.with_columns(PREDICTION_TIME.alias(encoded.start_column) for encoded in tasks)
+    keys = random_keys(0, at["subject_id"].to_numpy())
+    results = simulate(context.checkpoint, tasks, replace(patients, at=at), keys, SimulationConfig(FUTURES), "scope")
+    return np.column_stack([estimates.values.mean(1) for estimates in results])
 
 
-def compare(title: str, ours: np.ndarray, theirs: np.ndarray, prevalence: np.ndarray) -> None:
-    scored = ~np.isnan(ours)
-    gain = (ours - theirs)[scored]
+def risks_by_query(
+    model: QueryModel, tasks: list[EncodedTask], patients: Histories, horizons: np.ndarray
+) -> QueryRisks:
+    """Return [histories, tasks] arrays for the tasks of a `task_grid`."""
+    code_sets = [np.flatnonzero(encoded.outcome) for encoded in tasks[::HORIZONS]]
+    risks = answer_queries(model, patients, code_sets, horizons)[..., :HORIZONS]
+    return QueryRisks(risks.recorded.reshape(len(patients), -1), risks.censored.reshape(len(patients), -1))
+
+
+def task_aucs(truth: np.ndarray, risks: np.ndarray, included: np.ndarray) -> np.ndarray:
+    """Return each task's AUC among its included cases, or NaN if too few have either answer.
+
+    All three arrays are [histories, tasks].
+    """
+    aucs = np.full(truth.shape[1], np.nan)
+    for task, rows in enumerate(included.T):
+        labels = truth[rows, task]
+        if min(labels.sum(), (~labels).sum()) >= MIN_CASES_PER_ANSWER:
+            aucs[task] = auc(labels, risks[rows, task])
+    return aucs
+
+
+def print_comparison(title: str, query_aucs: np.ndarray, futures_aucs: np.ndarray, prevalence: np.ndarray) -> None:
+    """Print how the two methods' AUCs compare over the tasks, and whether the gain depends on a task's prevalence."""
+    scored = ~np.isnan(query_aucs)
+    gain = (query_aucs - futures_aucs)[scored]
     trend = spearmanr(prevalence[scored], gain)
     print(
-        f"{title}: {len(gain)} tasks, mean AUC {ours[scored].mean():.3f} against {theirs[scored].mean():.3f}; "
+        f"{title}: {len(gain)} tasks, "
+        f"mean AUC {query_aucs[scored].mean():.3f} against {futures_aucs[scored].mean():.3f}; "
         f"win rate {(gain > 0).mean():.0%}, signed-rank p {wilcoxon(gain).pvalue:.1e}; "
         f"gain against prevalence: rho {trend.statistic:+.2f} (p {trend.pvalue:.1e})"
     )
 
 
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
-
-
-def speeds(
-    setting: Setting, model: QueryModel, known: Histories, questions: list[EncodedTask], codes: np.ndarray
+def print_speeds(
+    context: PredictionContext, model: QueryModel, patients: Histories, task: EncodedTask, codes: np.ndarray
 ) -> None:
-    """Time both methods from encoded histories to answers."""
-    longest, some = np.array([questions[-1].task.within.total_seconds()]), known[np.arange(min(100, len(known)))]
-    sampling = seconds(lambda: by_futures(setting, questions[-1:], some), 1) / len(some)
-    many, horizons = [np.array([code]) for code in np.resize(codes, 20)], longest * np.geomspace(0.01, 1, 5)
-    for name, asked in (("a history in a batch", known), ("one history alone", known[np.arange(1)])):
-        one = seconds(lambda asked=asked: ask(model, asked, many[:1], longest), 7) / len(asked)
-        hundred = seconds(lambda asked=asked: ask(model, asked, many, horizons), 7) / len(asked)
+    """Time both methods from encoded histories to answers, at the horizon of `task`."""
+    horizon = np.array([task.task.within.total_seconds()])
+    twenty_codes = [np.array([code]) for code in np.resize(codes, 20)]
+    five_horizons = horizon * np.geomspace(0.01, 1, 5)
+
+    def query_seconds(some: Histories, code_sets: list[np.ndarray], horizons: np.ndarray) -> float:
+        """Return the fastest of seven timings, for one history."""
+        timings = timeit.repeat(lambda: answer_queries(model, some, code_sets, horizons), number=1, repeat=7)
+        return min(timings) / len(some)
+
+    first_hundred = patients[np.arange(min(100, len(patients)))]
+    sampling = timeit.timeit(lambda: risks_by_futures(context, [task], first_hundred), number=1) / len(first_hundred)
+    for name, some in (("a history in a batch", patients), ("one history alone", patients[np.arange(1)])):
+        one = query_seconds(some, twenty_codes[:1], horizon)
+        hundred = query_seconds(some, twenty_codes, five_horizons)
         print(f"{name}: one query {one * 1e6:,.0f} µs; 100 queries cost {hundred / one:.2f} times that")
-        if asked is known:
+        if some is patients:
             print(f"{FUTURES} futures: {sampling * 1e6:,.0f} µs a history, {sampling / one:,.0f} times one query")
 
 
-def main() -> None:
+def train_without_asking(context: PredictionContext, codes: np.ndarray, minutes: float) -> QueryModel:
+    """Train a second query model, which is never asked about these codes and is not kept."""
+    withheld = np.isin(np.arange(len(context.tokenizer.entries)), codes)
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=context.run.private) as scratch:
+        train, tuning = ensure_corpora(context.run, context.checkpoint, Path(scratch) / "corpora")
+        model, _ = train_query_model(context.checkpoint, train, tuning, minutes, withheld=withheld)
+    return model.eval()
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run")
     parser.add_argument("--patients", type=int, default=400)
@@ -99,45 +141,49 @@ def main() -> None:
     parser.add_argument("--least-events", type=int, default=50)
     parser.add_argument("--withhold", type=float, default=0)
     parser.add_argument("--train-minutes", type=float, default=2, help="for the model with withheld codes")
-    options, rng = parser.parse_args(), np.random.default_rng(0)
-    with open_setting(options.run, None, "auto") as setting:
-        tokenizer, model = setting.tokenizer, ensure_query_model(setting.run, setting.trained)
-        events = setting.real.split(HELD_OUT).sample(options.patients).frame()
-        at = random_times(events, setting, options.least_events)
-        known = encode_histories(histories(events, at, tokenizer.profile), at, tokenizer)
-        codes = rng.permutation(np.flatnonzero(tokenizer.of_kind("event")))[: options.codes]
-        horizons = np.geomspace(model.design.knots[0], model.design.knots[-1], HORIZONS).round()
-        tasks = [
-            code_task(tokenizer.names[code], within=timedelta(seconds=span)) for code in codes for span in horizons
-        ]
-        tasks = [task.model_copy(update={"name": str(number)}) for number, task in enumerate(tasks)]
-        questions = [EncodedTask.of(task, tokenizer) for task in tasks]
-        labels = [true_labels(events, at, task, tokenizer.profile) for task in tasks]
-        truth, censored = (np.column_stack([own[name] for own in labels]) for name in ("boolean_value", "censored"))
+    return parser.parse_args()
 
-        def by_query(model: QueryModel) -> Answers:
-            found = ask(model, known, [np.flatnonzero(q.outcome) for q in questions[::HORIZONS]], horizons)
-            return Answers(*(array[..., :HORIZONS].reshape(len(known), -1) for array in found))
 
-        found, sampled, everyone = by_query(model), by_futures(setting, questions, known), np.ones_like(truth)
-        futures, prevalence = aucs(truth, sampled, everyone), truth.mean(0)
-        print(f"{len(known)} histories, {len(codes)} codes, horizons of {(horizons / 3600).round().tolist()} hours")
-        compare("Recorded within the horizon", aucs(truth, found.recorded, everyone), futures, prevalence)
-        followed = (aucs(truth, risks, ~censored) for risks in (found.given_follow_up, sampled))
-        compare("Uncensored cases only", *followed, prevalence)
-        rising = np.diff(found.recorded.reshape(len(known), -1, HORIZONS)) >= 0
+def main() -> None:
+    options = parse_options()
+    with open_context(options.run, None, "auto") as context:
+        tokenizer = context.tokenizer
+        model = ensure_query_model(context.run, context.checkpoint)
+        events = context.real.split(HELD_OUT).sample(options.patients).frame()
+        at = random_times(events, tokenizer.profile, options.least_events)
+        patients = encode_histories(histories(events, at, tokenizer.profile), at, tokenizer)
+
+        codes = np.random.default_rng(0).permutation(np.flatnonzero(tokenizer.of_kind("event")))[: options.codes]
+        horizons = np.geomspace(model.config.knots[0], model.config.knots[-1], HORIZONS).round()
+        tasks = task_grid(codes, horizons, tokenizer)
+        labels = [true_labels(events, at, encoded.task, tokenizer.profile) for encoded in tasks]
+        truth = np.column_stack([table["boolean_value"] for table in labels])
+        uncensored = ~np.column_stack([table["censored"] for table in labels])
+        everyone = np.ones_like(truth)
+        prevalence = truth.mean(0)
+
+        by_query = risks_by_query(model, tasks, patients, horizons)
+        by_futures = risks_by_futures(context, tasks, patients)
+        futures_aucs = task_aucs(truth, by_futures, everyone)
+        print(f"{len(patients)} histories, {len(codes)} codes, horizons of {(horizons / HOUR).round().tolist()} hours")
+        query_aucs = task_aucs(truth, by_query.recorded, everyone)
+        print_comparison("Recorded within the horizon", query_aucs, futures_aucs, prevalence)
+        print_comparison(
+            "Uncensored cases only",
+            task_aucs(truth, by_query.given_follow_up, uncensored),
+            task_aucs(truth, by_futures, uncensored),
+            prevalence,
+        )
+        rising = np.diff(by_query.recorded.reshape(len(patients), -1, HORIZONS)) >= 0
         print(f"Risk does not fall with the horizon in {rising.mean():.1%} of steps")
-        speeds(setting, model, known, questions, codes)
+        print_speeds(context, model, patients, tasks[-1], codes)
 
         if options.withhold:
-            unasked = np.arange(len(codes)) < options.withhold * len(codes)
-            withheld = np.isin(np.arange(len(tokenizer.entries)), codes[unasked])
-            with tempfile.TemporaryDirectory(prefix=".scratch-", dir=setting.run.private) as scratch:
-                data = corpora(setting.run, setting.trained, Path(scratch) / "corpora")
-                other, _ = pretrain(setting.trained, *data, options.train_minutes, withheld=withheld)
-            scores = aucs(truth, by_query(other.eval()).recorded, everyone)
-            for title, side in (("Withheld codes", unasked), ("The same model's other codes", ~unasked)):
-                compare(title, np.where(side.repeat(HORIZONS), scores, np.nan), futures, prevalence)
+            is_withheld = np.arange(len(codes)) < options.withhold * len(codes)
+            second_model = train_without_asking(context, codes[is_withheld], options.train_minutes)
+            aucs = task_aucs(truth, risks_by_query(second_model, tasks, patients, horizons).recorded, everyone)
+            for title, chosen in (("Withheld codes", is_withheld), ("The same model's other codes", ~is_withheld)):
+                print_comparison(title, np.where(chosen.repeat(HORIZONS), aucs, np.nan), futures_aucs, prevalence)
 
 
 if __name__ == "__main__":

@@ -1,76 +1,57 @@
-"""One patient's risks over a stay, and the past events that they hang on (ARES; Renc et al., 2025)."""
+"""`synthehr explain`: one patient's risks over a stay, and the past events behind them (ARES; Renc et al., 2025)."""
 
+from datetime import datetime
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 
-from synthehr.cohort.histories import PREDICTION_TIME, history_sizes
-from synthehr.cohort.read import TIME
+from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
+from synthehr.predict.context import PredictionContext, open_context
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import RISK
-from synthehr.predict.explanation import Explanation, RiskTrajectory
+from synthehr.predict.explanation import Explanation, RiskTrajectory, cases_while_at_risk, times_over_stay
 from synthehr.predict.futures import SimulationConfig
-from synthehr.predict.labels import START, is_open, prediction_times, true_labels, with_starts
-from synthehr.predict.occlusion import influences_on, only_risks, record_of
-from synthehr.predict.output import check_destination
+from synthehr.predict.occlusion import influential_codes, require_risk_tasks
+from synthehr.predict.output import validate_destination
 from synthehr.predict.predictors import futures_predictor, predict_cases
-from synthehr.predict.task import Task, selector
-from synthehr.predict.task_selection import (
-    Codes,
-    Setting,
-    Span,
-    TaskNames,
-    choose_tasks,
-    open_setting,
-    possible_questions,
-)
+from synthehr.predict.task_selection import CodeOption, DurationOption, TaskOption, choose_tasks, encode_tasks
 from synthehr.progress import track
 from synthehr.report.risk import write_risk_page
 
-STAY_TASKS = ("hospital-mortality", "icu-admission", "prolonged-stay", "composite")
-_POINTS = 24
+_DEFAULT_TASKS = ("hospital-mortality", "icu-admission", "prolonged-stay", "composite")
 
 
-def _stay_times(events: pl.DataFrame, task: Task, setting: Setting, stay: int | None) -> pl.DataFrame:
-    """Return instants spread over one stay: from a start of the task to its stop or horizon, or the record's end."""
-    profile = setting.tokenizer.profile
-    starts = prediction_times(events, task, profile)
-    if starts.is_empty():
-        raise InputError(f"Task `{task.name}` never starts for this patient; choose another --subject or --task.")
-    if (stay or 1) > starts.height:
-        raise InputError(f"Task `{task.name}` starts {starts.height} time(s) for this patient; lower --stay.")
-    began = starts["prediction_time"][(stay or 0) - 1]
-    later = events.filter(TIME >= began)
-    stops = later.filter(selector([*task.stop, "@death"], profile), TIME > began)["time"].head(1)
-    ends = [*stops, *([began + task.within] if task.within and task.start else [])]
-    during = later.filter(TIME <= min(ends)) if ends else later
-    times = pl.concat([pl.Series("prediction_time", [began]), during["time"]]).unique().sort()
-    chosen = np.unique(np.linspace(0, len(times) - 1, _POINTS).round().astype(int))
-    return times.gather(chosen).to_frame().with_columns(subject_id=pl.lit(events["subject_id"][0], pl.Int64))
-
-
-def _open_cases(events: pl.DataFrame, times: pl.DataFrame, task: Task, setting: Setting) -> pl.DataFrame:
-    """Keep the times from the task's first opening until it closes: a risk is retired once it is settled."""
-    profile = setting.tokenizer.profile
-    at = with_starts(events, times, task, profile)
-    at = at.with_columns(
-        open=is_open(events, at, task, profile)
-        & (at["start_time"] + task.after <= at["prediction_time"]).fill_null(False)
+def _risk_trajectory(
+    context: PredictionContext,
+    encoded: EncodedTask,
+    events: pl.DataFrame,
+    predictions: pl.DataFrame,
+    stay_end: datetime,
+    simulation: SimulationConfig,
+) -> RiskTrajectory:
+    """Summarise one task's predictions over the stay, and find the codes behind its highest risk."""
+    peak = predictions.sort(RISK, descending=True, maintain_order=True).head(1)
+    happened = predictions["outcome_time"][-1]
+    if encoded.task.recurring and happened != stay_end:
+        happened = None  # an outcome that can come again retires its risk only by ending the stay
+    return RiskTrajectory(
+        task=encoded.task,
+        risks=predictions.select(PREDICTION_TIME, RISK, "low", "high", "expected_hours", "futures", "unfinished"),
+        happened=happened,
+        peak=peak["prediction_time"][0],
+        influences=influential_codes(context, encoded, events, peak, simulation),
     )
-    at = at.filter(pl.col("open").cum_max()).filter(pl.col("open").cum_min() & (START == START.first())).drop("open")
-    return true_labels(events, at, task, profile).with_columns(known=history_sizes(events, at))
 
 
 def explain(
     run: str | Path = DEFAULT_RUN,
     *,
     subject: int,
-    task: TaskNames = None,
-    code: Codes = None,
-    within: Span = None,
+    task: TaskOption = None,
+    code: CodeOption = None,
+    within: DurationOption = None,
     stay: int | None = None,
     data: str | Path | None = None,
     out: str | Path | None = None,
@@ -78,41 +59,44 @@ def explain(
     seed: int = 0,
     device: str = "auto",
 ) -> Explanation:
-    """Follow one patient's risks over a stay (from 1; by default the last), and write them as a page to `out`."""
-    simulation, notes = SimulationConfig(futures, seed=seed), list[str]()
-    tasks = only_risks(choose_tasks(task or (None if code else STAY_TASKS), code, None, within))
+    """Follow one patient's risks over a stay (from 1; by default the last), and write them as a page to `out`.
+
+    The first task says when stays begin and end. With no `task` or `code`, the risks are those of a hospital stay.
+    """
+    simulation = SimulationConfig(futures, seed=seed)
+    use_defaults = not (task or code)
+    chosen = choose_tasks(_DEFAULT_TASKS if use_defaults else task, code, None, within)
+    require_risk_tasks(chosen)
     if futures < 2 or (stay is not None and stay < 1):
         raise InputError("--futures must be at least 2, to give a band, and --stay counts from 1.")
-    with open_setting(run, data, device) as setting:
+    notes: list[str] = []
+
+    with open_context(run, data, device) as context:
         if out:
-            check_destination(Path(out), setting.run, data, [], "page")
-        tokenizer, events = setting.tokenizer, record_of(setting, subject)
-        chosen = bool(task or code)
-        questions = (
-            [EncodedTask.of(t, tokenizer) for t in tasks] if chosen else possible_questions(tasks, tokenizer, notes)
-        )
-        times = _stay_times(events, questions[0].task, setting, stay)
+            validate_destination(Path(out), context.run, data, [], "page")
+        tokenizer = context.tokenizer
+        events = context.events_of(subject)
+        tasks = encode_tasks(chosen, tokenizer, notes, skip_unanswerable=use_defaults)
+
+        times = times_over_stay(events, tasks[0].task, tokenizer.profile, stay)
         began, ended = times["prediction_time"][[0, -1]]
-        cases = {question.task.name: _open_cases(events, times, question.task, setting) for question in questions}
-        notes += [f"Task `{name}` is never open during this stay." for name, own in cases.items() if own.is_empty()]
-        questions = [question for question in questions if cases[question.task.name].height]
-        if not questions:
+        cases = {encoded.name: cases_while_at_risk(events, times, encoded.task, tokenizer.profile) for encoded in tasks}
+        notes += [f"Task `{name}` is never open during this stay." for name in cases if cases[name].is_empty()]
+        tasks = [encoded for encoded in tasks if not cases[encoded.name].is_empty()]
+        if not tasks:
             raise InputError(notes[-1])
-        method = futures_predictor(setting.trained, simulation, simulation.estimator_for(questions), shared=True)
-        tables, courses = predict_cases(setting.cohort, questions, cases, tokenizer, method), []
-        with track("Removing events", len(questions)) as update:
-            for question in questions:
-                risks = tables[question.task.name]
-                peak = risks.sort(RISK, descending=True, maintain_order=True).head(1)
-                last = risks.row(-1, named=True)
-                happened = (
-                    last["outcome_time"] if last["outcome_time"] == ended or not question.task.recurring else None
-                )
-                influences = influences_on(setting, question, events, peak, simulation)
-                shown = risks.select(PREDICTION_TIME, RISK, "low", "high", "expected_hours", "futures", "unfinished")
-                courses.append(RiskTrajectory(question.task, shown, happened, peak["prediction_time"][0], influences))
-                update(len(courses))
-        explanation = Explanation(subject, began, ended, courses, notes, setting.demo)
+
+        estimator = simulation.estimator_for(tasks)
+        predictor = futures_predictor(context.checkpoint, simulation, estimator, common_random_numbers=True)
+        tables = predict_cases(context.cohort, tasks, cases, tokenizer, predictor)
+
+        trajectories = []
+        with track("Removing events", len(tasks)) as update:
+            for encoded in tasks:
+                trajectories.append(_risk_trajectory(context, encoded, events, tables[encoded.name], ended, simulation))
+                update(len(trajectories))
+        explanation = Explanation(subject, began, ended, trajectories, notes, context.demo)
+
     if out:
         write_risk_page(Path(out), explanation)
     return explanation

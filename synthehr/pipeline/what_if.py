@@ -1,4 +1,4 @@
-"""`what_if`."""
+"""Compare one patient's risk with what it would be without some past events."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ from pathlib import Path
 import polars as pl
 
 from synthehr.cohort.histories import PREDICTION_TIME
+from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import SCHEMA
 from synthehr.conventions import DEFAULT_RUN
 from synthehr.errors import InputError
+from synthehr.predict.context import open_context
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.futures import SimulationConfig
-from synthehr.predict.labels import START, is_open, with_starts
-from synthehr.predict.occlusion import _effects, only_risks, record_of
-from synthehr.predict.task import Task, selector
-from synthehr.predict.task_selection import Codes, Span, choose_tasks, open_setting
+from synthehr.predict.labels import START, is_at_risk, with_start_times
+from synthehr.predict.occlusion import removal_effects, require_risk_tasks
+from synthehr.predict.task import Task, event_selector
+from synthehr.predict.task_selection import CodeOption, DurationOption, choose_tasks
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,23 @@ class WhatIf:
     high: float
 
 
+def _case_at(events: pl.DataFrame, subject: int, time: datetime, task: Task, profile: Profile) -> pl.DataFrame:
+    """Return the one-row case for a subject at a time, or raise an InputError if they are no longer at risk."""
+    if time.tzinfo:
+        time = time.astimezone(UTC).replace(tzinfo=None)
+    case = pl.DataFrame({"subject_id": [subject], "prediction_time": pl.Series([time], dtype=SCHEMA["time"])})
+    case = with_start_times(events, case, task, profile).with_columns(START.fill_null(PREDICTION_TIME))
+    if not is_at_risk(events, case, task, profile)[0]:
+        raise InputError(f"Task `{task.name}` is already decided at that time; choose an earlier one.")
+    return case
+
+
+def _removal_selector(without: str | Sequence[str] | pl.Expr, profile: Profile) -> pl.Expr:
+    if isinstance(without, pl.Expr):
+        return without
+    return event_selector([without] if isinstance(without, str) else without, profile)
+
+
 def what_if(
     run: str | Path = DEFAULT_RUN,
     *,
@@ -38,8 +57,8 @@ def what_if(
     at: datetime,
     without: str | Sequence[str] | pl.Expr,
     task: str | Path | Task | None = None,
-    code: Codes = None,
-    within: Span = None,
+    code: CodeOption = None,
+    within: DurationOption = None,
     data: str | Path | None = None,
     futures: int = 400,
     seed: int = 0,
@@ -49,18 +68,17 @@ def what_if(
 
     `without` gives codes, or a polars expression over time, code and numeric_value that selects single events.
     """
-    tasks, simulation = only_risks(choose_tasks(task, code, None, within)), SimulationConfig(futures, seed=seed)
-    with open_setting(run, data, device) as setting:
-        profile, events = setting.tokenizer.profile, record_of(setting, subject)
-        question = EncodedTask.of(tasks[0], setting.tokenizer)
-        time = at.astimezone(UTC).replace(tzinfo=None) if at.tzinfo else at
-        case = pl.DataFrame({"subject_id": [subject], "prediction_time": pl.Series([time], dtype=SCHEMA["time"])})
-        case = with_starts(events, case, question.task, profile).with_columns(START.fill_null(PREDICTION_TIME))
-        if not is_open(events, case, question.task, profile)[0]:
-            raise InputError(f"Task `{question.task.name}` is already settled at that time; choose an earlier one.")
-        without = [without] if isinstance(without, str) else without
-        removal = without if isinstance(without, pl.Expr) else selector(without, profile)
-        found = WhatIf(**_effects(setting, question, events, case, [removal], simulation).row(0, named=True))
-    if not found.events:
+    tasks = choose_tasks(task, code, None, within)
+    require_risk_tasks(tasks)
+    simulation = SimulationConfig(futures, seed=seed)
+    with open_context(run, data, device) as context:
+        profile = context.tokenizer.profile
+        events = context.events_of(subject)
+        encoded = EncodedTask.of(tasks[0], context.tokenizer)
+        case = _case_at(events, subject, at, encoded.task, profile)
+        removal = _removal_selector(without, profile)
+        effects = removal_effects(context.checkpoint, encoded, events, case, [removal], simulation)
+    result = WhatIf(**effects.row(0, named=True))
+    if not result.events:
         raise InputError("`without` selects no event up to that time.")
-    return found
+    return result

@@ -1,4 +1,4 @@
-"""Write patient-level results: owner-only, and never where the run keeps what is passed on."""
+"""Write patient-level results: owner-only, and never into a folder of the run that is meant to be passed on."""
 
 import logging
 from collections.abc import Iterable
@@ -17,21 +17,30 @@ from synthehr.storage import atomic_file
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["parquet", "page", "folder"]
+OutputKind = Literal["parquet", "page", "folder"]
+_DEFAULT_THRESHOLD = 0.5  # the risk from which predicted_boolean_value is true
 
 
-def check_destination(
-    out: Path, run: Run, data: str | Path | None, inputs: Iterable[str | Path | None], kind: Kind
+def validate_destination(
+    out: Path, run: Run, data: str | Path | None, inputs: Iterable[str | Path | None], kind: OutputKind
 ) -> None:
-    """Refuse a path that would be passed on with a release, that would spoil an input, or that misnames its content."""
-    place = out.resolve()
-    if any(place.is_relative_to(shared.resolve()) for shared in (run.report, run.release, run.path / "earlier")):
+    """Refuse a path that would be passed on with a release, that would spoil an input, or that misnames its content.
+
+    The inputs are the run's own files, the MEDS folder `data`, and the further paths in `inputs`.
+    """
+    target = out.resolve()
+    passed_on = (run.report, run.release, run.path / "earlier")
+    if any(target.is_relative_to(folder.resolve()) for folder in passed_on):
         raise InputError(f"{out} lies in a folder that is meant to be passed on, but it would hold patient-level data.")
-    own = [run.real, run.model, run.candidate, run.private / "query", *run.private.glob("*.json")]
-    given = [Path(data) / part for part in ("data", "metadata") if data] + [Path(path) for path in inputs if path]
-    for source in own + given:
-        if place.is_relative_to(source.resolve()):
+
+    sources = [run.real, run.model, run.candidate, run.private / "query", *run.private.glob("*.json")]
+    if data:
+        sources += [Path(data) / "data", Path(data) / "metadata"]
+    sources += [Path(path) for path in inputs if path]
+    for source in sources:
+        if target.is_relative_to(source.resolve()):
             raise InputError(f"Writing {out} would change the input {source}; choose another path.")
+
     if out.exists() and out.is_dir() != (kind == "folder"):
         raise InputError(f"{out} must be a {'folder, as each task gets a file' if kind == 'folder' else 'file'}.")
     if kind == "parquet" and out.suffix.lower() in (".csv", ".tsv", ".json", ".xlsx"):
@@ -39,9 +48,10 @@ def check_destination(
 
 
 def write_owner_only(table: pl.DataFrame, path: Path) -> Path:
-    with atomic_file(path) as partial:
-        partial.touch(0o600)
-        with partial.open("wb") as file:
+    """Write a parquet file that only its owner can read, from its first byte. Return the path."""
+    with atomic_file(path) as temporary:
+        temporary.touch(0o600)
+        with temporary.open("wb") as file:
             table.write_parquet(file)
     return path
 
@@ -52,24 +62,25 @@ def evaluation_table(table: pl.DataFrame, task: Task, threshold: float | None = 
     The schema has no null label, but the label's column is optional. So if no answer is known, every case is returned
     without that column.
     """
-    predicted = {
-        "probability": [(pl.col(RISK) >= (threshold or 0.5)).alias("predicted_boolean_value"), pl.col(RISK)],
-        "class": [pl.col(CLASS)],
-        "number": [pl.col(NUMBER)],
-    }[task.answer]
-    known = table.drop_nulls(task.column)
-    if known.is_empty():
-        return table.select(ID, PREDICTION_TIME, *predicted)
-    return known.select(ID, PREDICTION_TIME, task.column, *predicted)
+    if task.answer == "probability":
+        is_positive = pl.col(RISK) >= (threshold or _DEFAULT_THRESHOLD)
+        predictions = [is_positive.alias("predicted_boolean_value"), pl.col(RISK)]
+    else:
+        predictions = [pl.col(CLASS if task.answer == "class" else NUMBER)]
+    labelled = table.drop_nulls(task.column)
+    if labelled.is_empty():
+        return table.select(ID, PREDICTION_TIME, *predictions)
+    return labelled.select(ID, PREDICTION_TIME, task.column, *predictions)
 
 
 def write_predictions(table: pl.DataFrame, task: Task, out: Path, threshold: float | None) -> list[Path]:
-    """Write `out` for meds-evaluation, and every case with every column beside it."""
+    """Write `out` for meds-evaluation, and beside it a .details.parquet file with every case and every column."""
     details = out.with_name(f"{out.name.removesuffix('.parquet')}.details.parquet")
     scorable = evaluation_table(table, task, threshold)
-    if unknown := table.height - scorable.height:
+    unlabelled = table.height - scorable.height
+    if unlabelled:
         log.warning(
-            f"{unknown:,} of {table.height:,} cases of `{task.name}` have no known answer and cannot be scored, so "
+            f"{unlabelled:,} of {table.height:,} cases of `{task.name}` have no known answer and cannot be scored, so "
             f"{out} leaves them out. {details} has every prediction."
         )
     return [write_owner_only(scorable, out), write_owner_only(table, details)]

@@ -1,7 +1,6 @@
-"""Answer every task's cases, reading a history once however many tasks ask about it."""
+"""Predict for every task's cases, by futures or by queries, reading a history once however many tasks share it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -10,74 +9,98 @@ from synthehr.cohort.histories import PREDICTION_TIME
 from synthehr.cohort.read import ID, Cohort
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.predict.encoded_task import EncodedTask
-from synthehr.predict.estimates import answers
-from synthehr.predict.futures import Estimator, SimulationConfig, keys_of, simulate, start_column
+from synthehr.predict.estimates import prediction_table
+from synthehr.predict.estimators import Estimator
+from synthehr.predict.futures import SimulationConfig, random_keys, simulate
 from synthehr.predict.history import Histories, read_histories
 from synthehr.predict.labels import START
-from synthehr.predict.query import inference
+from synthehr.predict.query.inference import predict_tasks
 from synthehr.predict.query.model import QueryModel
 from synthehr.progress import track
 from synthehr.timeline.tokenizer import Tokenizer
 
-Method = Callable[[Sequence[EncodedTask], Histories, Callable[[float], object]], list[pl.DataFrame]]
-_MOMENT = ["subject_id", "prediction_time"]
+OnProgress = Callable[[float], object]  # takes the number of histories done so far
+# Returns a table for each task, with a row for each history.
+Predictor = Callable[[Sequence[EncodedTask], Histories, OnProgress], list[pl.DataFrame]]
+_CASE_KEY = ["subject_id", "prediction_time"]
 
 
 def futures_predictor(
-    trained: Checkpoint, simulation: SimulationConfig, estimator: Estimator, shared: bool = False
-) -> Method:
-    """With `shared`, all of a patient's prediction times get the same random numbers, so that they differ less."""
+    checkpoint: Checkpoint, simulation: SimulationConfig, estimator: Estimator, common_random_numbers: bool = False
+) -> Predictor:
+    """Return the predictor that samples futures from the generator.
 
-    def method(
-        questions: Sequence[EncodedTask], histories: Histories, tick: Callable[[float], object]
-    ) -> list[pl.DataFrame]:
-        moments = histories.at.select(ID, PREDICTION_TIME.dt.epoch("us")).to_numpy().T
-        keys = keys_of(simulation.seed, *moments[: 1 if shared else 2])
-        names = np.array(trained.tokenizer.names)
-        results = zip(
-            questions, simulate(trained, questions, histories, keys, simulation, estimator, tick), strict=True
-        )
-        return [answers(drawn, q.task.answer, names[q.outcome].tolist()) for q, drawn in results]
+    With `common_random_numbers`, all of a patient's prediction times use the same random numbers, so that the changes
+    in risk from one time to the next are less noisy.
+    """
 
-    return method
+    def predict(tasks: Sequence[EncodedTask], histories: Histories, on_progress: OnProgress) -> list[pl.DataFrame]:
+        subjects, times = histories.at.select(ID, PREDICTION_TIME.dt.epoch("us")).to_numpy().T
+        key_columns = [subjects] if common_random_numbers else [subjects, times]
+        keys = random_keys(simulation.seed, *key_columns)
+        results = simulate(checkpoint, tasks, histories, keys, simulation, estimator, on_progress)
+        code_names = np.array(checkpoint.tokenizer.names)
+        return [
+            prediction_table(estimates, encoded.task.answer, code_names[encoded.outcome].tolist())
+            for encoded, estimates in zip(tasks, results, strict=True)
+        ]
+
+    return predict
 
 
-def query_predictor(model: QueryModel, tokenizer: Tokenizer) -> Method:
-    return lambda questions, histories, tick: inference.answer(model, questions, histories, tokenizer)
+def query_predictor(model: QueryModel, tokenizer: Tokenizer) -> Predictor:
+    """Return the predictor that asks the query model."""
+    return lambda tasks, histories, on_progress: predict_tasks(model, tasks, histories, tokenizer)
 
 
-def _tick(update: Callable[[float], object], done: int, rows: float) -> None:
-    update(done + rows)
+def _distinct_cases(cohort: Cohort, tasks: Sequence[EncodedTask], cases: dict[str, pl.DataFrame]) -> pl.DataFrame:
+    """Return each subject and prediction time once, with each task's `start_column`: null if it has no such case.
+
+    The rows follow the order in which the cohort stores its subjects, so that a part of them touches few files.
+    """
+    at = pl.concat(cases[encoded.name].select(*_CASE_KEY, "history_size") for encoded in tasks).unique()
+    for encoded in tasks:
+        starts = cases[encoded.name].select(*_CASE_KEY, START.alias(encoded.start_column))
+        at = at.join(starts.unique(_CASE_KEY), on=_CASE_KEY, how="left")
+    storage_order = cohort.subjects.select(ID).with_row_index("storage_order")
+    return at.join(storage_order, on="subject_id").sort("storage_order", PREDICTION_TIME)
+
+
+def _group_by_tasks(
+    histories: Histories, tasks: Sequence[EncodedTask]
+) -> Iterator[tuple[list[EncodedTask], Histories]]:
+    """Split histories into groups that are cases of exactly the same tasks. Yield those tasks with each group."""
+    is_case = np.column_stack([histories.at[encoded.start_column].is_not_null().to_numpy() for encoded in tasks])
+    combinations, group_of_history = np.unique(is_case, axis=0, return_inverse=True)
+    for group, combination in enumerate(combinations):
+        group_tasks = [tasks[index] for index in np.flatnonzero(combination)]
+        yield group_tasks, histories[np.flatnonzero(group_of_history.ravel() == group)]
 
 
 def predict_cases(
     cohort: Cohort,
-    questions: Sequence[EncodedTask],
+    tasks: Sequence[EncodedTask],
     cases: dict[str, pl.DataFrame],
     tokenizer: Tokenizer,
-    method: Method,
+    predictor: Predictor,
 ) -> dict[str, pl.DataFrame]:
-    """Add the method's columns to each task's cases."""
-    moments = pl.concat(cases[q.task.name].select(*_MOMENT, "known") for q in questions).unique()
-    for question in questions:
-        starts = cases[question.task.name].select(*_MOMENT, START.alias(start_column(question)))
-        moments = moments.join(starts.unique(_MOMENT), on=_MOMENT, how="left")
-    shelved = cohort.subjects.select(ID).with_row_index("shelf")  # so that a part touches few files
-    moments = moments.join(shelved, on="subject_id").sort("shelf", PREDICTION_TIME)
-
-    found: dict[str, list[pl.DataFrame]] = {question.task.name: [] for question in questions}
-    with track("Predicting", moments.height) as update:
+    """Return each task's cases, by its name, with the predictor's columns added."""
+    at = _distinct_cases(cohort, tasks, cases)
+    predictions: dict[str, list[pl.DataFrame]] = {encoded.name: [] for encoded in tasks}
+    with track("Predicting", at.height) as update:
         done = 0
-        for histories in read_histories(cohort, moments, tokenizer):
-            asked = np.column_stack([histories.at[start_column(q)].is_not_null().to_numpy() for q in questions])
-            patterns, pattern = np.unique(asked, axis=0, return_inverse=True)
-            for number, chosen in enumerate(patterns):
-                some = histories[np.flatnonzero(pattern.ravel() == number)]
-                together = [question for question, wanted in zip(questions, chosen, strict=True) if wanted]
-                for question, table in zip(together, method(together, some, partial(_tick, update, done)), strict=True):
-                    found[question.task.name].append(some.at.select(_MOMENT).hstack(table))
-                update(done := done + len(some))
+
+        def on_progress(done_in_group: float) -> None:
+            update(done + done_in_group)
+
+        for part in read_histories(cohort, at, tokenizer):
+            for group_tasks, histories in _group_by_tasks(part, tasks):
+                tables = predictor(group_tasks, histories, on_progress)
+                for encoded, table in zip(group_tasks, tables, strict=True):
+                    predictions[encoded.name].append(histories.at.select(_CASE_KEY).hstack(table))
+                done += len(histories)
+                update(done)
     return {
-        name: cases[name].join(pl.concat(parts), on=_MOMENT, how="left", maintain_order="left")
-        for name, parts in found.items()
+        name: cases[name].join(pl.concat(parts), on=_CASE_KEY, how="left", maintain_order="left")
+        for name, parts in predictions.items()
     }

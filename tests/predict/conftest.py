@@ -52,7 +52,7 @@ def run(trained_run, tmp_path_factory):
 @pytest.fixture(scope="session")
 def query_run(run):
     """The same run with a query model, trained for a number of steps and not of seconds."""
-    with mock.patch.multiple(pretrain, _TIMES_A_PATIENT=0, _FEWEST_STEPS=90, _TUNING_BATCHES=1):
+    with mock.patch.multiple(pretrain, _TIMES_PER_PATIENT=0, _MIN_STEPS=90, _TUNING_BATCHES=1):
         predict_outcomes(run, task="ed-admission", method="query", train_minutes=30, score=False)
     return run
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from synthehr.predict.estimates import RISK
-from synthehr.predict.evaluation.evaluate import ZERO_SHOT, calibration, evaluate, scorable_cases
+from synthehr.predict.evaluation.evaluate import ZERO_SHOT, calibration_bins, evaluate, scorable_cases
 from synthehr.predict.task import code_task, load_task
 from synthehr.stats.metrics import calibration_error, probability_metrics
 
@@ -55,7 +55,7 @@ def test_a_small_group_cannot_be_found_by_subtraction_and_a_rare_race_is_not_nam
 @given(st.integers(11, 150), st.integers(11, 150))
 def test_calibration_bins_hold_everyone_and_no_small_count(positive, negative):
     with mock.patch("synthehr.predict.evaluation.evaluate.blurred", int):
-        bins = calibration(cases_of(("A", positive, negative)).rename({RISK: ZERO_SHOT}), TASK)
+        bins = calibration_bins(cases_of(("A", positive, negative)).rename({RISK: ZERO_SHOT}), TASK)
     assert sum(part.cases for part in bins) == positive + negative
     assert all(10.4 < part.cases * part.observed.value < 1.01 * part.cases - 10.5 for part in bins)
 

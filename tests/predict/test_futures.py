@@ -9,8 +9,8 @@ from synthehr.conventions import DAY
 from synthehr.generate.sample.engine import Prompts, sample
 from synthehr.generate.sample.step import SamplingParams
 from synthehr.predict.encoded_task import EncodedTask
-from synthehr.predict.estimates import Drawn, mean_and_error, risk_interval
-from synthehr.predict.futures import SimulationConfig, keys_of, simulate, start_column
+from synthehr.predict.estimates import TaskEstimates, mean_and_error, risk_interval
+from synthehr.predict.futures import SimulationConfig, random_keys, simulate
 from synthehr.predict.history import encode_histories
 from synthehr.predict.labels import prediction_times, true_labels
 from synthehr.predict.task import Task, load_task
@@ -37,9 +37,9 @@ def draw(trained, few):
 
     def run(tasks, estimator, simulation):
         questions = [EncodedTask.of(load_task(task), trained.tokenizer) for task in tasks]
-        starts = at.with_columns(pl.col("start_time").alias(start_column(q)) for q in questions)
+        starts = at.with_columns(pl.col("start_time").alias(q.start_column) for q in questions)
         known = encode_histories(histories(few, at, profile), starts, trained.tokenizer)
-        return known, simulate(trained, questions, known, keys_of(0, np.arange(6)), simulation, estimator)
+        return known, simulate(trained, questions, known, random_keys(0, np.arange(6)), simulation, estimator)
 
     return run
 
@@ -47,7 +47,7 @@ def draw(trained, few):
 def test_counting_agrees_with_the_true_labels_of_the_same_futures_decoded(trained, draw):
     tasks = [*map(load_task, ["hospital-mortality", "icu-admission", "composite"]), LONG_OR_ICU, WARD_DAYS]
     known, results = draw(tasks, "count", SimulationConfig(10))
-    keys, rows = keys_of(0, np.arange(6)), np.arange(6).repeat(10)
+    keys, rows = random_keys(0, np.arange(6)), np.arange(6).repeat(10)
     prompts = Prompts(
         known.timelines, copies=10, drop_controls=True, after=known.now, horizon=known.now + 900 * DAY, keys=keys
     )
@@ -73,7 +73,9 @@ def test_the_estimators_share_a_mean_and_reach_varies_least(draw, task):
     assert reach.mean() == pytest.approx(count.mean(), abs=0.04)
     assert results["scope"].values.mean() == pytest.approx(count.mean(), abs=0.04)
     assert reach_error.mean() < count_error.mean()
-    timing = [results[name].hours.sum() / results[name].outcomes.sum() for name in ("count", "reach")]
+    timing = [
+        results[name].weighted_hours.sum() / results[name].outcome_probability.sum() for name in ("count", "reach")
+    ]
     assert timing[1] == pytest.approx(timing[0], rel=0.5)
 
 
@@ -100,13 +102,13 @@ def test_only_risks_near_the_threshold_get_more_futures(draw):
 
 def test_unfinished_futures_are_counted_and_widen_the_interval(draw):
     (drawn,) = draw(["hospital-mortality"], "reach", SimulationConfig(10, max_events=2))[1]
-    assert (drawn.unfinished >= 8).all()
+    assert (drawn.unfinished_futures >= 8).all()
     assert (risk_interval(drawn)[2] > 0.75).all()
 
 
 @pytest.mark.parametrize("sample_of", [lambda rng, n: rng.random(n) < 0.2, lambda rng, n: rng.beta(1, 4, n)])
 def test_intervals_cover_the_true_risk(sample_of):
-    drawn = Drawn.empty(2000, 20, 1)
+    drawn = TaskEstimates.empty(2000, 20, 1)
     drawn.values[:], drawn.futures[:] = sample_of(np.random.default_rng(0), (2000, 20)), 20
     _, low, high = risk_interval(drawn)
     assert 0.92 < ((low <= 0.2) & (high >= 0.2)).mean() < 0.995

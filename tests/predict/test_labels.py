@@ -9,7 +9,7 @@ from synthehr.cohort.histories import histories, history_batches
 from synthehr.cohort.profile import load_profile
 from synthehr.errors import InputError
 from synthehr.predict.labels import prediction_times, task_labels
-from synthehr.predict.task import Task, code_task, load_task, selector
+from synthehr.predict.task import Task, code_task, event_selector, load_task
 
 PROFILE = load_profile()
 IN, OUT, DEATH = "HOSPITAL_ADMISSION//X", "HOSPITAL_DISCHARGE//HOME", "MEDS_DEATH"
@@ -122,4 +122,4 @@ def test_unknown_tasks_and_roles_list_the_known_ones():
     with pytest.raises(InputError, match="readmission-30d"):
         load_task("readmission")
     with pytest.raises(InputError, match=r"@icu\.start"):
-        pl.DataFrame({"code": ["A"]}).filter(selector(["@ward.start"], PROFILE))
+        pl.DataFrame({"code": ["A"]}).filter(event_selector(["@ward.start"], PROFILE))

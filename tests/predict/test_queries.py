@@ -15,7 +15,7 @@ from synthehr.pipeline.query import embed_codes, embed_patients, query
 from synthehr.predict.estimates import RISK
 from synthehr.predict.labels import true_labels
 from synthehr.predict.query import pretrain
-from synthehr.predict.query.examples import Queries, draw_times, label
+from synthehr.predict.query.examples import Queries, draw_times, label_queries
 from synthehr.predict.task import code_task
 from synthehr.run.folder import Run
 from synthehr.stats.auc import auc
@@ -32,7 +32,9 @@ def test_labels_made_on_the_fly_are_the_true_labels(trained, few):
     at = pl.DataFrame({"subject_id": records["id"].copy(), "prediction_time": (records["origin"] + times.now) * 10**6})
     at = at.cast({"prediction_time": pl.Datetime("us")}).with_columns(start_time="prediction_time")
     codes = np.array([tokenizer.index["event", code] for code in (GLUCOSE, HOME)])
-    occurs, ends = label(times, Queries(codes, np.array([[0, 1]]), np.array([2.0 * DAY])), np.zeros((0, 1), bool))
+    occurs, ends = label_queries(
+        times, Queries(codes, np.array([[0, 1]]), np.array([2.0 * DAY])), np.zeros((0, 1), bool)
+    )
     for column, asked in enumerate([GLUCOSE, HOME, [GLUCOSE, HOME]]):
         truth = true_labels(few, at, code_task(asked, within="2d"), tokenizer.profile)
         assert 0 < truth["boolean_value"].mean() < 1
@@ -81,7 +83,7 @@ def test_the_stored_model_is_tied_to_its_generator_budget_and_bytes(query_run, t
     with pytest.raises(InputError, match="damaged"):
         predict_outcomes(run.path, **asked)
     run.record(model={"id": "another"})
-    with mock.patch.multiple(pretrain, _TUNING_BATCHES=1, _BASE_ROWS=256):
+    with mock.patch.multiple(pretrain, _TUNING_BATCHES=1, _BASE_RATE_TIMES=256):
         predict_outcomes(run.path, train_minutes=0.001, **asked)
     assert json.loads((run.private / "query/config.json").read_text())["generator"] == "another"
     run.record(privacy={"epsilon": 3, "delta": 1e-5, "unit": "subject"})

@@ -11,7 +11,7 @@ from synthehr.generate.sample.engine import Prompts, sample
 from synthehr.generate.sample.rows import CAPPED, PAST_HORIZON
 from synthehr.generate.sample.step import SamplingParams
 from synthehr.predict.encoded_task import code_mask
-from synthehr.predict.futures import keys_of
+from synthehr.predict.futures import random_keys
 from synthehr.predict.history import encode_histories
 from synthehr.predict.labels import prediction_times
 from synthehr.predict.task import load_task
@@ -25,7 +25,7 @@ def triaged(trained, few):
     profile = trained.tokenizer.profile
     at = prediction_times(few, load_task("ed-admission"), profile).head(6)
     known = encode_histories(histories(few, at, profile), at, trained.tokenizer)
-    keys = keys_of(0, np.arange(len(known)))
+    keys = random_keys(0, np.arange(len(known)))
     return Prompts(
         known.timelines, copies=8, drop_controls=True, after=known.now, horizon=known.now + 9 * DAY, keys=keys
     )

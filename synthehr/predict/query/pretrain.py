@@ -13,124 +13,191 @@ from synthehr.model.corpus import Corpus
 from synthehr.model.device import mixed_precision
 from synthehr.model.optimise import TrainConfig, TrainResult, ValidationScore, fit
 from synthehr.predict.encoded_task import code_mask
-from synthehr.predict.query.examples import Catalogue, Queries, code_counts, draw_times, knots_of, label
-from synthehr.predict.query.model import Design, Glimpse, QueryModel, chance
-from synthehr.predict.task import roles
+from synthehr.predict.query.examples import (
+    Queries,
+    QuerySampler,
+    SampledTimes,
+    choose_knots,
+    code_counts,
+    draw_times,
+    label_queries,
+)
+from synthehr.predict.query.model import HistoryTensors, QueryModel, QueryModelConfig, hazard_to_risk
+from synthehr.predict.task import role_selectors
 from synthehr.timeline.tokenizer import Tokenizer
 
-_DETAILED = 256
-_ROWS, _CELLS = 256, 2**21  # the most rows, and rows times codes, in one batch
-_TUNING_BATCHES, _BASE_ROWS = 16, 2048
-_CENSORING_WEIGHT = 0.25
-_TIMES_A_PATIENT, _FEWEST_STEPS = 40, 800  # more times would only be memorised
-_RATE, _DECAY = 0.004, 0.5
+_MAX_DETAILED_CODES = 256  # whose value features go into the state; more make its input layer larger
+_MAX_BATCH_SIZE = 256
+_MAX_BATCH_CELLS = 2**21  # histories times codes, which bounds a batch's memory
+_TUNING_BATCHES = 16
+_BASE_RATE_TIMES = 2048  # prediction times from which the starting hazards are estimated
+_CENSORING_WEIGHT = 0.25  # in the loss, against 1 for the queries themselves
+_TIMES_PER_PATIENT = 40  # over the whole training; more would only be memorised
+_MIN_STEPS = 800
+_LEARNING_RATE = 0.004
+_WEIGHT_DECAY = 0.5
 
 
-class _Batch(NamedTuple):
-    glimpse: Glimpse
+class _QueryBatch(NamedTuple):
+    """Histories, the `Queries` that are put to all of them, and their `QueryLabels`."""
+
+    histories: HistoryTensors
     codes: Tensor
     members: Tensor
-    covering: Tensor
+    exposure: Tensor
     occurs: Tensor
-    ends: Tensor
-    weights: Tensor  # of each code, then each set
+    record_ends: Tensor
+    loss_weights: Tensor  # [codes + sets, 1]
 
 
-def _families(tokenizer: Tokenizer, asked: np.ndarray) -> list[np.ndarray]:
-    below = defaultdict(list)
-    for code in np.flatnonzero(asked):
+def _code_families(tokenizer: Tokenizer, askable: np.ndarray) -> list[np.ndarray]:
+    """Return each set of two or more of the `askable` codes that share a role or a prefix."""
+    descendants = defaultdict(list)
+    for code in np.flatnonzero(askable):
         for ancestor in tokenizer.profile.lineage(tokenizer.names[code]):
-            below[ancestor].append(code)
-    by_role = [np.flatnonzero(code_mask([role], tokenizer) & asked) for role in roles(tokenizer.profile)]
-    families = {tuple(family) for kind in (below.values(), by_role) for family in kind}
+            descendants[ancestor].append(code)
+    by_role = [np.flatnonzero(code_mask([role], tokenizer) & askable) for role in role_selectors(tokenizer.profile)]
+    families = {tuple(family) for family in descendants.values()} | {tuple(family) for family in by_role}
     return [np.array(family) for family in sorted(families) if len(family) > 1]
 
 
-def _surprise(hazard: Tensor, happened: Tensor) -> Tensor:
-    return torch.where(happened, -(chance(hazard) + 1e-9).log(), hazard)
+def _commonest_codes(tokenizer: Tokenizer, counts: np.ndarray) -> list[int]:
+    """Return, in ascending order, the most frequent of the codes that a history shows: no control tokens."""
+    counts = counts * tokenizer.of_kind("event", "static", "age")
+    how_many = min(_MAX_DETAILED_CODES, np.count_nonzero(counts))
+    return np.sort(np.argsort(-counts, kind="stable")[:how_many]).tolist()
 
 
-class _Lessons:
-    def __init__(self, trained: Checkpoint, train: Corpus, withheld: np.ndarray | None) -> None:
-        tokenizer = trained.tokenizer
-        events, counts = tokenizer.of_kind("event"), code_counts(train, len(tokenizer.entries))
-        self.rows = int(np.clip(_CELLS // len(events), 16, _ROWS))
-        self.asked = events if withheld is None else events & ~withheld
-        ends = {name: code_mask([f"@{name}.end"], tokenizer) for name in tokenizer.profile.stays}
-        stays = [name for name, codes in ends.items() if codes.any()]
-        self.stay_ends = np.array([ends[name] for name in stays])
-        known = counts * tokenizer.of_kind("event", "static", "age")
-        detailed = np.sort(np.argsort(-known, kind="stable")[: min(_DETAILED, np.count_nonzero(known))])
-        self.design = Design(knots_of(train), stays, detailed.tolist())
-        self.catalogue = Catalogue(np.flatnonzero(self.asked), _families(tokenizer, self.asked), self.design.knots)
-        # Admissions and discharges are rare among the measurements, yet that is when people ask.
-        self.appeal = (events & ~tokenizer.with_role(tokenizer.profile.death)) / np.sqrt(counts + 0.01 * counts.max())
-        # And they ask about such events, which would otherwise get a sliver of the loss.
-        self.weights = 1 / (counts + 0.001 * counts.max())
+class _BatchSampler:
+    """Draws labelled batches from a corpus, with a configuration and weights that are fitted to the training corpus."""
 
-    def base_rates(self, corpus: Corpus, rng: np.random.Generator) -> np.ndarray:
-        """Return the logits of everyone's average rates, [codes, 2 * columns], so that training starts calibrated."""
-        knots, codes = np.array(self.design.knots), np.arange(len(self.asked))
-        everything, spared, ended = Queries(codes, np.zeros((0, 1), int), knots), 0.5, 0.5
-        for _ in range(batches := _BASE_ROWS // self.rows):
-            occurs, ends = label(draw_times(corpus, self.appeal, knots[-1], self.rows, rng), everything, self.stay_ends)
-            spared, ended = spared + (~occurs).sum(0), ended + (~occurs[..., : len(knots)] & ends).sum(0)
-        occurring, rest = np.split(-np.log(spared / (batches * self.rows + 1)), [len(knots)], 1)
-        ending = -np.log1p(-ended / (np.split(spared, [len(knots)], 1)[0] + 0.5))
-        rates = np.hstack([np.diff(occurring, prepend=0), rest, np.diff(ending, prepend=0), rest])
-        logits = np.log(np.expm1(rates.clip(1e-4)))
-        return np.where(self.asked[:, None], logits, logits[self.asked].mean(0))
+    def __init__(self, tokenizer: Tokenizer, train: Corpus, withheld: np.ndarray | None) -> None:
+        is_event = tokenizer.of_kind("event")
+        counts = code_counts(train, len(tokenizer.entries))
+        self.batch_size = int(np.clip(_MAX_BATCH_CELLS // len(is_event), 16, _MAX_BATCH_SIZE))
+        self.askable = is_event if withheld is None else is_event & ~withheld
 
-    def batch(self, model: QueryModel, corpus: Corpus, rng: np.random.Generator) -> _Batch:
-        times, queries = (
-            draw_times(corpus, self.appeal, self.design.knots[-1], self.rows, rng),
-            self.catalogue.draw(rng),
+        ending_codes = {name: code_mask([f"@{name}.end"], tokenizer) for name in tokenizer.profile.stays}
+        stays = [name for name, codes in ending_codes.items() if codes.any()]
+        self.stay_ends = np.array([ending_codes[name] for name in stays])
+        self.config = QueryModelConfig(choose_knots(train), stays, _commonest_codes(tokenizer, counts))
+        families = _code_families(tokenizer, self.askable)
+        self.query_sampler = QuerySampler(np.flatnonzero(self.askable), families, self.config.knots)
+
+        # Admissions and discharges are rare among the measurements, yet predictions are mostly made at such events,
+        # and about them. So rare codes weigh more, both in the choice of prediction times and in the loss.
+        may_precede_prediction = is_event & ~tokenizer.with_role(tokenizer.profile.death)
+        self.time_weights = may_precede_prediction / np.sqrt(counts + 0.01 * counts.max())
+        self.loss_weights = 1 / (counts + 0.001 * counts.max())
+
+    def _draw_times(self, corpus: Corpus, rng: np.random.Generator) -> SampledTimes:
+        return draw_times(corpus, self.time_weights, self.config.knots[-1], self.batch_size, rng)
+
+    def base_logits(self, corpus: Corpus, rng: np.random.Generator) -> np.ndarray:
+        """Estimate each code's average hazards, so that training starts from a calibrated model.
+
+        Return [codes, 2 * intervals], before the softplus. A code that is never asked about gets the others' mean.
+        """
+        knots = np.array(self.config.knots)
+        every_code = Queries(np.arange(len(self.askable)), np.zeros((0, 1), int), knots)
+        batches = _BASE_RATE_TIMES // self.batch_size
+
+        # Count the times with no event by each knot or end of stay, and those of them whose record ends before the
+        # knot. Half a count to start from keeps the logarithms finite.
+        event_free = np.full((len(self.askable), self.config.intervals), 0.5)
+        censored = np.full((len(self.askable), len(knots)), 0.5)
+        for _ in range(batches):
+            labels = label_queries(self._draw_times(corpus, rng), every_code, self.stay_ends)
+            event_free += (~labels.occurs).sum(0)
+            censored += (~labels.occurs[..., : len(knots)] & labels.record_ends).sum(0)
+
+        survival = event_free / (batches * self.batch_size + 1)
+        event_by_knot, event_in_stay = np.split(-np.log(survival), [len(knots)], 1)
+        censoring_by_knot = -np.log1p(-censored / (event_free[:, : len(knots)] + 0.5))
+        event_hazards = np.diff(event_by_knot, prepend=0)
+        censoring_hazards = np.diff(censoring_by_knot, prepend=0)
+        # Censoring before the end of a stay is never trained or reported, so the event's hazards just fill its place.
+        hazards = np.hstack([event_hazards, event_in_stay, censoring_hazards, event_in_stay])
+        logits = np.log(np.expm1(hazards.clip(1e-4)))  # the inverse of softplus
+        return np.where(self.askable[:, None], logits, logits[self.askable].mean(0))
+
+    def draw(self, model: QueryModel, corpus: Corpus, rng: np.random.Generator) -> _QueryBatch:
+        """Draw prediction times and queries, and label them."""
+        times = self._draw_times(corpus, rng)
+        queries = self.query_sampler.draw(rng)
+        labels = label_queries(times, queries, self.stay_ends)
+        set_weights = np.full(len(queries.members), self.loss_weights[self.askable].mean())
+        weights = np.append(self.loss_weights[queries.codes], set_weights)
+        weights = (weights / weights.mean()).astype(np.float32)
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.as_tensor(array, device=model.device)
+
+        return _QueryBatch(
+            histories=model.history_tensors(corpus, times.firsts, times.stops, times.now),
+            codes=tensor(queries.codes),
+            members=tensor(queries.members),
+            exposure=tensor(self.config.exposure(queries.horizons)),
+            occurs=tensor(labels.occurs),
+            record_ends=tensor(labels.record_ends),
+            loss_weights=tensor(weights[:, None]),
         )
-        arrays = [queries.codes, queries.members, self.design.covering(queries.horizons)]
-        weights = np.append(self.weights[queries.codes], [self.weights[self.asked].mean()] * len(queries.members))
-        arrays += (*label(times, queries, self.stay_ends), (weights / weights.mean()).astype(np.float32)[:, None])
-        glimpse = model.glimpse(corpus, times.firsts, times.stops, times.now)
-        return _Batch(glimpse, *(torch.as_tensor(array, device=model.device) for array in arrays))
 
 
-def _loss(model: QueryModel, batch: _Batch) -> Tensor:
+def _log_loss(cumulative_hazard: Tensor, happened: Tensor) -> Tensor:
+    """Return the binary cross-entropy of the risk 1 - exp(-H). Where nothing happened, that is H itself."""
+    return torch.where(happened, -(hazard_to_risk(cumulative_hazard) + 1e-9).log(), cumulative_hazard)
+
+
+def _batch_loss(model: QueryModel, batch: _QueryBatch) -> Tensor:
+    """Return the weighted log loss of every query, plus that of censoring for the single codes that did not occur."""
     with mixed_precision(model.device):
-        state = model.state(batch.glimpse)
-    single = model.hazards(state, batch.glimpse, batch.codes, batch.covering)
-    unions = model.unions(state, batch.codes, single, batch.members)
-    codes, horizons = len(batch.codes), batch.ends.shape[-1]
-    censoring = _surprise(single.ends[..., :horizons], batch.ends) * ~batch.occurs[:, :codes, :horizons]
-    occurrence = _surprise(torch.cat([single.occurs, unions.occurs], 1), batch.occurs)
-    return (batch.weights * occurrence).mean() + _CENSORING_WEIGHT * censoring.mean()
+        state = model.encode(batch.histories)
+    code_hazards = model.code_hazards(state, batch.histories, batch.codes, batch.exposure)
+    set_hazards = model.set_hazards(state, batch.codes, code_hazards, batch.members)
+
+    horizons = batch.record_ends.shape[-1]
+    event_free = ~batch.occurs[:, : len(batch.codes), :horizons]
+    censoring_loss = _log_loss(code_hazards.censoring[..., :horizons], batch.record_ends) * event_free
+    event_loss = _log_loss(torch.cat([code_hazards.event, set_hazards.event], 1), batch.occurs)
+    return (batch.loss_weights * event_loss).mean() + _CENSORING_WEIGHT * censoring_loss.mean()
 
 
-def pretrain(
-    trained: Checkpoint,
+def train_query_model(
+    checkpoint: Checkpoint,
     train: Corpus,
     tuning: Corpus,
     minutes: float,
     seed: int = 0,
-    checkpoint: Path | None = None,
+    resume_file: Path | None = None,
     withheld: np.ndarray | None = None,
 ) -> tuple[QueryModel, TrainResult]:
-    """Train for at most `minutes`. The `withheld` codes are read in histories but never asked about."""
+    """Train a query model for at most `minutes`, starting from the generator's weights.
+
+    Progress is saved in `resume_file`, and resumed from it. The codes in the mask `withheld` are read in histories but
+    never asked about.
+    """
     torch.manual_seed(seed)
-    lessons, rng = _Lessons(trained, train, withheld), np.random.default_rng(seed)
-    model = QueryModel(trained, lessons.design)
-    model.base.data.copy_(torch.as_tensor(lessons.base_rates(train, rng)))
+    sampler = _BatchSampler(checkpoint.tokenizer, train, withheld)
+    model = QueryModel(checkpoint, sampler.config)
+    model.base_logits.data.copy_(torch.as_tensor(sampler.base_logits(train, np.random.default_rng(seed))))
 
     @torch.no_grad()
-    def validate() -> ValidationScore:
-        same = np.random.default_rng(0)
-        exam = (lessons.batch(model, tuning, same) for _ in range(_TUNING_BATCHES))
-        return ValidationScore(float(np.mean([_loss(model, batch).item() for batch in exam])))
+    def tuning_score() -> ValidationScore:
+        rng = np.random.default_rng(0)  # the same batches every time, so that the scores can be compared
+        losses = [_batch_loss(model, sampler.draw(model, tuning, rng)).item() for _ in range(_TUNING_BATCHES)]
+        return ValidationScore(float(np.mean(losses)))
 
     def backward(rng: np.random.Generator) -> None:
-        _loss(model, lessons.batch(model, train, rng)).backward()
+        _batch_loss(model, sampler.draw(model, train, rng)).backward()
 
-    steps = max(_FEWEST_STEPS, _TIMES_A_PATIENT * len(train) // lessons.rows)
-    checks = int(np.clip(12 * minutes, 2, 12))
-    budget = TrainConfig(
-        steps, 60 * minutes, checks, learning_rate=_RATE, weight_decay=_DECAY, embedding_weight_decay=0.0, seed=seed
+    train_config = TrainConfig(
+        steps=max(_MIN_STEPS, _TIMES_PER_PATIENT * len(train) // sampler.batch_size),
+        seconds=60 * minutes,
+        checks=int(np.clip(12 * minutes, 2, 12)),  # no more than one every 5 seconds, but at least two
+        learning_rate=_LEARNING_RATE,
+        weight_decay=_WEIGHT_DECAY,
+        embedding_weight_decay=0.0,
+        seed=seed,
     )
-    return model, fit(model, backward, validate, budget, checkpoint)
+    return model, fit(model, backward, tuning_score, train_config, resume_file)

@@ -1,4 +1,4 @@
-"""A run's query model: trained on first use, and kept with the id of the generator that it began as."""
+"""Keep a run's query model in private/query/: train it on first use, and again whenever the generator changes."""
 
 import logging
 import math
@@ -14,8 +14,8 @@ from synthehr.errors import InputError
 from synthehr.generate.checkpoint import CONFIG, WEIGHTS, Checkpoint
 from synthehr.generate.settings import DEFAULT_MINUTES, DEMO_MINUTES
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
-from synthehr.predict.query.model import Design, QueryModel
-from synthehr.predict.query.pretrain import pretrain
+from synthehr.predict.query.model import QueryModel, QueryModelConfig
+from synthehr.predict.query.pretrain import train_query_model
 from synthehr.run.folder import Run
 from synthehr.storage import atomic_folder, read_versioned, sha256, write_json
 from synthehr.timeline.encode import encode
@@ -25,38 +25,72 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-def corpora(run: Run, trained: Checkpoint, folder: Path) -> tuple[Corpus, Corpus]:
-    """Encode the run's train and tuning patients into `folder`, unless they are there."""
+def ensure_corpora(run: Run, checkpoint: Checkpoint, folder: Path) -> tuple[Corpus, Corpus]:
+    """Return the run's train and tuning patients as corpora, encoding them into `folder` unless they are there."""
     if not folder.exists():
-        with atomic_folder(folder) as partial:
+        with atomic_folder(folder) as temporary:
             real = run.cohort()
-            for name in (TRAIN, TUNING):
-                batches = (encode(events, trained.tokenizer) for events in real.split(name).batches())
-                write_corpus(partial / name, batches, trained.model.vocab)
+            for split in (TRAIN, TUNING):
+                batches = (encode(events, checkpoint.tokenizer) for events in real.split(split).batches())
+                write_corpus(temporary / split, batches, checkpoint.model.vocab)
     return open_corpus(folder / TRAIN), open_corpus(folder / TUNING)
 
 
-def _train(run: Run, trained: Checkpoint, folder: Path, minutes: float, seed: int) -> None:
-    generator, unfinished = run.manifest().model_id, run.private / "query-training"
-    work = unfinished / f"{generator[:16]}-{minutes:g}-{seed}"
-    if not work.exists():  # only the same training is resumed
-        shutil.rmtree(unfinished, ignore_errors=True)
+def _train_and_save(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float, seed: int) -> None:
+    """Train a query model into `folder`. An interrupted training resumes if its generator, time and seed are these."""
+    generator_id = run.manifest().model_id
+    scratch = run.private / "query-training"
+    work = scratch / f"{generator_id[:16]}-{minutes:g}-{seed}"
+    if not work.exists():
+        shutil.rmtree(scratch, ignore_errors=True)
+
     log.info(f"Training the query model, for up to {minutes:g} minutes; later queries reuse it.")
-    model, fitted = pretrain(trained, *corpora(run, trained, work), minutes, seed, work / "checkpoint.safetensors")
-    with atomic_folder(folder) as partial:
-        (partial / WEIGHTS).write_bytes(save(model.state_dict()))
-        config = {"generator": generator, "train_minutes": minutes, "seed": seed, "fitted": asdict(fitted)}
-        config |= {"sha256": sha256(partial / WEIGHTS), "design": asdict(model.design)}
-        write_json(partial / CONFIG, {"format_version": FORMAT_VERSION, **config})
-    shutil.rmtree(unfinished)
-    log.info(f"Trained for {fitted.seconds:.0f} s. Loss on tuning patients: {fitted.best_loss:.4f} a query.")
+    train, tuning = ensure_corpora(run, checkpoint, work)
+    model, result = train_query_model(checkpoint, train, tuning, minutes, seed, work / "checkpoint.safetensors")
+
+    with atomic_folder(folder) as temporary:
+        (temporary / WEIGHTS).write_bytes(save(model.state_dict()))
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "generator": generator_id,
+            "train_minutes": minutes,
+            "seed": seed,
+            "fitted": asdict(result),
+            "sha256": sha256(temporary / WEIGHTS),
+            "design": asdict(model.config),
+        }
+        write_json(temporary / CONFIG, stored)
+    shutil.rmtree(scratch)
+    log.info(f"Trained for {result.seconds:.0f} s. Loss on tuning patients: {result.best_loss:.4f} a query.")
+
+
+def _load(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float | None) -> QueryModel:
+    """Load the query model in `folder`. Refuse a damaged one, or one trained for other `minutes` than those given."""
+    stored = read_versioned(folder / CONFIG, FORMAT_VERSION)
+    try:
+        if minutes not in (None, stored["train_minutes"]):
+            raise InputError(
+                f"The query model in {run.path} was trained with --train-minutes {stored['train_minutes']:g}; "
+                "leave the option out, or add --retrain."
+            )
+        if sha256(folder / WEIGHTS) != stored["sha256"]:
+            raise ValueError(WEIGHTS)
+        model = QueryModel(checkpoint, QueryModelConfig(**stored["design"]))
+        model.load_state_dict(load_file(folder / WEIGHTS))
+    except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"The query model in {folder} is damaged; train it again with --retrain.") from error
+    return model.eval()
+
+
+def _was_trained_from(folder: Path, generator_id: str) -> bool:
+    return folder.exists() and read_versioned(folder / CONFIG, FORMAT_VERSION).get("generator") == generator_id
 
 
 def ensure_query_model(
-    run: Run, trained: Checkpoint, minutes: float | None = None, seed: int = 0, retrain: bool = False
+    run: Run, checkpoint: Checkpoint, minutes: float | None = None, seed: int = 0, retrain: bool = False
 ) -> QueryModel:
     """Load the run's query model, training it first if there is none for the present generator."""
-    manifest, folder = run.manifest(), run.private / "query"
+    manifest = run.manifest()
     if manifest.privacy:
         raise InputError(
             "This run is differentially private, and training a query model on its real data would void that; "
@@ -64,20 +98,8 @@ def ensure_query_model(
         )
     if minutes is not None and not 0 < minutes < math.inf:
         raise InputError("--train-minutes must be above zero.")
-    config = read_versioned(folder / CONFIG, FORMAT_VERSION) if folder.exists() and not retrain else {}
-    if config.get("generator") != manifest.model_id:
-        _train(run, trained, folder, minutes or (DEMO_MINUTES if manifest.demo else DEFAULT_MINUTES), seed)
-        config = read_versioned(folder / CONFIG, FORMAT_VERSION)
-    try:
-        if minutes not in (None, config["train_minutes"]):
-            raise InputError(
-                f"The query model in {run.path} was trained with --train-minutes {config['train_minutes']:g}; "
-                "leave the option out, or add --retrain."
-            )
-        if sha256(folder / WEIGHTS) != config["sha256"]:
-            raise ValueError(WEIGHTS)
-        model = QueryModel(trained, Design(**config["design"]))
-        model.load_state_dict(load_file(folder / WEIGHTS))
-    except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"The query model in {folder} is damaged; train it again with --retrain.") from error
-    return model.eval()
+    folder = run.private / "query"
+    if retrain or not _was_trained_from(folder, manifest.model_id):
+        default_minutes = DEMO_MINUTES if manifest.demo else DEFAULT_MINUTES
+        _train_and_save(run, checkpoint, folder, minutes or default_minutes, seed)
+    return _load(run, checkpoint, folder, minutes)
