@@ -1,6 +1,7 @@
 """The file that tells a site where the coordinator is, how to recognise it, and what the site agrees to."""
 
-import re
+import logging
+import secrets
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,42 +11,52 @@ from pydantic import AfterValidator, StringConstraints, TypeAdapter, ValidationE
 
 from synthehr.errors import InputError
 from synthehr.federate.outcome.plan import FORMAT_VERSION, FederatedPlan
+from synthehr.federate.outcome.transport.address import ADDRESS_PATTERN, parse_address
+from synthehr.federate.outcome.transport.keys import make_certificate
 from synthehr.storage import read_versioned, write_json
 
-_ADDRESS = r"(?:\[([0-9A-Fa-f:]+)\]|([A-Za-z0-9][A-Za-z0-9.-]*)):([0-9]{1,5})"
+log = logging.getLogger(__name__)
 
 
-def host_and_port(address: str) -> tuple[str, int]:
-    match = re.fullmatch(_ADDRESS, address)
-    if not match or int(match[3]) > 65535:
-        raise InputError(f"`{address}` is no address; write HOST:PORT, with an IPv6 host in brackets.")
-    return match[1] or match[2], int(match[3])
-
-
-def _is_certificate(text: str) -> str:
+def _validate_certificate(pem: str) -> str:
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
     except (ssl.SSLError, TypeError) as error:
         raise ValueError("not a certificate") from error
-    return text
+    return pem
 
 
 @dataclass(frozen=True)
 class Invitation:
-    study: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{12}$")]  # random; names the site's folder for it
-    address: Annotated[str, StringConstraints(pattern=f"^{_ADDRESS}$")]
-    certificate: Annotated[str, AfterValidator(_is_certificate)]
+    study: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{12}$")]  # a random id; names the site's folder for it
+    address: Annotated[str, StringConstraints(pattern=f"^{ADDRESS_PATTERN}$")]
+    certificate: Annotated[str, AfterValidator(_validate_certificate)]  # the coordinator's, in PEM
     plan: FederatedPlan
 
     def save(self, path: Path) -> None:
-        write_json(path, {"format_version": FORMAT_VERSION, **_JSON.dump_python(self, mode="json")})
+        write_json(path, {"format_version": FORMAT_VERSION, **_INVITATION_ADAPTER.dump_python(self, mode="json")})
 
 
-_JSON = TypeAdapter(Invitation)
+_INVITATION_ADAPTER = TypeAdapter(Invitation)
 
 
 def load_invitation(path: Path) -> Invitation:
     try:
-        return _JSON.validate_python(read_versioned(path, FORMAT_VERSION))
+        return _INVITATION_ADAPTER.validate_python(read_versioned(path, FORMAT_VERSION))
     except ValidationError as error:
         raise InputError(f"{path} is damaged or is no invitation; ask the coordinator for a new copy.") from error
+
+
+def ensure_invitation(path: Path, tls_file: Path, plan: FederatedPlan, address: str) -> None:
+    """Write an invitation and its TLS certificate, unless the one that the sites already hold is still good.
+
+    A replacement keeps the study's id, so that each site finds its ledger of the rounds so far.
+    """
+    earlier = load_invitation(path) if path.exists() else None
+    if earlier and earlier.address == address and tls_file.exists():
+        return
+    host, _ = parse_address(address)
+    certificate = make_certificate(tls_file, host)
+    study = earlier.study if earlier else secrets.token_hex(6)
+    Invitation(study, address, certificate, plan).save(path)
+    log.info("Send %s to every site.", path)

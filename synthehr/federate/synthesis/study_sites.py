@@ -1,4 +1,4 @@
-"""Deal one data set into the published study's sites: big (80%), small (20%), and little (half of small)."""
+"""Split one data set into the published study's sites: big (80%), small (20%), and little (half of small)."""
 
 from itertools import accumulate
 
@@ -8,45 +8,60 @@ import polars as pl
 from synthehr.cohort.read import CODE, TRAIN, TUNING, Cohort
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
-from synthehr.federate.groups import first_codes
+from synthehr.federate.groups import first_code_by_person
 
 BIG, SMALL, LITTLE = "big", "small", "little"
-_SMALL_SHARE = 0.2
-_FEWEST = 5 * MIN_PEOPLE
+_SMALL_SHARE = 0.2  # of all the people
+_LITTLE_SHARE = 0.5  # of small's
+_MIN_TRAINING_PEOPLE = 5 * MIN_PEOPLE
 
 
-def _small_groups(groups: pl.DataFrame, people: int, prefix: str) -> list[str]:
-    """Choose the run of groups, in order of size, that comes nearest to the small site's share."""
-    sizes = groups["code"].value_counts().sort("count", "code").rows()
-    if len(sizes) < 2:
+def _codes_for_small_site(first_codes: pl.DataFrame, total_people: int, prefix: str) -> list[str]:
+    """Choose the codes whose people make up the small site.
+
+    With the codes sorted by their number of people, take the consecutive ones that come nearest to the site's share.
+    """
+    by_size = first_codes["code"].value_counts().sort("count", "code")
+    if by_size.height < 2:
         raise InputError(f"--by {prefix} must match at least two different codes; check its spelling.")
-    runs = (
-        (abs(total / people - _SMALL_SHARE), first, first + length)
-        for first in range(len(sizes))
-        for length, total in enumerate(accumulate(count for _, count in sizes[first:]), start=1)
+    counts = by_size["count"].to_list()
+    candidates = (
+        (abs(people / total_people - _SMALL_SHARE), start, stop)
+        for start in range(len(counts))
+        for stop, people in enumerate(accumulate(counts[start:]), start=start + 1)
     )
-    _, first, stop = min(runs)
-    return [code for code, _ in sizes[first:stop]]
+    _, start, stop = min(candidates)
+    return by_size["code"][start:stop].to_list()
 
 
 def split_into_sites(cohort: Cohort, by: str | None, seed: int) -> dict[str, Cohort]:
-    """Deal the training and tuning people at random, or give small whole groups of those with a code."""
-    cohort, rng = cohort.split(TRAIN, TUNING), np.random.default_rng(seed)
+    """Return each site's cohort of training and tuning people.
+
+    They are split at random or, with the code prefix `by`, so that no first code with it occurs at both big and small.
+    """
+    cohort = cohort.split(TRAIN, TUNING)
     people = cohort.subjects.select("person", "split").unique().sort("person")
-    lot = (pl.col("lot").rank("ordinal") / pl.len()).over("split")
-    people = people.with_columns(lot=rng.random(people.height))
+    people = people.with_columns(uniform=np.random.default_rng(seed).random(people.height))
+    # A person's random rank in (0, 1], within their split and within the frame that is being filtered.
+    random_quantile = (pl.col("uniform").rank("ordinal") / pl.len()).over("split")
     if by is None:
-        small = people.filter(lot <= _SMALL_SHARE)
+        small = people.filter(random_quantile <= _SMALL_SHARE)
     else:
-        groups = first_codes(cohort, by)
-        inside = groups.filter(CODE.is_in(_small_groups(groups, people.height, by)))
-        small = people.join(inside, on="person", how="semi")
-    dealt = {BIG: people.join(small, on="person", how="anti"), SMALL: small, LITTLE: small.filter(lot <= 0.5)}
-    sites = {
-        name: cohort.only(cohort.subjects.join(own, on="person", how="semi")["subject_id"])
-        for name, own in dealt.items()
+        first_codes = first_code_by_person(cohort, by)
+        small_codes = _codes_for_small_site(first_codes, people.height, by)
+        small = people.join(first_codes.filter(CODE.is_in(small_codes)), on="person", how="semi")
+    people_by_site = {
+        BIG: people.join(small, on="person", how="anti"),
+        SMALL: small,
+        LITTLE: small.filter(random_quantile <= _LITTLE_SHARE),
     }
-    for name, site in sites.items():
-        if site.split(TRAIN).people < _FEWEST or not len(site.split(TUNING)):
-            raise InputError(f"The {name} site would have fewer than {_FEWEST} training people; the study needs more.")
+
+    sites = {}
+    for name, site_people in people_by_site.items():
+        site = cohort.only(cohort.subjects.join(site_people, on="person", how="semi")["subject_id"])
+        if site.split(TRAIN).people < _MIN_TRAINING_PEOPLE or not len(site.split(TUNING)):
+            raise InputError(
+                f"The {name} site would have fewer than {_MIN_TRAINING_PEOPLE} training people; the study needs more."
+            )
+        sites[name] = site
     return sites

@@ -28,7 +28,7 @@ def plan_for(shared_tokenizer):
 
 
 @pytest.fixture(scope="session")
-def dealt(visits):
+def split_visits(visits):
     """Deal the training visits to sites, in these proportions."""
 
     def deal(*shares):

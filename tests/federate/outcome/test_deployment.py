@@ -17,14 +17,16 @@ import pytest
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.outcome.client import SiteClient, client_app, load_state
+from synthehr.federate.outcome.client import SiteClient, build_client_app
 from synthehr.federate.outcome.invitation import load_invitation
 from synthehr.federate.outcome.plan import Federation, load_classifier
-from synthehr.federate.outcome.transport.keys import make_certificate, make_site_key, public_key, site_key
-from synthehr.federate.outcome.transport.superlink import superlink
+from synthehr.federate.outcome.state import load_round_state
+from synthehr.federate.outcome.transport.keys import load_private_key, load_public_key, make_certificate
+from synthehr.federate.outcome.transport.superlink import run_superlink
 from synthehr.federate.outcome.transport.supernode import SuperNode
 from synthehr.pipeline.federate.coordinate import coordinate_outcomes
 from synthehr.pipeline.federate.join import join_outcomes
+from synthehr.pipeline.federate.keygen import make_site_key
 from synthehr.predict.task import load_task
 
 SITES = ("a", "b", "c")
@@ -60,16 +62,16 @@ def wait_for(condition, seconds=180):
 
 def test_the_port_serves_registered_sites_and_nothing_else(folder, plan_for, visits):
     certificate, other = (make_certificate(folder / name, "127.0.0.1") for name in ("tls.pem", "other.pem"))
-    app = client_app(SiteClient(plan_for(3), visits))
+    app = build_client_app(SiteClient(plan_for(3), visits))
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        superlink(listener, folder / "tls.pem", {"a": public_key(folder / "a/site.pub")}) as grid,
+        run_superlink(listener, folder / "tls.pem", {"a": load_public_key(folder / "a/site.pub")}) as grid,
     ):
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         with pytest.raises(InputError, match="not registered"):
-            SuperNode(address, certificate, site_key(folder / "stranger"), app).serve(10)
+            SuperNode(address, certificate, load_private_key(folder / "stranger"), app).serve(10)
         with pytest.raises(InputError, match="lacks the invitation's certificate"):
-            SuperNode(address, other, site_key(folder / "a"), app).serve(10)
+            SuperNode(address, other, load_private_key(folder / "a"), app).serve(10)
         with httpx.Client(base_url=f"https://{address}", verify=ssl.create_default_context(cadata=certificate)) as web:
             for path in ("/v1/control/register-node", "/v1/control/start-run", "/v1/runtime/acquire-task", "/docs"):
                 assert web.post(path).status_code == 404
@@ -122,7 +124,7 @@ def test_a_bad_setting_stops_the_coordinator_before_it_listens(folder, trained_r
     with pytest.raises(InputError, match="without DP"):
         coordinate(folder, federation=Federation(network="transformer"), tokenizer=None, pretrained=trained_run)
     with pytest.raises(InputError, match="no site's public key"):
-        public_key(folder / "a/private/site.key")
+        load_public_key(folder / "a/private/site.key")
     assert not (folder / "out/invitation.json").exists()
 
 
@@ -155,7 +157,7 @@ def test_three_site_processes_outlast_a_stranger_a_killed_site_and_a_killed_coor
 
     def latest_round(name):
         ledgers = list((folder / name).glob("private/*/ledger.safetensors"))
-        return load_state(ledgers[0])[1]["round"] if ledgers else -1
+        return load_round_state(ledgers[0])[1]["round"] if ledgers else -1
 
     options = ["--task", "ed-admission", "--tokenizer", "tokenizer.json", "--out", "out", "--rounds", "6"]
     options += ["--epsilon", "8", *(f"--site-key={name}/site.pub" for name in SITES)]
@@ -163,7 +165,7 @@ def test_three_site_processes_outlast_a_stranger_a_killed_site_and_a_killed_coor
     wait_for((folder / "out/invitation.json").exists)
     sites, stranger = {name: join(name, name) for name in SITES}, join("stranger", "a")
 
-    # Site c has shared its keys for round 1 once any site has trained for it, so it dies in mid-round.
+    # Site c has shared its keys for round 1 once any site has final_weights for it, so it dies in mid-round.
     wait_for(lambda: any(latest_round(name) >= 1 for name in SITES))
     sites["c"].kill()
     assert stranger.wait(180) == 2 and "not registered" in log("stranger")

@@ -6,22 +6,21 @@ import pytest
 
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.federate.outcome.examples import SPANS, FeatureLayout, build_examples, pool_timelines
+from synthehr.federate.outcome.examples import build_examples
+from synthehr.federate.outcome.features import SPANS, FeatureLayout, pool_timelines
 from synthehr.predict.task import code_task
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import vocab_arrays_of
 
 
-def slowly_pooled(steps, lexicon):
-    columns = FeatureLayout.of(lexicon)
-    steps = [step for step in steps if step["code"] > 1 and not lexicon.is_control(step["code"])]
-    slots = {code: slot for slot, code in enumerate(columns.valued)}
+def pooled_step_by_step(steps, vocab):
+    layout = FeatureLayout.from_vocab(vocab)
+    steps = [step for step in steps if step["code"] > 1 and not vocab.is_control(step["code"])]
+    slots = {code: slot for slot, code in enumerate(layout.valued_codes)}
 
     def describe(part):
-        counts = np.bincount([step["code"] for step in part], minlength=columns.codes)
-        levels = {
-            code: [lexicon.bin_middle[s["bin"]] for s in part if s["code"] == code and s["bin"]] for code in slots
-        }
+        counts = np.bincount([step["code"] for step in part], minlength=layout.codes)
+        levels = {code: [vocab.bin_middle[s["bin"]] for s in part if s["code"] == code and s["bin"]] for code in slots}
         return counts, {slots[code]: np.array(found) for code, found in levels.items() if found}
 
     counts, levels = describe(steps)
@@ -40,11 +39,11 @@ def slowly_pooled(steps, lexicon):
 
 
 def test_pooling_equals_a_step_by_step_version(hospital, shared_tokenizer):
-    events, lexicon = open_cohort(hospital).sample(12).frame(), vocab_arrays_of(shared_tokenizer)
+    events, vocab = open_cohort(hospital).sample(12).frame(), vocab_arrays_of(shared_tokenizer)
     brief = events.head(2).with_columns(subject_id=pl.lit(10**9, pl.Int64))  # fewer steps than spans
     timelines = encode(pl.concat([events, brief]), shared_tokenizer)
-    expected = [slowly_pooled(steps, lexicon) for steps in np.split(timelines.steps, timelines.offsets[1:-1])]
-    assert pool_timelines(timelines, lexicon).toarray() == pytest.approx(np.array(expected), abs=1e-5)
+    expected = [pooled_step_by_step(steps, vocab) for steps in np.split(timelines.steps, timelines.offsets[1:-1])]
+    assert pool_timelines(timelines, vocab).toarray() == pytest.approx(np.array(expected), abs=1e-5)
 
 
 def test_nothing_after_the_prediction_time_reaches_the_features(hospital, shared_tokenizer, tmp_path):

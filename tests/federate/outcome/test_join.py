@@ -5,8 +5,8 @@ import polars as pl
 
 from synthehr.cohort.read import ID, open_cohort
 from synthehr.cohort.write import write_cohort
-from synthehr.federate.outcome.transport.keys import make_site_key
 from synthehr.pipeline.federate import join
+from synthehr.pipeline.federate.keygen import make_site_key
 
 
 def test_under_dp_one_patient_changes_nothing_that_a_site_learns_from_the_others(
@@ -15,8 +15,8 @@ def test_under_dp_one_patient_changes_nothing_that_a_site_learns_from_the_others
     invited = SimpleNamespace(plan=plan_for(3, epsilon=3), study="study", address=None, certificate=None)
     trained_on = []
     monkeypatch.setattr(join, "load_invitation", lambda path: invited)
-    monkeypatch.setattr(join, "Site", lambda plan, train, ledger: trained_on.append(train))
-    monkeypatch.setattr(join, "client_app", lambda *_: None)
+    monkeypatch.setattr(join, "SiteClient", lambda plan, train, ledger: trained_on.append(train))
+    monkeypatch.setattr(join, "build_client_app", lambda *_: None)
     monkeypatch.setattr(join, "SuperNode", lambda *_: SimpleNamespace(serve=lambda wait: None))
     monkeypatch.setattr(join, "read_versioned", lambda *_: {})
     make_site_key(tmp_path / "site")

@@ -15,9 +15,9 @@ from synthehr.cli.main import app
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.outcome.evaluate import membership_checks, train_alone
+from synthehr.federate.outcome.evaluate import check_classifier_membership, train_centralised
 from synthehr.federate.outcome.examples import OutcomeExamples
-from synthehr.federate.outcome.initialise import given_start, outcome_task
+from synthehr.federate.outcome.initialise import outcome_task, plan_from_files
 from synthehr.federate.outcome.plan import Federation, load_classifier, save_classifier
 from synthehr.federate.outcome.simulation.sites import assign_sites
 from synthehr.generate.checkpoint import load_checkpoint
@@ -102,8 +102,8 @@ def test_the_attack_catches_a_model_that_memorises(plan_for, visits):
     noise = OutcomeExamples(visits.table.with_columns(boolean_value=coins), visits.features)
     noise = noise.where((pl.col("split") != "train") | (pl.col("person") <= 250))
     plan = plan_for(3, rounds=3, local_steps=20, batch_share=1)
-    model, _ = train_alone(plan, plan.classifier().weights(), noise.split("train"), noise.split(""))
-    assert overall(membership_checks(model, noise, None)) is Verdict.FAIL
+    model, _ = train_centralised(plan, plan.build_classifier().weights(), noise.split("train"), noise.split(""))
+    assert overall(check_classifier_membership(model, noise, None)) is Verdict.FAIL
 
 
 def test_a_transformer_starts_from_a_generator(trained_run):
@@ -111,15 +111,15 @@ def test_a_transformer_starts_from_a_generator(trained_run):
         load_task("ed-admission"),
         load_checkpoint(trained_run / "private/model", torch.device("cpu")).model,
     )
-    plan, start = given_start(None, trained_run, task, Federation(network="transformer"), 3)
-    model = plan.classifier(start)
+    plan, start = plan_from_files(None, trained_run, task, Federation(network="transformer"), 3)
+    model = plan.build_classifier(start)
     assert all(map(torch.equal, model.sequence.parameters(), generator.transformer.parameters()))
-    assert torch.equal(model.embed.weight[:, 7], generator.embedding.codes(generator.vocab_tensors)[7])
-    private, _ = given_start(None, trained_run, task, Federation(network="transformer", epsilon=3), 3)
+    assert torch.equal(model.embed.weight[:, 7], generator.embedding.code_vectors(generator.vocab_tensors)[7])
+    private, _ = plan_from_files(None, trained_run, task, Federation(network="transformer", epsilon=3), 3)
     assert all(p.requires_grad for p in model.sequence.parameters())
-    assert not any(p.requires_grad for p in private.classifier().sequence.parameters())
+    assert not any(p.requires_grad for p in private.build_classifier().sequence.parameters())
     with pytest.raises(InputError, match="--network transformer"):
-        given_start(None, trained_run, task, Federation(), 3)
+        plan_from_files(None, trained_run, task, Federation(), 3)
 
 
 @pytest.mark.parametrize(

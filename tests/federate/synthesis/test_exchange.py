@@ -12,9 +12,6 @@ from synthehr.audit.verdict import Verdict
 from synthehr.cohort.read import CODE, ID, TRAIN, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.distil import distil
-from synthehr.federate.synthesis.site_verdict import accept_clearances
-from synthehr.federate.synthesis.summary import merge_summaries, summarise_site
 from synthehr.generate.pack import read_label, read_pack
 from synthehr.generate.settings import Training
 from synthehr.generate.train import train_and_calibrate
@@ -24,8 +21,12 @@ from synthehr.model.corpus import build_corpus
 from synthehr.model.optimise import ValidationScore
 from synthehr.model.windows import read_windows
 from synthehr.pipeline.audit import audit_cohort
+from synthehr.pipeline.federate.accept import accept_clearances
 from synthehr.pipeline.federate.clear import clear_cohort
+from synthehr.pipeline.federate.distil import distil
+from synthehr.pipeline.federate.merge import merge_summaries
 from synthehr.pipeline.federate.pack import pack_generator
+from synthehr.pipeline.federate.summarise import summarise_site
 from synthehr.pipeline.generate import train_generator
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest

@@ -6,10 +6,11 @@ import pytest
 from synthehr.cohort.hospital import write_hospital
 from synthehr.cohort.read import TRAIN, open_cohort
 from synthehr.errors import InputError
+from synthehr.federate.synthesis.study_arms import ARMS
 from synthehr.federate.synthesis.study_score import TaskMetric, overall_scores
 from synthehr.federate.synthesis.study_sites import split_into_sites
 from synthehr.generate.settings import Training
-from synthehr.pipeline.federate.study import ARMS, study
+from synthehr.pipeline.federate.study import study
 from synthehr.stats.bootstrap import Estimate
 
 

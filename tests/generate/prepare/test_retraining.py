@@ -11,11 +11,11 @@ from synthehr.audit.policy import load_policy
 from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
-from synthehr.federate.synthesis.summary import summarise_site
 from synthehr.generate.checkpoint import TOKENIZER
 from synthehr.generate.settings import Request, Training
 from synthehr.generate.train import standard_training as training_module
 from synthehr.pipeline.audit import audit_cohort
+from synthehr.pipeline.federate.summarise import summarise_site
 from synthehr.pipeline.generate import generate_cohort, train_generator
 from synthehr.run.folder import Run, open_run
 from synthehr.run.manifest import FORMAT_VERSION

@@ -3,43 +3,38 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from synthehr.federate.outcome.transport.flower import (
-    ClientApp,
-    Context,
-    Grid,
-    Message,
-    RecordDict,
-    speak_as_coordinator,
-)
-
-# isort: split
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, no_object_id_recompute
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.run import Run
 
-
-def deflated(message: Message) -> dict[str, bytes]:
-    """Give a message its id, and return the objects that Flower sends for it."""
-    with no_object_id_recompute():
-        message.metadata.__dict__["_message_id"] = message.object_id
-        return {name: part.deflate() for name, part in get_all_nested_objects(message).items()}
+from synthehr.federate.outcome.transport.flower import (
+    ClientApp,
+    Grid,
+    Message,
+    RecordDict,
+    call_client_app,
+    serialise_message,
+    set_coordinator_identity,
+    set_message_id,
+)
 
 
 class LocalGrid(Grid):
-    """Every message is turned into Flower's wire format and back, so `bytes_sent` counts what would travel."""
+    """Delivers a message by calling the ClientApp with that node id. The public methods are those of Flower's Grid."""
 
     def __init__(self, apps: Mapping[int, ClientApp]) -> None:
-        self.apps, self.bytes_sent = apps, 0
-        self._replies: dict[str, Message] = {}
+        self.apps = apps
+        self.bytes_sent = 0  # in both directions
+        self._replies: dict[str, Message] = {}  # by the id of the request
         self._run = Run.create_empty(run_id=1)
-        speak_as_coordinator(run_id=1, task_id=1)
+        set_coordinator_identity(run_id=1, task_id=1)
 
-    def _carried(self, message: Message) -> Message:
-        objects = deflated(message)
-        self.bytes_sent += sum(map(len, objects.values()))
-        arrived: Any = inflate_object_from_contents(message.metadata.message_id, objects)
-        arrived.metadata.__dict__["_message_id"] = message.metadata.message_id
-        return arrived
+    def _transmit(self, message: Message) -> Message:
+        """Turn a message into Flower's wire format and back, and count the bytes that would have travelled."""
+        objects = serialise_message(message)
+        self.bytes_sent += sum(len(content) for content in objects.values())
+        received: Any = inflate_object_from_contents(message.metadata.message_id, objects)
+        set_message_id(received, message.metadata.message_id)
+        return received
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -57,15 +52,16 @@ class LocalGrid(Grid):
         return list(self.apps)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        sent = list(map(self._carried, messages))
-        for message in sent:
-            site = message.metadata.dst_node_id
-            reply = self.apps[site](message, Context(self._run.run_id, site, {}, RecordDict(), {}))
-            self._replies[message.metadata.message_id] = self._carried(reply)
-        return [message.metadata.message_id for message in sent]
+        """Have each site answer at once, keep the replies for `pull_messages`, and return the requests' ids."""
+        requests = [self._transmit(message) for message in messages]
+        for request in requests:
+            site = request.metadata.dst_node_id
+            reply = call_client_app(self.apps[site], request, self._run.run_id, site)
+            self._replies[request.metadata.message_id] = self._transmit(reply)
+        return [request.metadata.message_id for request in requests]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        return [self._replies.pop(name) for name in message_ids]
+        return [self._replies.pop(message_id) for message_id in message_ids]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         return self.pull_messages(self.push_messages(messages))
