@@ -95,7 +95,7 @@ def simulate_outcomes(
         site_people=[site.split(TRAIN).count_people() for site in site_examples],
         central=central,
         fedavg=federated,
-        dp=dp_federated,
+        private=dp_federated,
         local=local,
         notes=_caveats([federated, dp_federated], bool(pretrained), by, poisoned),
     )
