@@ -92,12 +92,6 @@ def _risk_to_hazard(risk: Tensor) -> Tensor:
     return -(-risk.clamp(max=1 - 1e-7)).log1p()
 
 
-def _stored_key(key: str) -> str:
-    """Return the weights file's key for a tensor's dotted path in `QueryModel`."""
-    attribute, dot, rest = key.partition(".")
-    return _STORED_NAMES[attribute] + dot + rest
-
-
 class QueryModel(nn.Module):
     """A copy of the generator's embedding and transformer, with heads that give hazards in place of the next step."""
 
@@ -124,7 +118,7 @@ class QueryModel(nn.Module):
             nn.Linear(width + _RANK + _SET_STATISTICS, 32), nn.GELU(), zero_init(nn.Linear(32, _UNION_FORMULAS))
         )
         self.to(self.device)
-        store_as(self, **{key: _stored_key(key) for key in self.state_dict()})
+        store_as(self, **_STORED_NAMES)
 
     @property
     def device(self) -> torch.device:
