@@ -1,11 +1,12 @@
-"""The generator's loss and its stored weights, once training has gone wrong."""
+"""The generator's loss and its stored weights, above all once training has gone wrong."""
+
+import copy
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import sparse
+from torch import nn
 
 from benchmarks.toy import toy_generator, toy_prompts, toy_vocab
 from synthehr.errors import InputError
@@ -14,8 +15,11 @@ from synthehr.generate.sample.step import SamplingParams
 from synthehr.generate.train.corrections import estimate_corrections
 from synthehr.generate.train.moments import MomentLayout, TargetMoments
 from synthehr.model.corpus import build_corpus
+from synthehr.model.generator import Generator
 from synthehr.model.likelihood import MemorisationWatch, timeline_losses
+from synthehr.model.optimise import TrainConfig, fit
 from synthehr.model.transformer import ModelConfig
+from synthehr.model.windows import read_windows
 
 
 @pytest.fixture
@@ -61,15 +65,50 @@ def test_stored_nan_weights_are_refused(model):
         model.load_state_dict(stored)
 
 
-@given(st.integers(0, 2**32 - 1))
-def test_moments_that_are_not_finite_ask_for_no_tilt_that_is_not_finite(seed):
-    rng, lexicon = np.random.default_rng(seed), toy_vocab(codes=3, bins=2)
-    at = MomentLayout.of(lexicon)
-    shape = (lexicon.outcomes, len(at))
-    sums = rng.choice([np.nan, np.inf, -np.inf, -5, 0, 40, 900, 1e300], shape)
-    sums[:, [at.records, at.steps]] = 1000
-    wanted = TargetMoments(sums, np.ones(shape, bool), 1000, rng.choice([0, 1, np.nan], len(at)))
-    error, precision = estimate_corrections(
-        sparse.csr_array(rng.poisson(1.0, (30, sums.size)).astype(float)), wanted, at
-    )
-    assert precision.any() and np.isfinite(error).all() and np.isfinite(precision).all()
+def test_weights_are_stored_under_their_stored_names_also_inside_a_copy_in_a_larger_model(model):
+    model.gap_calibration.fill_(1)
+    model.code_head.length_stage_bias.fill_(2)
+    stored = nn.ModuleDict({"reader": copy.deepcopy(model)}).state_dict()
+    assert (stored["reader.gap_tilt"] == 1).all()
+    assert (stored["reader.code_head.pace"] == 2).all()
+    assert torch.equal(stored["reader.embedding.timing.weight"], model.embedding.time_projection.weight)
+    assert not [key for key in stored if "calibration" in key or "stage" in key or "projection" in key]
+
+    loaded = nn.ModuleDict({"reader": Generator(model.vocab, model.config)})
+    loaded.load_state_dict(stored)
+    torch.testing.assert_close(dict(loaded.reader.named_parameters()), dict(model.named_parameters()), atol=0, rtol=0)
+    assert (loaded.reader.gap_calibration == 1).all()
+
+
+def test_a_training_loss_that_turns_nan_leaves_the_last_sound_weights(model, corpus, caplog):
+    starts = corpus.offsets[:-1]
+    stops = corpus.offsets[1:]
+    windows = read_windows(corpus, starts, stops, np.zeros(len(corpus), bool), model.vocab, model.device)
+    factors = iter([1, 1, np.nan, 1, 1, 1])
+    watch = MemorisationWatch(model, corpus, corpus)
+
+    def backward(_rng):
+        (model(windows).mean() * next(factors)).backward()
+
+    result = fit(model, backward, watch, TrainConfig(steps=6, checks=3))
+    assert (result.steps, result.best_check) == (4, 1)
+    assert "diverged" in caplog.text
+    assert watch().loss == result.best_loss
+
+
+def test_moments_that_are_not_finite_give_finite_corrections():
+    vocab = toy_vocab(codes=3, bins=2)
+    layout = MomentLayout.of(vocab)
+    shape = (vocab.outcomes, len(layout))
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        sums = rng.choice([np.nan, np.inf, -np.inf, -5, 0, 40, 900, 1e300], shape)
+        sums[:, [layout.records, layout.steps]] = 1000
+        noise = rng.choice([0, 1, np.nan], len(layout))
+        noise[layout.steps] = 0  # some moments must stay measurable, or the test would show nothing
+        target = TargetMoments(sums, np.ones(shape, bool), 1000, noise)
+        sample = sparse.csr_array(rng.poisson(1.0, (30, sums.size)).astype(float))
+        corrections, precision = estimate_corrections(sample, target, layout)
+        assert precision.any()
+        assert np.isfinite(corrections).all()
+        assert np.isfinite(precision).all()

@@ -1,3 +1,7 @@
+"""A corpus, and the windows that are cut out of it."""
+
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +12,7 @@ from synthehr.generate.sample.step import SamplingParams
 from synthehr.model.corpus import build_corpus, open_corpus, write_corpus
 from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import read_windows, tile_timelines
+from synthehr.timeline.vocab_arrays import NO_BIN, START
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +26,8 @@ def timelines(model):
 
 
 def windows(model, corpus, starts, stops):
-    starts, stops = np.array(starts), np.array(stops)
-    return read_windows(corpus, starts, stops, starts < 0, model.vocab, model.device)
+    drop_controls = np.zeros(len(starts), bool)
+    return read_windows(corpus, np.array(starts), np.array(stops), drop_controls, model.vocab, model.device)
 
 
 def test_packed_timelines_do_not_see_each_other(model, timelines):
@@ -52,3 +57,26 @@ def test_tiles_cover_every_step_once(model, timelines):
     starts, stops, _ = tile_timelines(build_corpus(timelines, model.vocab), np.arange(5), 16)
     covered = np.concatenate([np.arange(start, stop) for start, stop in zip(starts, stops, strict=True)])
     assert covered.tolist() == list(range(len(timelines.steps)))
+
+
+def test_precomputed_features_match_a_walk_through_each_timeline(model, timelines):
+    vocab = model.vocab
+    for index, step in enumerate(build_corpus(timelines, vocab).steps[:-1]):
+        code = int(step["code"])
+        if code == START:
+            state = 0
+            latest_index = {}
+            bins = defaultdict(list)
+        state = vocab.next_state(state, code)
+        if step["bin"] != NO_BIN:
+            bins[code].append(step["bin"])
+        last_bin, count, _, slow_average, *_ = step["value_stats"]
+
+        assert step["state"] == state
+        assert step["steps_back"] == index - latest_index.get(code, index)
+        assert count == len(bins[code])
+        if bins[code]:
+            assert last_bin == bins[code][-1]
+        if 0 < count <= 20:  # up to here, the slow average is a plain mean
+            assert slow_average == pytest.approx(vocab.bin_middle[bins[code]].mean(), abs=1e-5)
+        latest_index[code] = index
