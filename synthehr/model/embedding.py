@@ -77,8 +77,6 @@ class Embedding(nn.Module):
         """Return [codes, width]: each code's own vector plus those of its ancestors, which helps the rare codes."""
         return self.code + sum_over_ancestors(self.part, vocab)
 
-    codes = code_vectors
-
     def embed_time(self, before: StepState, gap: Tensor, clock: Tensor, vocab: VocabArrays[Tensor]) -> Tensor:
         """Return [..., width] for the time of the step that comes at `clock`, by the token `gap`, after `before`.
 

@@ -152,8 +152,6 @@ class CodeHead(nn.Module):
         width = self.code.shape[1]
         return torch.cat([code_vectors, self.recency_vector]) * width**-0.5
 
-    weights = output_weights
-
     def forward(self, x: Tensor, output_weights: Tensor, seconds_since: Tensor, stage: Tensor) -> tuple[Tensor, Tensor]:
         """Return `x` after this head's feed-forward network, for the value head, and the logits [..., codes].
 

@@ -10,11 +10,6 @@ from synthehr.privacy.accounting import SampledGaussian, secret_rng
 from synthehr.torch_internals import add_each_
 
 
-def clip_factors(norms: Tensor, clip: float) -> Tensor:
-    """Return what scales each gradient down to a norm of at most `clip`; zero for one that is not finite."""
-    return torch.where(norms.isfinite(), clip / norms.clamp(min=clip), 0)
-
-
 def clip_and_sum(gradients: Sequence[Tensor], clip: float) -> list[Tensor]:
     """Scale each person's gradient down to an L2 norm of at most `clip`, and add them up.
 
@@ -22,7 +17,8 @@ def clip_and_sum(gradients: Sequence[Tensor], clip: float) -> list[Tensor]:
     is taken over all parameters together. A person whose gradient is not finite adds nothing.
     """
     parameter_norms = torch.stack([gradient.reshape(len(gradient), -1).norm(dim=1) for gradient in gradients])
-    factors = clip_factors(parameter_norms.norm(dim=0), clip)
+    norms = parameter_norms.norm(dim=0)  # [people]
+    factors = torch.where(norms.isfinite(), clip / norms.clamp(min=clip), 0)
     # Zero times NaN would spoil everyone's sum, so such people are left out. Usually there are none, and a slice
     # copies nothing.
     kept = slice(None) if factors.all() else factors > 0
