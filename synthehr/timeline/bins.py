@@ -1,193 +1,232 @@
-"""Bins for one series of numbers, and what to draw inside each.
+"""Fit bins to one series of numbers, such as a code's values.
 
 A table of real values would leak the rare ones, and snapping to common values is easy to spot. So a bin keeps the
-values that many people share, and stands in for the rest with an even density at the source's precision.
+values that many people share, and stands in for the rest with a uniform density at the source's precision.
+Values and edges are float32 throughout, as in MEDS.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logit, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.timeline.vocab_arrays import LOGISTIC_SPREAD
 
-_STEPS = np.array([1000, 100, 10, 5, *(10.0**-power for power in range(13))])
-_OWN_BIN_SHARE = 0.005  # a common value this frequent gets a bin to itself
-_STEP_SHARE = 0.9
-_MAX_SCORE = 30.0
+# About how many bins a series gets. More keep finer detail, but each rests on fewer people.
+VALUE_BINS = 128
+GAP_BINS = 24
+
+# The precisions that a source may record numbers at, coarsest first. A value is at a precision if it is a multiple.
+PRECISIONS = (1000.0, 100.0, 10.0, 5.0, *(10.0**-power for power in range(13)))
+PRECISION_SHARE = 0.9  # a set of values has the coarsest precision that this share of them are at
+
+_OWN_BIN_SHARE = 0.005  # a common value with this share of the series gets a bin to itself
+_MAX_TAIL_SHARE = 0.4  # caps the outermost quantiles of a tiny series, so that they do not cross at the median
+_LIMIT_TOLERANCE = 5  # a series' limit is rounded to a unit at least this many times smaller than it and its range
+_QUICK_CHECK_ROWS = 200  # a bin's first rows nearly always hold enough people, which saves counting them all
 
 
 @dataclass(frozen=True)
 class Bins:
+    """The bins of one series. `smooth` and `shares` together sum to 1. The fields are keys of tokenizer.json."""
+
     edges: list[float]  # bin i is [edges[i], edges[i + 1]); numbers beyond the ends count to the outer bins
-    smooth: list[float]  # one a bin: the share of the series that its density stands in for
-    steps: list[float]  # one a bin: the precision of that density
-    common: list[float]  # ascending
-    shares: list[float]  # one a common value
+    smooth: list[float]  # for each bin, the share of the series that its uniform density stands in for
+    steps: list[float]  # for each bin, the precision of that density
+    common: list[float]  # the values that enough people share, ascending
+    shares: list[float]  # for each common value, its share of the series
 
 
-def _above(values: np.ndarray) -> np.ndarray:
-    return np.nextafter(values.astype(np.float32), np.float32(np.inf))
+@dataclass(frozen=True)
+class _SortedSeries:
+    """A series sorted by value, with the counts of its distinct values."""
 
+    values: np.ndarray  # [events] ascending
+    person: np.ndarray  # [events] whose value it is
+    distinct: np.ndarray  # [distinct] ascending
+    events: np.ndarray  # [distinct] how often each occurs
+    people: np.ndarray  # [distinct] how many people have each
+    min_people: int
 
-def _rounded(values: np.ndarray, room: np.ndarray) -> np.ndarray:
-    """Round to the power of ten that fits in `room`, so that an edge tells no one's exact value."""
-    unit = 10 ** np.floor(np.log10(np.maximum(room, 1e-30)))
-    return (np.round(values / unit) * unit).astype(np.float32)
-
-
-def _first_multiple(edge: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """Return the least k for which k * step, as a float32, is not below the edge."""
-    k = np.ceil(edge / step)
-    return k - (((k - 1) * step).astype(np.float32) >= edge)
-
-
-def _limits(
-    values: np.ndarray, people: np.ndarray, common: np.ndarray, min_people: int
-) -> tuple[np.float32, np.float32]:
-    """Return a range that leaves out the most extreme people on each side."""
-    lowest = np.sort(np.unique(people, return_index=True)[1])
-    highest = np.sort(np.unique(people[::-1], return_index=True)[1])
-    depth = min(min_people - 1, len(lowest) // 4)
-    ends = np.array([values[lowest[depth]], values[::-1][highest[depth]]], dtype=np.float64)
-    room = np.minimum(np.abs(ends), ends[1] - ends[0]) / 5 if ends[1] > ends[0] else np.abs(ends) / 5
-    low, high = np.where(np.isin(ends.astype(np.float32), common), ends, _rounded(ends, room)).astype(np.float32)
-    return min([low, high, *common[:1]]), max([low, high, *common[-1:]])
-
-
-def _merged(inner: np.ndarray, values: np.ndarray, people: np.ndarray, min_people: int) -> np.ndarray:
-    """Drop edges until every bin holds enough people."""
-    kept, first = [], 0
-    for edge, cut in zip(inner, np.searchsorted(values, inner), strict=True):
-        if any(len(set(people[first:stop].tolist())) >= min_people for stop in (min(cut, first + 200), cut)):
-            kept.append(edge)
-            first = cut
-    return np.array(kept if len(np.unique(people[first:])) >= min_people else kept[:-1], dtype=np.float32)
-
-
-def _precisions(
-    distinct: np.ndarray, weights: np.ndarray, bin: np.ndarray, edges: np.ndarray, min_people: int
-) -> np.ndarray:
-    """Return each bin's coarsest step that most of its values, by `weights`, are multiples of."""
-    exact = (np.round(distinct[:, None] / _STEPS) * _STEPS).astype(np.float32) == distinct[:, None]
-    counts = np.zeros((len(edges) - 1, len(_STEPS)))
-    np.add.at(counts, bin, exact * weights[:, None])
-    totals = np.bincount(bin, weights, len(counts))[:, None]
-    # The series as a whole counts for a bin's worth of values, so a few odd ones cannot set a precision.
-    shares = (counts + min_people * counts.sum(0) / totals.sum()) / (totals + min_people)
-    multiples = _first_multiple(edges[:, None].astype(np.float64), _STEPS)
-    usable = (shares >= _STEP_SHARE) & (np.diff(multiples, axis=0) > 0)
-    return _STEPS[np.where(usable.any(1), usable.argmax(1), len(_STEPS) - 1)]
+    @property
+    def is_common(self) -> np.ndarray:
+        return self.people >= self.min_people
 
 
 def fit_bins(
     values: np.ndarray,
-    people: np.ndarray,
+    person: np.ndarray,
     count: int,
-    inner: np.ndarray | None = None,
+    inner_edges: np.ndarray | None = None,
     means: bool = False,
     min_people: int = MIN_PEOPLE,
 ) -> Bins:
-    """Fit about `count` bins, finer in the tails, or use the `inner` edges. `means` decodes a bin to its mean.
+    """Fit about `count` bins, finer in the tails, or start from the given `inner_edges`.
 
-    Every bin and every remembered value rests on `min_people` people, so at least that many must have a value.
+    `person` says whose each value is. Every bin and every stored value rests on `min_people` people, so at least that
+    many must have a value. With `means`, each bin decodes to its mean, as in the published scheme.
     """
-    order = np.lexsort((people, values.astype(np.float32)))
-    values, people = values[order].astype(np.float32), people[order]
-    opens = np.concatenate([[True], values[1:] != values[:-1]])
-    firsts = np.flatnonzero(opens)
-    distinct, events = values[firsts], np.diff(firsts, append=len(values))
-    holders = np.add.reduceat(opens | (np.diff(people, prepend=people[0]) != 0), firsts, dtype=np.int64)
-    is_common = holders >= min_people
-    low, high = _limits(values, people, distinct[is_common], min_people)
-
-    if inner is None:
-        count = min(count, 2 + len(values) // min_people)
-        reach = -ndtri(min(min_people / len(values), 0.4))
-        quantiles = values[(ndtr(np.linspace(-reach, reach, count)) * len(values)).astype(int)].astype(np.float64)
-        quantiles = np.unique(np.concatenate([[low, high], quantiles]))
-        own = distinct[is_common & (events >= _OWN_BIN_SHARE * len(values))]
-        room = np.minimum(np.diff(quantiles)[1:], np.diff(quantiles)[:-1]) * 2
-        inner = np.concatenate([_rounded(quantiles[1:-1], room), own, _above(own)])
-    inner = np.unique(inner.astype(np.float32))
-    inner = _merged(inner[(inner > low) & (inner <= high)], values, people, min_people)
-    edges = np.concatenate([[low], inner, _above(np.array([high]))]).astype(np.float32)
-    bin = np.searchsorted(inner, distinct, "right")
-
+    series = _sort_series(values, person, min_people)
+    low, high = _trimmed_range(series)
+    if inner_edges is None:
+        inner_edges = _propose_edges(series, low, high, count)
+    inner_edges = np.unique(inner_edges.astype(np.float32))
+    in_range = (inner_edges > low) & (inner_edges <= high)
+    inner_edges = _merge_small_bins(series, inner_edges[in_range])
+    edges = np.concatenate([[low], inner_edges, _just_above(np.array([high]))]).astype(np.float32)
+    bin_of_distinct = np.searchsorted(inner_edges, series.distinct, "right")
     if means:
-        sizes = np.bincount(bin, events)
-        middles = np.bincount(bin, events * distinct.clip(low, high).astype(np.float64)) / sizes
-        nothing = [0.0] * len(sizes)
-        return Bins(edges.tolist(), nothing, [1.0] * len(sizes), middles.tolist(), (sizes / len(values)).tolist())
-    rare = holders * ~is_common
-    return Bins(
-        edges=edges.tolist(),
-        smooth=(np.bincount(bin, events * ~is_common, len(edges) - 1) / len(values)).tolist(),
-        steps=_precisions(distinct, rare if rare.sum() >= min_people else holders, bin, edges, min_people).tolist(),
-        common=distinct[is_common].tolist(),
-        shares=(events[is_common] / len(values)).tolist(),
+        return _bins_of_means(series, edges, bin_of_distinct, low, high)
+    return _bins_of_densities(series, edges, bin_of_distinct)
+
+
+def first_multiple(edge: np.ndarray, precision: np.ndarray) -> np.ndarray:
+    """Return the least whole k for which k * precision, as a float32, is not below the edge."""
+    k = np.ceil(edge / precision)
+    previous_rounds_up = ((k - 1) * precision).astype(np.float32) >= edge
+    return np.where(previous_rounds_up, k - 1, k)
+
+
+def _sort_series(values: np.ndarray, person: np.ndarray, min_people: int) -> _SortedSeries:
+    values = values.astype(np.float32)
+    order = np.lexsort((person, values))
+    values = values[order]
+    person = person[order]
+    new_value = np.concatenate([[True], values[1:] != values[:-1]])
+    new_person = np.diff(person, prepend=person[0]) != 0
+    first_rows = np.flatnonzero(new_value)
+    return _SortedSeries(
+        values=values,
+        person=person,
+        distinct=values[first_rows],
+        events=np.diff(first_rows, append=len(values)),
+        people=np.add.reduceat(new_value | new_person, first_rows, dtype=np.int64),
+        min_people=min_people,
     )
 
 
-def _keys(series: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Return integers that sort like (series, value)."""
-    bits = (values.astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)  # adding 0 turns -0.0 into 0.0
-    return (series.astype(np.int64) << 32) + (bits ^ (bits >> 31) & 0x7FFFFFFF)
+def _just_above(values: np.ndarray) -> np.ndarray:
+    """Return the next float32 after each value."""
+    return np.nextafter(values.astype(np.float32), np.float32(np.inf))
 
 
-class BinTable:
-    """The bins of many series under one numbering, which starts at `first`."""
+def _round_within(values: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+    """Round to the largest power of ten within `tolerance`, so that an edge gives away no one's exact value."""
+    unit = 10 ** np.floor(np.log10(np.maximum(tolerance, 1e-30)))
+    return (np.round(values / unit) * unit).astype(np.float32)
 
-    def __init__(self, all_bins: Sequence[Bins | None], first: int) -> None:
-        present = [(index, bins) for index, bins in enumerate(all_bins) if bins]
 
-        def column(pick: str, part: slice = slice(None)) -> np.ndarray:
-            return np.array([number for _, bins in present for number in getattr(bins, pick)[part]], dtype=np.float64)
+def _first_row_of_each_person(person: np.ndarray) -> np.ndarray:
+    """Return the rows at which a person appears for the first time, ascending."""
+    _, rows = np.unique(person, return_index=True)
+    return np.sort(rows)
 
-        self.first, owners = first, np.array([index for index, _ in present], dtype=np.int64)
-        self.series = np.repeat(owners, [len(bins.smooth) for _, bins in present])
-        opens = np.diff(self.series, prepend=-1) != 0
-        lows, self._steps, smooth = column("edges", slice(-1)), column("steps"), column("smooth")
-        self._keys = _keys(self.series, np.where(opens, -np.inf, lows))
-        self._from = _first_multiple(lows, self._steps)
-        self._choices = np.maximum(_first_multiple(column("edges", slice(1, None)), self._steps) - self._from, 1)
 
-        # An atom is a common value, or (as NaN) a bin's density.
-        common = column("common")
-        bin = self.locate(np.repeat(owners, [len(bins.common) for _, bins in present]), common) - first
-        bin = np.concatenate([bin, np.arange(len(smooth))])
-        atoms, shares = np.concatenate([common, smooth * np.nan]), np.concatenate([column("shares"), smooth])
-        order = np.argsort(bin, kind="stable")
-        order = order[shares[order] > 0]
-        self._atoms, bin, shares = atoms[order], bin[order], shares[order]
-        mass = np.bincount(bin, shares, len(smooth))
-        self._widths = shares / mass[bin]
-        self._starts = np.cumsum(self._widths) - self._widths
-        self._starts += bin - self._starts[np.searchsorted(bin, bin)]
-        spread = np.where(np.isnan(self._atoms), self._choices[bin], 1)
-        self.ties = np.bincount(bin, self._widths**2 / spread, len(smooth))
+def _trimmed_range(series: _SortedSeries) -> tuple[np.float32, np.float32]:
+    """Return the lowest and highest value that the bins cover, leaving out the most extreme people on each side.
 
-        below = np.cumsum(mass) - mass
-        below -= below[opens][np.cumsum(opens) - 1]
-        total = np.bincount(self.series, mass)[self.series] if len(mass) else mass
-        # The model draws scores from logistics. On a normal scale their tails would give far too many extreme values.
-        scores = (logit(((below + part * mass) / total).clip(0, 1)) / LOGISTIC_SPREAD for part in (0, 0.5, 1))
-        self.low, self.middle, self.high = (score.clip(-_MAX_SCORE, _MAX_SCORE) for score in scores)
-        self.high[np.roll(opens, -1)] = _MAX_SCORE
+    That is `min_people` - 1 people a side, or a quarter of all if that is fewer. A limit is rounded unless it is a
+    common value, and the range always reaches the outermost common values.
+    """
+    from_below = _first_row_of_each_person(series.person)
+    from_above = _first_row_of_each_person(series.person[::-1])
+    left_out = min(series.min_people - 1, len(from_below) // 4)
+    limits = np.array([series.values[from_below[left_out]], series.values[::-1][from_above[left_out]]], np.float64)
 
-    def locate(self, series: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._keys, _keys(series, values), "right") - 1 + self.first
+    width = limits[1] - limits[0]
+    scale = np.minimum(np.abs(limits), width) if width > 0 else np.abs(limits)
+    rounded = _round_within(limits, scale / _LIMIT_TOLERANCE)
+    common = series.distinct[series.is_common]
+    low, high = np.where(np.isin(limits.astype(np.float32), common), limits, rounded).astype(np.float32)
+    return min([low, high, *common[:1]]), max([low, high, *common[-1:]])
 
-    def draw(self, bin: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """Turn numbers in [0, 1) into values inside the bins."""
-        bin = bin - self.first
-        point = bin + uniform * (1 - 1e-9)
-        atom = np.searchsorted(self._starts, point, "right") - 1
-        values = self._atoms[atom]
-        smooth = np.flatnonzero(np.isnan(values))
-        bin, atom = bin[smooth], atom[smooth]
-        within = ((point[smooth] - self._starts[atom]) / self._widths[atom]).clip(0, 1 - 1e-12)
-        values[smooth] = (self._from[bin] + np.floor(within * self._choices[bin])) * self._steps[bin]
-        return values
+
+def _propose_edges(series: _SortedSeries, low: np.float32, high: np.float32, count: int) -> np.ndarray:
+    """Return candidate inner edges, unsorted: rounded quantiles, and a pair around each very frequent value.
+
+    The quantiles are evenly spaced in normal scores, which makes the bins in the tails hold fewer values.
+    """
+    size = len(series.values)
+    count = min(count, 2 + size // series.min_people)
+    tail_share = min(series.min_people / size, _MAX_TAIL_SHARE)
+    outermost_score = -ndtri(tail_share)
+    probabilities = ndtr(np.linspace(-outermost_score, outermost_score, count))
+    quantiles = series.values[(probabilities * size).astype(int)].astype(np.float64)
+    quantiles = np.unique(np.concatenate([[low, high], quantiles]))
+
+    spacing = np.diff(quantiles)
+    to_nearest_neighbour = np.minimum(spacing[1:], spacing[:-1])
+    rounded = _round_within(quantiles[1:-1], to_nearest_neighbour * 2)
+    frequent = series.distinct[series.is_common & (series.events >= _OWN_BIN_SHARE * size)]
+    return np.concatenate([rounded, frequent, _just_above(frequent)])
+
+
+def _merge_small_bins(series: _SortedSeries, inner_edges: np.ndarray) -> np.ndarray:
+    """Drop inner edges, from the lowest up, until every bin holds the values of `min_people` people."""
+
+    def has_enough_people(start: int, stop: int) -> bool:
+        return len(set(series.person[start:stop].tolist())) >= series.min_people
+
+    kept = []
+    start = 0
+    for edge, stop in zip(inner_edges, np.searchsorted(series.values, inner_edges), strict=True):
+        if has_enough_people(start, min(stop, start + _QUICK_CHECK_ROWS)) or has_enough_people(start, stop):
+            kept.append(edge)
+            start = stop
+    if len(np.unique(series.person[start:])) < series.min_people:  # the top bin joins the one below it
+        kept = kept[:-1]
+    return np.array(kept, dtype=np.float32)
+
+
+def _bins_of_means(
+    series: _SortedSeries, edges: np.ndarray, bin_of_distinct: np.ndarray, low: np.float32, high: np.float32
+) -> Bins:
+    """Return bins that have no density, and one stored value each: the mean of their values within the range."""
+    sizes = np.bincount(bin_of_distinct, weights=series.events)
+    sums = np.bincount(bin_of_distinct, weights=series.events * series.distinct.clip(low, high).astype(np.float64))
+    return Bins(
+        edges=edges.tolist(),
+        smooth=[0.0] * len(sizes),
+        steps=[1.0] * len(sizes),
+        common=(sums / sizes).tolist(),
+        shares=(sizes / len(series.values)).tolist(),
+    )
+
+
+def _bins_of_densities(series: _SortedSeries, edges: np.ndarray, bin_of_distinct: np.ndarray) -> Bins:
+    """Return bins that store the common values, and give the rare values' share to a uniform density."""
+    size = len(series.values)
+    is_common = series.is_common
+    rare_events = np.where(is_common, 0, series.events)
+    return Bins(
+        edges=edges.tolist(),
+        smooth=(np.bincount(bin_of_distinct, weights=rare_events, minlength=len(edges) - 1) / size).tolist(),
+        steps=_precision_of_bins(series, edges, bin_of_distinct).tolist(),
+        common=series.distinct[is_common].tolist(),
+        shares=(series.events[is_common] / size).tolist(),
+    )
+
+
+def _precision_of_bins(series: _SortedSeries, edges: np.ndarray, bin_of_distinct: np.ndarray) -> np.ndarray:
+    """Return for each bin the coarsest precision that most of its rare values are at, and that has a multiple in it.
+
+    A value counts once for each person who has it. A series with too few rare values is judged by all its values.
+    """
+    rare_people = np.where(series.is_common, 0, series.people)
+    weights = rare_people if rare_people.sum() >= series.min_people else series.people
+    precisions = np.array(PRECISIONS)
+    distinct = series.distinct[:, None]
+    is_multiple = (np.round(distinct / precisions) * precisions).astype(np.float32) == distinct
+
+    counts = np.zeros((len(edges) - 1, len(precisions)))  # [bins, precisions]
+    np.add.at(counts, bin_of_distinct, is_multiple * weights[:, None])
+    totals = np.bincount(bin_of_distinct, weights=weights, minlength=len(counts))[:, None]
+    # Shrink each bin's shares towards those of the whole series, so that a few odd values cannot set a precision.
+    pseudo_counts = series.min_people * counts.sum(0) / totals.sum()
+    shares = (counts + pseudo_counts) / (totals + series.min_people)
+
+    first_multiples = first_multiple(edges[:, None].astype(np.float64), precisions)
+    has_a_multiple = np.diff(first_multiples, axis=0) > 0
+    usable = (shares >= PRECISION_SHARE) & has_a_multiple
+    finest = len(precisions) - 1
+    return precisions[np.where(usable.any(1), usable.argmax(1), finest)]

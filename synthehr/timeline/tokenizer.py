@@ -12,7 +12,8 @@ from synthehr.cohort.profile import Profile
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.storage import read_versioned, write_json
-from synthehr.timeline.bins import Bins, BinTable
+from synthehr.timeline.bin_table import BinTable
+from synthehr.timeline.bins import Bins
 from synthehr.timeline.records import matches
 from synthehr.timeline.vocab_arrays import END, NO_BIN
 
@@ -117,6 +118,10 @@ class Tokenizer:
     def conditions(self) -> list[str]:
         """The conditions that the header states: prefixes of codes, and DEATH."""
         return [entry.name for entry in self.entries if entry.kind == "has"]
+
+    @property
+    def is_draft(self) -> bool:
+        return not self.gaps
 
     @property
     def has_ages(self) -> bool:

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from synthehr.timeline.bins import BinTable, fit_bins
+from synthehr.timeline.bin_table import BinTable
+from synthehr.timeline.bins import fit_bins
 
 
 @st.composite

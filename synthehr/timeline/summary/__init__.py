@@ -1,1 +1,4 @@
-"""Tokenizers from summaries, for federated sites and for differential privacy."""
+"""Tokenizers fitted to counts alone, for federated sites and for differential privacy.
+
+`summarise` makes a summary where the data is, and `merge` builds a tokenizer from one or several.
+"""

@@ -9,7 +9,7 @@ from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
 from synthehr.privacy import counts
-from synthehr.timeline.summary.summarise import select_codes
+from synthehr.timeline.summary.summarise import select_common_codes
 from tests.extracts import DAYS_A_YEAR, Extract, as_number, inside
 
 PROFILE = load_profile()
@@ -223,7 +223,7 @@ def test_no_identifier_is_left_for_a_private_vocabulary_and_measurements_are(tmp
         extract.add(name, values)
     cohort = extract.write(tmp_path)
     screening = find_identifiers_dp(cohort, PROFILE, gate)
-    named = {name for _, name in select_codes(screened(cohort, screening), PROFILE, gate)}
+    named = {name for _, name in select_common_codes(screened(cohort, screening), PROFILE, gate)}
     assert named >= measurements(extract).keys()
     assert not named & suspects.keys()
     assert screening.capped.keys() <= ages.keys()
