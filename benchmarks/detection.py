@@ -75,32 +75,36 @@ def faults(
     clean: Evidence, stand_in: pl.DataFrame, share: float, rng: np.random.Generator
 ) -> Iterator[tuple[str, CheckFunction, pl.DataFrame]]:
     """Yield each fault that the data has codes for, the checks meant to catch it, and the spoiled stand-in."""
-    members, profile, book = clean.real.split(TRAIN).subjects, clean.profile, clean.codebook
+    members, profile, book = clean.real.split(TRAIN).subjects, clean.profile, clean.code_stats
     timed = stand_in.filter(TIME.is_not_null())["subject_id"]
     longer = members.filter(pl.col("events") >= pl.col("events").median())["subject_id"]
-    victim_ids = draw(members["subject_id"] if share else longer, max(round(share * members.height), 1), rng)
-    victims = clean.real.only(victim_ids).frame().filter(CODE.is_in(clean.common_codes.implode()))
-    is_host = ID.is_in(draw(timed, len(victim_ids), rng))
+    target_ids = draw(members["subject_id"] if share else longer, max(round(share * members.height), 1), rng)
+    targets = clean.real.only(target_ids).frame().filter(CODE.is_in(clean.common_codes.implode()))
+    is_carrier = ID.is_in(draw(timed, len(target_ids), rng))
     copied = {
-        "Whole copy": canaries.copies(victims),
-        "Edited copy": canaries.edited_copies(victims, rng),
-        "Shuffled": canaries.shuffled_copies(victims, profile, rng),
-        "Undated": canaries.undated_copies(victims, profile),
-        "40 events": canaries.fragments(victims, stand_in.filter(is_host), 40, rng),
+        "Whole copy": canaries.whole_copies(targets),
+        "Edited copy": canaries.edited_copies(targets, rng),
+        "Shuffled": canaries.shuffled_copies(targets, profile, rng),
+        "Undated": canaries.undated_copies(targets, profile),
+        "40 events": canaries.fragments(targets, stand_in.filter(is_carrier), 40, rng),
     }
     for name, copies in copied.items():
-        yield name, check_copies, pl.concat([stand_in.filter(~is_host), copies])
+        yield name, check_copies, pl.concat([stand_in.filter(~is_carrier), copies])
 
-    is_host = ID.is_in(draw(timed, 1, rng))
-    host, others = stand_in.filter(is_host), stand_in.filter(~is_host)
+    is_carrier = ID.is_in(draw(timed, 1, rng))
+    carrier, others = stand_in.filter(is_carrier), stand_in.filter(~is_carrier)
     death, female, male = (
         book.filter(has_role(role))["code"].head(1).to_list() for role in (profile.death, profile.female, profile.male)
     )
     rare = book.filter(pl.col("people") < MIN_PEOPLE)["code"].to_list() or ["UNKNOWN"]
-    yield "Rare code", check_rare, pl.concat([others, canaries.with_event(host, rng.choice(rare).item())])
-    yield "After death", check_glitches, pl.concat([others, canaries.dead_too_early(host, *death or ["MEDS_DEATH"])])
+    yield "Rare code", check_rare, pl.concat([others, canaries.with_event(carrier, rng.choice(rare).item())])
+    yield (
+        "After death",
+        check_glitches,
+        pl.concat([others, canaries.with_early_death(carrier, *death or ["MEDS_DEATH"])]),
+    )
     if female and male:
-        yield "Two sexes", check_glitches, pl.concat([others, canaries.of_two_sexes(host, *female, *male)])
+        yield "Two sexes", check_glitches, pl.concat([others, canaries.with_both_sexes(carrier, *female, *male)])
 
 
 def as_cohort(events: pl.DataFrame, scratch: Path) -> Cohort:

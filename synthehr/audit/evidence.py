@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from synthehr.audit import canaries, release
-from synthehr.audit.codebook import BATCH_EVENTS, read_codebook
-from synthehr.audit.overlap.measure import Sharing, measure_sharing
+from synthehr.audit import canaries
+from synthehr.audit.code_stats import AUDIT_BATCH_EVENTS, real_code_stats
+from synthehr.audit.features import PatientFeatures, rank_features
+from synthehr.audit.overlap.measure import NgramOverlap, measure_overlap
 from synthehr.audit.policy import Policy, load_policy
-from synthehr.audit.table import Tabulator, ranked
+from synthehr.audit.release import earlier_releases
 from synthehr.audit.verdict import min_reported_count
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.people.duplicates import merge_duplicates
@@ -23,69 +24,83 @@ from synthehr.cohort.strata import match_steering
 from synthehr.errors import InputError
 from synthehr.run.folder import Run
 
-CANDIDATE, TOGETHER, PLANTED = "candidate", "with earlier releases", "planted"
-_HOSTS = 200
+# The sets of synthetic patients that an attack can be run on. A parameter called `release` is one of these.
+CANDIDATE = "candidate"
+WITH_EARLIER = "with earlier releases"  # the candidate and every earlier release; the names of checks end in this
+WITH_CANARIES = "with canaries"  # the candidate and whole copies of some members, for the positive controls
+
+_CARRIERS = 200
 
 
 def sampling_metadata(synthetic: Cohort) -> dict[str, Any]:
-    """Return how synthehr sampled a cohort, or nothing for another generator's."""
+    """Return what a cohort's dataset.json says of how synthehr sampled it, or nothing for another generator's."""
     sampling = synthetic.metadata().get("synthehr", {})
     if not isinstance(sampling, dict):
         raise InputError(f"The `synthehr` entry in the dataset.json of {synthetic.root} is not ours; remove it.")
     return sampling
 
 
-def _codes(cohort: Cohort) -> pl.Series:
-    return pl.concat(events["code"].unique() for events in cohort.batches(BATCH_EVENTS)).unique().sort()
+def _distinct_codes(cohort: Cohort) -> pl.Series:
+    return pl.concat(events["code"].unique() for events in cohort.batches(AUDIT_BATCH_EVENTS)).unique().sort()
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Members are the `train` split of `real`, and non-members its `held_out` split.
+    """A synthetic cohort, the real data behind it, and all that the checks compute from the two.
 
-    `scratch` is a private folder for hashes that outgrow memory; the default is the system's temporary folder.
+    Members are the `train` split of `real`, and non-members its `held_out` split. An array or mask over people has an
+    entry for each row of `people`.
     """
 
     real: Cohort
-    synthetic: Cohort
+    synthetic: Cohort  # the candidate
     profile: Profile = field(default_factory=load_profile)
     policy: Policy = field(default_factory=load_policy)
-    earlier: Sequence[Cohort] = ()
-    scratch: Path | None = None
-    rare_code_allow_list: Sequence[
-        str
-    ] = ()  # codes that enough of another site's people have, and that ours did not teach
-    _ranks: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)  # by release
+    earlier: Sequence[Cohort] = ()  # earlier releases, which an attacker may hold too
+    scratch: Path | None = None  # a private folder for hashes that outgrow memory; by default, the system's own
+    # Codes that count as common however few members have them, such as those that came from another site's people.
+    rare_code_allow_list: Sequence[str] = ()
+    _release_ranks: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not len(self.real.split(TRAIN)):
             raise InputError(f"{self.real.root} has no `train` split; mark the patients that the generator saw.")
         sampling_metadata(self.synthetic)  # refuses bad metadata before any work
 
-    def measured(self, part: str) -> bool:
-        """Say whether a part has been computed; after all checks have run, one that has not been has crashed."""
-        return part in vars(self)
+    def is_computed(self, name: str) -> bool:
+        """Say whether a cached property has its value. After all checks have run, one that has none has crashed."""
+        return name in vars(self)
+
+    # Codes
 
     @cached_property
-    def codebook(self) -> pl.DataFrame:
-        return read_codebook(self.real, self.profile)
+    def code_stats(self) -> pl.DataFrame:
+        return real_code_stats(self.real, self.profile)
 
     @cached_property
     def common_codes(self) -> pl.Series:
-        own = self.codebook.filter(pl.col("people") >= self.policy.min_people)["code"]
-        return pl.concat([own, pl.Series("code", self.rare_code_allow_list, pl.String)]).unique(maintain_order=True)
+        """The codes that may be released: those that `min_people` members have, and those on the allow-list."""
+        common = self.code_stats.filter(pl.col("people") >= self.policy.min_people)["code"]
+        allowed = pl.Series("code", self.rare_code_allow_list, pl.String)
+        return pl.concat([common, allowed]).unique(maintain_order=True)
 
     @cached_property
     def synthetic_codes(self) -> pl.Series:
-        return _codes(self.synthetic)
+        return _distinct_codes(self.synthetic)
 
     @cached_property
     def released_codes(self) -> pl.Series:
-        """Records are compared on these alone, since a generator that withholds codes closes up the gaps they leave."""
-        return pl.concat([self.synthetic_codes, *map(_codes, self.earlier)]).unique()
+        """The codes of the candidate and of earlier releases.
+
+        Records are compared on these alone, since a generator that withholds codes closes up the gaps they leave.
+        """
+        return pl.concat([self.synthetic_codes, *map(_distinct_codes, self.earlier)]).unique()
+
+    # Real people
 
     @property
     def steered(self) -> bool:
+        """Whether the candidate was sampled for chosen strata, with --where or --mix."""
         sampling = sampling_metadata(self.synthetic)
         return bool(sampling.get("where") or sampling.get("mix"))
 
@@ -109,137 +124,180 @@ class Evidence:
 
     @cached_property
     def people(self) -> pl.DataFrame:
-        """One row for each real person. `row` and `subject_id` give the subject that stands for them in tables."""
-        longest_first = self.subjects.with_row_index("row").sort("comparable", "events", ID, descending=True)
-        return longest_first.unique("owner", keep="first").sort("owner")
+        """One row for each real person, or one for each of their splits if they are in several.
 
-    def mask(self, column: str) -> np.ndarray:
-        return self.people[column].to_numpy()
+        It is the row of `subjects` (number `row`) that stands for them: their longest record, a comparable one if any.
+        """
+        best_first = self.subjects.with_row_index("row").sort("comparable", "events", ID, descending=True)
+        return best_first.unique("owner", keep="first").sort("owner")
 
-    def targets(self, release: str) -> np.ndarray:
-        """Mark the members and non-members that an attack on a release tries to tell apart."""
-        if release == TOGETHER:
-            return self.mask("member") | self.mask("non_member")
-        if release == CANDIDATE:
-            return self.mask("comparable")
-        copied = self.plants.owners.filter(kind=canaries.WHOLE)["victim"].to_numpy()
-        return np.isin(self.mask("owner"), copied) | self.mask("comparable") & self.mask("non_member")
+    @property
+    def is_member(self) -> np.ndarray:
+        return self.people["member"].to_numpy()
 
-    def too_few(self, targets: np.ndarray) -> bool:
-        """Say whether a comparison of these people would rest on too few members or non-members to be shown."""
-        members = self.mask("member")[targets]
-        return bool(min(members.sum(), (~members).sum()) < min_reported_count(self.policy))
+    @property
+    def is_non_member(self) -> np.ndarray:
+        """Mark the held-out people. Those of other splits, such as `tuning`, are neither members nor non-members."""
+        return self.people["non_member"].to_numpy()
 
     @property
     def releases(self) -> list[str]:
-        """What an attacker could hold."""
-        return [CANDIDATE, TOGETHER] if self.earlier else [CANDIDATE]
+        """What an attacker could hold: the candidate, and the candidate with earlier releases if there are any."""
+        return [CANDIDATE, WITH_EARLIER] if self.earlier else [CANDIDATE]
+
+    def targets(self, release: str) -> np.ndarray:
+        """Mark the members and non-members that an attack on a release tries to tell apart."""
+        if release == WITH_EARLIER:
+            return self.is_member | self.is_non_member
+        is_comparable = self.people["comparable"].to_numpy()
+        if release == CANDIDATE:
+            return is_comparable
+        copied = self.canary_copies.subjects.filter(kind=canaries.WHOLE)["target"].to_numpy()
+        is_copied = np.isin(self.people["owner"].to_numpy(), copied)
+        return is_copied | (is_comparable & self.is_non_member)
+
+    def too_few_to_compare(self, targets: np.ndarray) -> bool:
+        """Say whether the marked people include too few members, or too few others, for a report to compare them."""
+        is_member = self.is_member[targets]
+        return bool(min(is_member.sum(), (~is_member).sum()) < min_reported_count(self.policy))
+
+    # Canaries
 
     @cached_property
-    def hosts(self) -> pl.DataFrame:
-        """The events of a few synthetic patients, for controls to spoil."""
-        return canaries.a_few(self.synthetic, _HOSTS).frame()
+    def carriers(self) -> pl.DataFrame:
+        """The events of a few synthetic patients, for the positive controls to insert canaries into."""
+        return canaries.sample_subjects(self.synthetic, _CARRIERS).frame()
 
     @cached_property
-    def plants(self) -> canaries.Plants:
+    def canary_copies(self) -> canaries.CanaryCopies:
+        """Copies of a few members, comparable ones if there are any, with only the released codes."""
         members = self.people.filter("member")
-        chosen = members.filter("comparable") if (members["comparable"]).any() else members
-        victims = canaries.a_few(self.real.only(chosen["subject_id"]), canaries.VICTIMS).frame()
-        releasable = victims.filter(CODE.is_in(self.released_codes.implode()))
-        return canaries.leaks(releasable, self.hosts, members.select(ID, victim="owner"), self.profile)
+        eligible = members.filter("comparable") if members["comparable"].any() else members
+        targets = canaries.sample_subjects(self.real.only(eligible["subject_id"]), canaries.MAX_TARGETS).frame()
+        targets = targets.filter(CODE.is_in(self.released_codes.implode()))
+        return canaries.make_canary_copies(targets, self.carriers, members.select(ID, target="owner"), self.profile)
+
+    # N-gram overlap
 
     @cached_property
     def owners(self) -> pl.DataFrame:
-        """Everyone who owns n-grams, in order: real people, the candidate, earlier releases, planted patients."""
-        real = self.people.select(ID, source=pl.lit("real"))
-        sources = [(CANDIDATE, self.synthetic), *((TOGETHER, cohort) for cohort in self.earlier)]
-        released = (c.subjects.sort(ID).select(ID, source=pl.lit(name)) for name, c in sources)
-        return pl.concat([real, *released, self.plants.owners.with_columns(source=pl.lit(PLANTED))], how="diagonal")
+        """A row for everyone whose n-grams are indexed: real people, the candidate, earlier releases, then canaries.
 
-    def _owned_batches(self) -> Iterator[tuple[pl.DataFrame, np.ndarray]]:
-        """Yield every batch of events, with the owner of each of its subjects."""
-        start = self.people.height
-        numbered = [(self.real, self.subjects["owner"].to_numpy())]
+        `source` says which. A canary's row has the columns of `CanaryCopies.subjects`, and any other has a subject_id.
+        """
+        parts = [self.people.select(ID, source=pl.lit("real"))]
+        parts.append(self.synthetic.subjects.sort(ID).select(ID, source=pl.lit("candidate")))
+        parts += [cohort.subjects.sort(ID).select(ID, source=pl.lit("earlier")) for cohort in self.earlier]
+        parts.append(self.canary_copies.subjects.with_columns(source=pl.lit("canary")))
+        return pl.concat(parts, how="diagonal")
+
+    def _batches_with_owners(self) -> Iterator[tuple[pl.DataFrame, np.ndarray]]:
+        """Yield everyone's events with released codes in batches, with each subject's row in `owners`."""
+        cohorts = [(self.real, self.subjects["owner"].to_numpy())]
+        next_owner = self.people.height
         for cohort in (self.synthetic, *self.earlier):
-            numbered.append((cohort, start + np.arange(len(cohort))))
-            start += len(cohort)
-        for cohort, owners in numbered:
-            ids = cohort.subjects["subject_id"].sort()
-            for batch in cohort.batches(BATCH_EVENTS):
-                if (events := batch.filter(CODE.is_in(self.released_codes.implode()))).height:
-                    yield events, owners[ids.search_sorted(events["subject_id"].unique().sort()).to_numpy()]
-        if self.plants.events.height:
-            yield self.plants.events, start + np.arange(self.plants.owners.height)
+            cohorts.append((cohort, next_owner + np.arange(len(cohort))))
+            next_owner += len(cohort)
+
+        for cohort, owners in cohorts:
+            all_ids = cohort.subjects["subject_id"].sort()
+            for batch in cohort.batches(AUDIT_BATCH_EVENTS):
+                events = batch.filter(CODE.is_in(self.released_codes.implode()))
+                if events.height:
+                    positions = all_ids.search_sorted(events["subject_id"].unique().sort()).to_numpy()
+                    yield events, owners[positions]
+        if self.canary_copies.events.height:
+            yield self.canary_copies.events, next_owner + np.arange(self.canary_copies.subjects.height)
+
+    def _release_masks(self) -> dict[str, np.ndarray]:
+        """Mark the `owners` in each of the `releases`, and in the candidate with canaries."""
+        source = self.owners["source"].to_numpy()
+        in_candidate = source == "candidate"
+        masks = {CANDIDATE: in_candidate}
+        if self.earlier:
+            masks[WITH_EARLIER] = in_candidate | (source == "earlier")
+        masks[WITH_CANARIES] = in_candidate | self.owners["kind"].eq_missing(canaries.WHOLE).to_numpy()
+        return masks
 
     @cached_property
-    def sharing(self) -> Sharing:
-        source, whole = self.owners["source"].to_numpy(), self.owners["kind"].eq_missing(canaries.WHOLE).to_numpy()
-        held = {CANDIDATE: source == CANDIDATE, TOGETHER: np.isin(source, [CANDIDATE, TOGETHER])}
-        releases = {name: held[name] for name in self.releases} | {PLANTED: held[CANDIDATE] | whole}
+    def overlap(self) -> NgramOverlap:
+        """What each real person shares with the releases. Computing it reads every record."""
         events = sum(cohort.events for cohort in (self.real, self.synthetic, *self.earlier))
-        return measure_sharing(
-            self._owned_batches(),
-            events=events + self.plants.events.height,
-            codebook=self.codebook,
+        return measure_overlap(
+            self._batches_with_owners(),
+            events=events + self.canary_copies.events.height,
+            code_stats=self.code_stats,
             owners=self.owners,
-            is_member=self.mask("member"),
-            releases=releases,
-            most=max(self.policy.min_people - 1, 1),
+            is_member=self.is_member,
+            releases=self._release_masks(),
+            max_holders=max(self.policy.min_people - 1, 1),
             scratch=self.scratch,
         )
 
-    @cached_property
-    def tabulate(self) -> Tabulator:
-        return Tabulator(self.codebook, self.profile, self.policy.sensitive_codes)
+    # One row of features for each patient
 
     @cached_property
-    def subject_table(self) -> pl.DataFrame:
+    def _features(self) -> PatientFeatures:
+        return PatientFeatures(self.code_stats, self.profile, self.policy.sensitive_codes)
+
+    @cached_property
+    def subject_features(self) -> pl.DataFrame:
         """One row for each of `subjects`."""
-        return self.tabulate.of(self.real)
+        return self._features.of(self.real)
 
     @cached_property
-    def person_table(self) -> pl.DataFrame:
+    def person_features(self) -> pl.DataFrame:
         """One row for each of `people`."""
-        return self.subject_table[self.people["row"]]
+        return self.subject_features[self.people["row"]]
 
     @cached_property
     def person_ranks(self) -> np.ndarray:
-        return ranked(self.person_table, self.person_table)
+        """[people, features]: `person_features` as ranks among the real people."""
+        return rank_features(self.person_features, self.person_features)
 
     @cached_property
-    def synthetic_table(self) -> pl.DataFrame:
-        return self.tabulate.of(self.synthetic)
+    def synthetic_features(self) -> pl.DataFrame:
+        return self._features.of(self.synthetic)
 
-    def release_table(self, release: str) -> pl.DataFrame:
-        if release == TOGETHER:
-            return self._together_table
+    @cached_property
+    def _features_with_earlier(self) -> pl.DataFrame:
+        return pl.concat([self.synthetic_features, *map(self._features.of, self.earlier)])
+
+    def release_features(self, release: str) -> pl.DataFrame:
+        """Return a row for each patient of a release. A canary's row is that of its target."""
+        if release == WITH_EARLIER:
+            return self._features_with_earlier
         if release == CANDIDATE:
-            return self.synthetic_table
-        copied = self.targets(PLANTED) & self.mask("member")
-        return pl.concat([self.synthetic_table, self.person_table.filter(copied)])
+            return self.synthetic_features
+        is_copied = self.targets(WITH_CANARIES) & self.is_member
+        return pl.concat([self.synthetic_features, self.person_features.filter(is_copied)])
 
     def release_ranks(self, release: str) -> np.ndarray:
-        if release not in self._ranks:
-            self._ranks[release] = ranked(self.release_table(release), self.person_table)
-        return self._ranks[release]
-
-    @cached_property
-    def _together_table(self) -> pl.DataFrame:
-        return pl.concat([self.synthetic_table, *map(self.tabulate.of, self.earlier)])
+        """Return [patients, features]: `release_features` as ranks among the real people."""
+        if release not in self._release_ranks:
+            self._release_ranks[release] = rank_features(self.release_features(release), self.person_features)
+        return self._release_ranks[release]
 
 
 def evidence_for_run(run: Run, synthetic: Cohort, policy: Policy, files: Mapping[str, str] | None = None) -> Evidence:
-    """Set a cohort against the run's real people. Given its `files`, earlier releases are attacked together with it."""
+    """Set a synthetic cohort against a run's real people, with identifiers screened as they were for training.
+
+    Given the hashes of the cohort's `files`, the run's other releases are attacked together with it.
+    """
     manifest = run.manifest()
-    people = open_cohort(run.real)
-    # A private intake may not look for one person under many ids, and that of format version 1 did not.
+    real = open_cohort(run.real)
+    # A differentially private run may not look for one person under many ids, and one of format version 1 did not.
     if manifest.options.epsilon is not None or manifest.source.shares is None:
-        people = merge_duplicates(people, run.profile(), move_splits=False)
-    real = screened(people, manifest.screening)
+        real = merge_duplicates(real, run.profile(), move_splits=False)
     evidence = Evidence(
-        real, synthetic, run.profile(), policy, scratch=run.private, rare_code_allow_list=manifest.sources.codes
+        screened(real, manifest.screening),
+        synthetic,
+        run.profile(),
+        policy,
+        scratch=run.private,
+        rare_code_allow_list=manifest.sources.codes,
     )
     if files is None:
         return evidence
-    earlier = [open_cohort(folder, use_splits=False) for folder in release.earlier_releases(run, files)]
+    earlier = [open_cohort(folder, use_splits=False) for folder in earlier_releases(run, files)]
     return replace(evidence, earlier=earlier)

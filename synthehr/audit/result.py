@@ -4,23 +4,24 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from synthehr.audit.verdict import ENOUGH, Check, CheckGroup, Verdict, overall
+from synthehr.audit.verdict import ENOUGH_NON_MEMBERS, Check, CheckGroup, Verdict, overall
 
 FORMAT_VERSION = 1
-# What the steward chose or the cohort itself shows. No real record bears on these.
-_FREE_OF_DATA = ("loosened", "demo", "privacy", "exclusions", "allowed_codes", "steered", "files", "created")
+_UNPUBLISHED = ("release", "page")
+# The fields that hold what the steward chose or the cohort itself shows. No real record bears on them.
+_DATA_INDEPENDENT = ("loosened", "demo", "privacy", "exclusions", "allowed_codes", "steered", "files", "created")
 
 
 @dataclass(frozen=True)
 class AuditReport:
-    """Safe to pass on: it names no patient and no rare code, and reveals no small count."""
+    """An audit's checks and verdict. It is safe to pass on: it names no patient or rare code, and no small count."""
 
     checks: list[Check]
     not_tested: list[Check]  # the checks that the data left nothing to test; each finding says why
     weights: list[Check] | None  # the attack on the model, which decides only whether its weights may be shared
     advice: list[str]
-    population: dict[str, Any]
-    sensitivity: dict[str, Any]
+    population: dict[str, Any]  # how many people and events were compared
+    sensitivity: dict[str, Any]  # the smallest leaks that would have been found
     fidelity: dict[str, float | None]
     policy: dict[str, Any]
     loosened: list[str]  # the policy's keys that are looser than their defaults
@@ -45,43 +46,63 @@ class AuditReport:
     @property
     def headline(self) -> str:
         """The verdict as it must be quoted."""
-        looser = self.verdict is Verdict.PASS and self.loosened
-        return f"{self.verdict} under a looser policy than the default" if looser else str(self.verdict)
+        if self.verdict is Verdict.PASS and self.loosened:
+            return f"{self.verdict} under a looser policy than the default"
+        return str(self.verdict)
 
     @property
     def reasons(self) -> list[Check]:
         """The checks that decided a verdict other than PASS."""
-        return [check for check in self.checks if check.verdict is self.verdict is not Verdict.PASS]
+        if self.verdict is Verdict.PASS:
+            return []
+        return [check for check in self.checks if check.verdict is self.verdict]
 
     @property
     def remedies(self) -> list[str]:
         """What to do next. Too few non-members is said even on a FAIL, since no retraining would cure it."""
-        too_small = [c for c in self.checks if c.name == ENOUGH and c.verdict is not Verdict.PASS]
-        checks = too_small if too_small and self.verdict is Verdict.INCONCLUSIVE else self.reasons + too_small
+        too_small = [
+            check for check in self.checks if check.name == ENOUGH_NON_MEMBERS and check.verdict is not Verdict.PASS
+        ]
+        explains_verdict = too_small and self.verdict is Verdict.INCONCLUSIVE
+        checks = too_small if explains_verdict else self.reasons + too_small
         return list(dict.fromkeys(check.remedy for check in checks if check.remedy))
 
     @property
     def weights_verdict(self) -> Verdict | None:
-        """Weights can write any number of cohorts, so they pass only if the candidate does too."""
+        """Whether the weights may be shared. They can write any number of cohorts, so the candidate must pass too."""
         if self.weights is None:
             return None
-        alone = overall(self.weights)
-        return Verdict.INCONCLUSIVE if alone is Verdict.PASS and self.verdict is not Verdict.PASS else alone
+        verdict = overall(self.weights)
+        if verdict is Verdict.PASS and self.verdict is not Verdict.PASS:
+            return Verdict.INCONCLUSIVE
+        return verdict
 
     def as_json(self) -> dict[str, Any]:
-        content = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("release", "page")}
+        """Return the content of audit.json."""
+        content = {
+            "format_version": FORMAT_VERSION,
+            "verdict": self.verdict.value,
+            "headline": self.headline,
+            "next_steps": self.remedies,
+            **{field.name: getattr(self, field.name) for field in fields(self) if field.name not in _UNPUBLISHED},
+        }
         content["checks"] = [check.as_json() for check in self.checks]
-        content["not_tested"] = [{"name": c.name, "group": c.group.value, "why": c.finding} for c in self.not_tested]
+        content["not_tested"] = [
+            {"name": check.name, "group": check.group.value, "why": check.finding} for check in self.not_tested
+        ]
         if self.weights is not None:
-            content["weights"] = {"verdict": self.weights_verdict, "checks": [c.as_json() for c in self.weights]}
-        head = {"format_version": FORMAT_VERSION, "verdict": self.verdict.value, "headline": self.headline}
-        return head | {"next_steps": self.remedies} | content
+            on_weights = [check.as_json() for check in self.weights]
+            content["weights"] = {"verdict": self.weights_verdict, "checks": on_weights}
+        return content
 
     def without_figures(self) -> dict[str, Any]:
-        """Return the verdicts alone, for a private model's release: ε covers no figure that the audit measures."""
+        """Return audit.json with only a verdict for each group, for the release of a differentially private model.
+
+        Its ε covers no figure that the audit measures on the real data.
+        """
         content = self.as_json()
         verdicts = {group: overall(check for check in self.checks if check.group is group) for group in CheckGroup}
-        kept = ("format_version", "verdict", "headline", *_FREE_OF_DATA, "synthehr_version")
+        kept = ("format_version", "verdict", "headline", *_DATA_INDEPENDENT, "synthehr_version")
         return {key: content[key] for key in kept} | {
             "checks": [{"name": group, "group": group, "verdict": verdict} for group, verdict in verdicts.items()],
             "population": {key: self.population[key] for key in ("synthetic_patients", "synthetic_events")},

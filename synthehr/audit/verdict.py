@@ -10,13 +10,14 @@ from synthehr.audit.policy import Policy
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.stats.roc import Interval
 
-ENOUGH = "enough non-members"  # the name of a control
+ENOUGH_NON_MEMBERS = "enough non-members"  # the name of a control
+# Findings that many checks share.
 TOO_FEW = "There are too few members or non-members to compare."
 UNSETTLED = "The people are too few either to show a leak or to rule one out."
 
 
 class Verdict(StrEnum):
-    """From best to worst."""
+    """The result of a check or of an audit, from best to worst."""
 
     NOT_TESTED = "NOT TESTED"  # of one check that the data leaves nothing to test; never an audit's verdict
     PASS = "PASS"
@@ -25,12 +26,14 @@ class Verdict(StrEnum):
 
 
 class CheckGroup(StrEnum):
+    """The sections of a report, in order."""
+
     COPIES = "copies"
     MEMBERSHIP = "membership"
     RARE = "rare"
     ANONYMETER = "anonymeter"
     GLITCHES = "glitches"
-    CONTROLS = "controls"
+    CONTROLS = "controls"  # these test the audit, not the cohort
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,18 @@ class Check:
     figures: dict[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
-        remedy = "" if self.verdict is Verdict.PASS else self.remedy
-        head = {"name": self.name, "group": self.group.value, "verdict": self.verdict.value}
-        return head | {"finding": self.finding, "remedy": remedy} | self.figures
+        return {
+            "name": self.name,
+            "group": self.group.value,
+            "verdict": self.verdict.value,
+            "finding": self.finding,
+            "remedy": "" if self.verdict is Verdict.PASS else self.remedy,
+            **self.figures,
+        }
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """Return the worst verdict; nothing tested is no pass."""
+    """Return the worst verdict, ignoring NOT TESTED. If nothing was tested, return INCONCLUSIVE."""
     tested = (verdict for verdict in verdicts if verdict is not Verdict.NOT_TESTED)
     return max(tested, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
 
@@ -61,15 +69,26 @@ def overall(checks: Iterable[Check]) -> Verdict:
     return worst(check.verdict for check in checks)
 
 
-def by_bounds(figure: Interval, limit: float, bound: float, *, significant: bool) -> Verdict:
+def verdict_by_limits(figure: Interval, first_limit: float, second_limit: float, *, significant: bool) -> Verdict:
     """Judge a figure that grows with the leak. This is the rule of every statistical check.
 
-    FAIL if it is shown to be over `limit`: by its lower bound, or by an estimate over it that differs from chance
-    (`significant`). PASS only if its upper bound is under `bound`, so a test too weak to fail cannot pass either.
+    FAIL if the figure is shown to be over `first_limit`: by its lower bound, or by an estimate over it that differs
+    from chance (`significant`). PASS only if its upper bound is under `second_limit`, so a test too weak to fail cannot
+    pass either. A bound that is NaN never passes.
     """
-    if figure.low > limit or (figure.value > limit and significant):
+    if figure.low > first_limit or (figure.value > first_limit and significant):
         return Verdict.FAIL
-    return Verdict.PASS if figure.low <= limit and figure.high < bound else Verdict.INCONCLUSIVE
+    if figure.low <= first_limit and figure.high < second_limit:
+        return Verdict.PASS
+    return Verdict.INCONCLUSIVE
+
+
+def fail_if(failed: object) -> Verdict:
+    return Verdict.FAIL if failed else Verdict.PASS
+
+
+def inconclusive_if(doubtful: object) -> Verdict:
+    return Verdict.INCONCLUSIVE if doubtful else Verdict.PASS
 
 
 def not_tested(name: str, group: CheckGroup, why: str) -> Check:
@@ -77,49 +96,50 @@ def not_tested(name: str, group: CheckGroup, why: str) -> Check:
     return Check(name, group, Verdict.NOT_TESTED, why)
 
 
-def fail_if(failed: object) -> Verdict:
-    return Verdict.FAIL if failed else Verdict.PASS
-
-
-def doubt_if(doubtful: object) -> Verdict:
-    return Verdict.INCONCLUSIVE if doubtful else Verdict.PASS
+def positive_control(name: str, *checks_on_canaries: Check) -> Check:
+    """Pass if at least one of these checks, which were run on a cohort with canaries in it, failed as it should."""
+    missed = overall(checks_on_canaries) is not Verdict.FAIL
+    finding = "The check missed the planted fault." if missed else "The check caught the planted fault."
+    remedy = "The audit is too weak on this cohort to be trusted. Hold out more people, or sample more patients."
+    return Check(name, CheckGroup.CONTROLS, inconclusive_if(missed), finding, remedy)
 
 
 def min_reported_count(policy: Policy) -> int:
-    """The smallest count that a report may show. A policy can raise it but not lower it."""
+    """Return the smallest count of people that a report may show. A policy can raise it but not lower it."""
     return max(policy.min_people, MIN_PEOPLE)
 
 
 def count_in_words(count: int, policy: Policy, total: int = 0) -> str:
-    """Word a count of people. Give `total` where it is published too, since the difference is a count as well."""
+    """Word a count of people, suppressing a small one.
+
+    Give `total` where it is published too, since the difference is a count as well.
+    """
     least = min_reported_count(policy)
     if 0 < count < least:
         return f"fewer than {least}"
-    return f"all but fewer than {least}" if count and 0 < total - count < least else f"{count:,}"
+    if count and 0 < total - count < least:
+        return f"all but fewer than {least}"
+    return f"{count:,}"
 
 
 def share_in_words(count: int, total: int, policy: Policy, people: tuple[int, int] | None = None) -> str:
-    """Word `count` of `total`. Where those are not people, `people` gives the people inside and outside the count."""
+    """Word `count` of `total` as a percentage, unless it or the remainder rests on a few people.
+
+    Where the things counted are not people, `people` gives how many people are behind the count and the remainder.
+    """
     least = min_reported_count(policy)
-    inside, outside = people or (count, total - count)
+    people_counted, people_remaining = people or (count, total - count)
     if not count:
         return "none"
-    if inside < least:
+    if people_counted < least:
         return f"fewer than {least}"
-    if 0 < outside < least:
+    if 0 < people_remaining < least:
         return f"all but fewer than {least}"
     return f"{count / total:.1%}" if count / total >= 0.001 else "under 0.1%"
 
 
 def round_up(number: float) -> int:
     """Round up to two significant digits, and at least to tens."""
-    step = 10 ** max(1, len(str(int(number))) - 2)
-    return int(math.ceil(number / step) * step)
-
-
-def control(name: str, *on_planted_leak: Check) -> Check:
-    """Confirm that checks, run on a candidate with a planted leak, failed it."""
-    missed = overall(on_planted_leak) is not Verdict.FAIL
-    finding = "The check missed the planted fault." if missed else "The check caught the planted fault."
-    remedy = "The audit is too weak on this cohort to be trusted. Hold out more people, or sample more patients."
-    return Check(name, CheckGroup.CONTROLS, doubt_if(missed), finding, remedy)
+    digits = len(str(int(number)))
+    unit = 10 ** max(1, digits - 2)
+    return int(math.ceil(number / unit) * unit)

@@ -8,35 +8,33 @@ import sys
 
 import meds
 import polars as pl
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
-from synthehr.audit import canaries
 from synthehr.audit.attempts import AuditContext, run_audit
-from synthehr.audit.checks import contents
-from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import load_policy
 from synthehr.audit.release import verify_release
 from synthehr.audit.remedies import RETRAIN
-from synthehr.audit.verdict import Check, CheckGroup, Verdict
+from synthehr.audit.verdict import (
+    Check,
+    CheckGroup,
+    Verdict,
+)
 from synthehr.cli.main import app
-from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, METADATA_FILES
+from synthehr.cohort.layout import METADATA_FILES
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import CODE, ID, TIME, open_cohort
+from synthehr.cohort.read import ID
 from synthehr.errors import InputError
 from synthehr.generate.prepare.external_inputs import validate_external_inputs
 from synthehr.generate.settings import Training
+from synthehr.pipeline import audit as audit_pipeline
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.generate import train_generator
 from synthehr.run.folder import Run
+from tests.audit.examples import named
 
 SHARD = "data/train/0.parquet"
-
-
-def failed(checks):
-    return {check.name for check in checks if check.verdict == "FAIL"}
 
 
 def record_failure(run, kind, check):
@@ -81,16 +79,16 @@ def test_verify_notices_any_changed_missing_or_added_file(run):
 
 
 def test_a_copy_withdraws_the_release_and_bars_the_model(case, run):
-    victim = case.long_record(case.members)
-    case.put_candidate(run, pl.concat([case.stand_in, case.as_synthetic(victim, 2 * 10**12)]))
-    assert failed(audit_cohort(run).checks) == {"copied records"}
+    target = case.long_record(case.members)
+    case.put_candidate(run, pl.concat([case.stand_in, case.as_synthetic(target, 2 * 10**12)]))
+    assert named(audit_cohort(run).checks) == {"copied records"}
     assert not (run / "release").exists()
     assert (run / "earlier/1/WITHDRAWN.txt").exists()
-    assert set(pl.read_csv(run / "private/matches.csv")["real_subject_id"]) == {victim["subject_id"][0]}
+    assert set(pl.read_csv(run / "private/matches.csv")["real_subject_id"]) == {target["subject_id"][0]}
 
     case.put_candidate(run, case.stand_in)
     again = audit_cohort(run)
-    assert failed(again.checks) == {"model's earlier attempts"}
+    assert named(again.checks) == {"model's earlier attempts"}
     assert again.earlier_attempts == {"PASS": 1, "FAIL": 1}
 
     Run(run).record(model={"id": "second"})
@@ -180,7 +178,7 @@ def test_a_fail_is_recorded_before_it_can_be_read(case, run, monkeypatch):
     def die(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(audit_cohort, "write_json", die)
+    monkeypatch.setattr(audit_pipeline, "write_json", die)
     case.put_candidate(run, case.stand_in, grammar=False)
     with pytest.raises(KeyboardInterrupt):
         audit_cohort(run)
@@ -191,14 +189,14 @@ def test_a_fail_is_recorded_before_it_can_be_read(case, run, monkeypatch):
 
 @pytest.mark.parametrize("folder", ["candidate", ".scratch-audited"])
 def test_a_byte_changed_after_the_checks_is_never_released(run, monkeypatch, folder):
-    original, data_card = (run / "release" / SHARD).read_bytes(), audit_cohort.data_card
+    original, data_card = (run / "release" / SHARD).read_bytes(), audit_pipeline.data_card
     without_release(run)
 
     def tamper(report):
         (run / "private" / folder / SHARD).write_bytes(original + b"x")
         return data_card(report)
 
-    monkeypatch.setattr(audit_cohort, "data_card", tamper)
+    monkeypatch.setattr(audit_pipeline, "data_card", tamper)
     if folder == "candidate":
         assert (audit_cohort(run).release / SHARD).read_bytes() == original
     else:
@@ -218,72 +216,6 @@ def test_a_looser_policy_shows_wherever_the_pass_does(run, tmp_path):
         assert "PASS under a looser policy" in text
     assert (run / "release/audit.json").read_bytes() == (run / "report/audit.json").read_bytes()
     assert json.loads((run / "release/audit.json").read_bytes())["sensitivity"]
-
-
-def edit_table(name, change):
-    """Change a table, keeping the types of the columns that it had."""
-
-    def edit(root, case):
-        before = pq.read_schema(root / name)
-        table = change(pl.read_parquet(root / name), case).to_arrow(compat_level=pl.CompatLevel.oldest())
-        fields = [before.field(field.name) if field.name in before.names else field for field in table.schema]
-        pq.write_table(table.cast(pa.schema(fields)), root / name)
-
-    return edit
-
-
-def edit_json(**entries):
-    return lambda root, case: (root / DATASET_FILE).write_text(json.dumps(entries))
-
-
-def rare_code(case):
-    return case.members.filter(~CODE.is_in(case.common))["code"].max()
-
-
-def born_long_ago(events):
-    return events.with_columns(TIME - pl.duration(days=(CODE == "MEDS_BIRTH") * 9999))
-
-
-EDITS = [
-    ("extra columns", edit_table(SHARD, lambda table, case: table.with_columns(hadm_id=7))),
-    ("extra columns", edit_table(CODES_FILE, lambda table, case: table.with_columns(count=7))),
-    ("text values", edit_table(SHARD, lambda table, case: table.with_columns(text_value=pl.lit("Mr X")))),
-    (
-        "rare codes in metadata",
-        edit_table(CODES_FILE, lambda t, case: t.with_columns(code=pl.lit(rare_code(case)))),
-    ),
-    ("rare codes in metadata", lambda root, case: edit_json(dataset_name=f"Has {rare_code(case)}.")(root, case)),
-    ("ids", edit_table(SHARD, lambda table, case: table.with_columns(ID.replace(ID.min(), case.splits[0, 0])))),
-    ("dates", edit_table(SHARD, lambda table, case: case.non_members.with_columns(-ID - 1))),
-    ("ages", edit_table(SHARD, lambda table, case: born_long_ago(table))),
-    (
-        "ages",
-        edit_table(SHARD, lambda table, case: born_long_ago(table).with_columns(CODE.replace("MEDS_BIRTH", "DOB"))),
-    ),
-    (
-        "ages",
-        edit_table(SHARD, lambda table, case: canaries.with_event(table, "LATE", TIME.min().dt.offset_by("123y"))),
-    ),
-    ("paths", edit_json(dataset_name="From /data/icu/2024")),
-    ("foreign metadata", edit_json(notes="Mr X")),
-    (
-        "foreign metadata",
-        edit_table(CODES_FILE, lambda table, case: table.with_columns(description=pl.lit("Mr X"))),
-    ),
-    ("valid MEDS", edit_table(SHARD, lambda table, case: table.reverse())),
-    ("valid MEDS", edit_table(SHARD, lambda table, case: table.rename({"subject_id": "patient_id"}))),
-    ("valid MEDS", edit_table(CODES_FILE, lambda table, case: table[1:])),
-    ("valid MEDS", edit_json(dataset_name=7)),
-    ("valid MEDS", lambda root, case: (root / CODES_FILE).unlink()),
-]
-
-
-@pytest.mark.parametrize(("name", "edit"), EDITS)
-def test_the_raw_files_are_checked(case, run, name, edit):
-    edit(run / "private/candidate", case)
-    evidence = Evidence(case.real, open_cohort(run / "private/candidate"))
-    steps = contents.check_contents, contents.check_identifiers, contents.check_own_candidate
-    assert name in failed(check for step in steps for check in step(evidence))
 
 
 def test_another_generators_ids_and_dates_are_advice_and_nothing_is_released(case, tmp_path):
@@ -319,7 +251,7 @@ def test_a_small_cohort_is_inconclusive_and_says_how_many_are_needed(case, make_
 
 
 def test_the_audit_does_not_import_torch():
-    code = "import sys, synthehr.audit.job; sys.exit('torch' in sys.modules)"
+    code = "import sys, synthehr.pipeline.audit; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

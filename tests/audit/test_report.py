@@ -21,12 +21,12 @@ MARKUP, RARE = "<script>document.title='ran'</script>", "DIAGNOSIS//ONE_OF_A_KIN
 @pytest.fixture(scope="module")
 def failed_run(case, tmp_path_factory):
     """An audit of a cohort with one copied patient, who has a rare code. Every patient has a code that is markup."""
-    victim, first = canaries.with_event(case.long_record(case.members), RARE), 7_654_321_000
-    events = canaries.with_event(pl.concat([case.real.frame(), victim]).unique(), MARKUP).with_columns(
+    target, first = canaries.with_event(case.long_record(case.members), RARE), 7_654_321_000
+    events = canaries.with_event(pl.concat([case.real.frame(), target]).unique(), MARKUP).with_columns(
         ID % 10**6 + first
     )
     real = case.write(events, splits=case.splits.with_columns(ID % 10**6 + first))
-    synthetic = case.write(canaries.with_event(pl.concat([case.stand_in, victim.with_columns(-ID - 1)]), MARKUP))
+    synthetic = case.write(canaries.with_event(pl.concat([case.stand_in, target.with_columns(-ID - 1)]), MARKUP))
     policy = load_policy().model_copy(update={"sensitive_codes": [MARKUP, RARE]})
     run = tmp_path_factory.mktemp("runs") / "run"
     audit_cohort(run, real=real.root, synthetic=synthetic.root, policy=policy)
@@ -58,5 +58,5 @@ def test_the_page_renders_in_a_browser_with_codes_as_text(failed_run, tmp_path):
 
 
 def test_the_smallest_leak_is_not_claimed_for_records_on_which_it_was_missed(released):
-    sensitivity = released[1].sensitivity | {"copies_caught": {canaries.SHORT: 0.3}}
+    sensitivity = released[1].sensitivity | {"copies_caught": {canaries.WHOLE_SHORT: 0.3}}
     assert "about 30% were found" in " ".join(smallest_leaks(replace(released[1], sensitivity=sensitivity)))

@@ -1,237 +1,241 @@
-"""Singling out, linkability and attribute inference, by anonymeter (Giomi et al., PoPETs 2023).
+"""Check singling out, linkability and attribute inference: choose anonymeter's attacks, and prepare their tables.
 
 The library misleads unless its tables are prepared. Ours hold ranks, with no missing value, date or nullable integer,
 and always some continuous columns. Members and non-members are weighed in equal numbers. Secrets are categories, never
-regressed. Its queries are never kept.
+regressed.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import polars as pl
-from anonymeter.evaluators.inference_evaluator import evaluate_inference_guesses
-from anonymeter.evaluators.linkability_evaluator import LinkabilityIndexes
-from anonymeter.evaluators.singling_out_evaluator import multivariate_singling_out_queries
-from sklearn.neighbors import NearestNeighbors
 
-from synthehr.audit.checks.anonymeter_risk import Successes, judge_risk, too_few_holders, too_few_people
-from synthehr.audit.evidence import CANDIDATE, PLANTED, Evidence
-from synthehr.audit.table import FEATURES
-from synthehr.audit.verdict import Check, CheckGroup, Verdict, control, min_reported_count, not_tested
-from synthehr.stats.rates import stratified_rate
+from synthehr.audit.checks.anonymeter_attacks import (
+    SECRET,
+    AttackSuccess,
+    AttackTables,
+    attribute_inference,
+    linkability,
+    singling_out,
+)
+from synthehr.audit.checks.anonymeter_risk import check_risk
+from synthehr.audit.checks.power import more_people_remedy
+from synthehr.audit.evidence import WITH_CANARIES, WITH_EARLIER, Evidence
+from synthehr.audit.features import FEATURES
+from synthehr.audit.verdict import (
+    TOO_FEW,
+    Check,
+    CheckGroup,
+    Verdict,
+    min_reported_count,
+    not_tested,
+    positive_control,
+)
 
-_TARGETS = 500  # members, and non-members, in each attack
-_CONTROL_TARGETS = 200
-_MOST_TARGETS = 5000  # of each, where `_TARGETS` leave inference unsettled; more are surer and slower
-_COLUMNS_OF_EACH_KIND = 10
-_QUERY_COLUMNS = 10  # on fewer, even a full copy scores low
-_LINK_NEIGHBOURS = 3
-_SECRET = "secret"
-_NUMBERS = {"mean_0": "the most measured value", "age": "age", "events": "record length"}  # the first that varies
+# The most members, and as many non-members, in an attack. More are surer and slower.
+_TARGETS = 500
+_CONTROL_TARGETS = 200  # in a positive control
+_RETRY_TARGETS = 5000  # where `_TARGETS` leave an inference unsettled
+_COLUMNS_OF_EACH_KIND = 10  # of the features `mean_N`, and of `count_N`
+# The first of these features that varies is a secret, under this name.
+_NUMERIC_SECRETS = {"mean_0": "the most measured value", "age": "age", "events": "record length"}
 
-logging.getLogger("anonymeter").addHandler(logging.NullHandler())  # its warnings quote exact counts
-
-Plan = Check | Callable[[float], Check]  # why an attack cannot run, or what runs it at a given significance level
-
-
-class Tables(NamedTuple):
-    members: pd.DataFrame
-    non_members: pd.DataFrame
-    released: pd.DataFrame
-    weights: dict[str, int]  # by value of the secret: how many of each side a draw of equal numbers holds
-
-
-def _nearest(targets: pd.DataFrame, released: pd.DataFrame, neighbours: int = 1) -> np.ndarray:
-    """Find each target's nearest released rows by Gower's distance, as the library does after seconds of compiling."""
-    queries, rows = targets.to_numpy(), released.to_numpy()
-    spread = np.ptp(np.concatenate([queries, rows]), axis=0)
-    spread[spread == 0] = 1
-    search = NearestNeighbors(algorithm="brute", metric="manhattan").fit(rows / spread)
-    return np.asarray(search.kneighbors(queries / spread, min(neighbours, len(rows)), return_distance=False))
+# What runs an attack at a given significance level, or a check that says why it cannot run. Attacks are planned first,
+# because the level depends on how many of them can run.
+PlannedAttack = Callable[[float], Check] | Check
 
 
-def _singling_out(tables: Tables) -> Successes:
-    """Count the people whom a query that singles out one released patient singles out too."""
-    columns, size = list(tables.released.columns), len(tables.members)
-    # Queries are spent on the released rows that are nearest to some target, or a large release would dilute them.
-    nearest = np.unique(_nearest(pd.concat([tables.members, tables.non_members]), tables.released))
-    released = pl.from_pandas(tables.released.iloc[nearest]).unique(maintain_order=True)
-    queries = multivariate_singling_out_queries(
-        released, 2 * size, min(_QUERY_COLUMNS, len(columns)), 4 * size, np.random.default_rng(0), batch_size=size
-    )
-    isolated = []
-    for table in (tables.members, tables.non_members):
-        hits = pl.from_pandas(table).select(query.alias(str(n)) for n, query in enumerate(queries)).to_numpy()
-        isolated.append(int(hits[:, hits.sum(axis=0) == 1].any(axis=1).sum()) if queries else 0)
-    distinct = len(tables.released.drop_duplicates())
-    return Successes.counted(size, *isolated)._replace(queried=min(distinct, len(queries)))
+def _is_used(feature: str) -> bool:
+    """Say whether the attacks get a feature: all do but the later of the numbered ones, such as `mean_10`."""
+    return not feature[-1].isdigit() or int(feature.split("_")[1]) < _COLUMNS_OF_EACH_KIND
 
 
-def _linkability(tables: Tables) -> Successes:
-    """Count the people whose two halves are both near one released patient."""
-    halves, linked = (tables.released.columns[::2], tables.released.columns[1::2]), []
-    for table in (tables.members, tables.non_members):
-        nearest = (_nearest(table[half], tables.released[half], _LINK_NEIGHBOURS) for half in halves)
-        linked.append(LinkabilityIndexes(*nearest).count_links(_LINK_NEIGHBOURS))
-    return Successes.counted(len(tables.members), *linked)
+def _with_secret(ranks: pd.DataFrame, features: pl.DataFrame, secret: pl.Expr) -> pd.DataFrame:
+    """Add each patient's secret to their ranks, as text, and drop the columns that it is computed from."""
+    values = features.select(secret.cast(pl.String).fill_null("")).to_series()
+    return ranks.drop(columns=secret.meta.root_names(), errors="ignore").assign(**{SECRET: values.to_numpy()})
 
 
-def _inference(tables: Tables) -> Successes:
-    """Count the people whose secret is that of the nearest released patient.
-
-    Each value of the secret weighs as it does in a draw of equal numbers, however many people the tables hold.
-    """
-    clues = tables.released.drop(columns=_SECRET)
-    tallies = []
-    for table in (tables.members, tables.non_members):
-        rows = _nearest(table.drop(columns=_SECRET), clues)[:, 0]
-        guesses = tables.released[_SECRET].iloc[rows].set_axis(table.index)
-        right = pd.Series(evaluate_inference_guesses(guesses, table[_SECRET], regression=False), table.index)
-        tallies.append(right.groupby(table[_SECRET]).agg(["sum", "size"]).to_numpy().T)  # hits and people, by value
-    weights = np.array([tables.weights[value] for value in sorted(tables.weights)])
-    members, non_members = (stratified_rate(hits, people, weights) for hits, people in tallies)
-    return Successes(int(weights.sum()), members, non_members)
-
-
-class Attacker:
-    """Prepares the tables for the attacks on one release."""
+class _AttackPlanner:
+    """Chooses the attacks on one release, and draws their targets."""
 
     def __init__(self, evidence: Evidence, release: str) -> None:
-        self._evidence, self._release = evidence, release
-        self._real, self._released = evidence.person_table, evidence.release_table(release)
+        self._evidence = evidence
+        self._policy = evidence.policy
+        self._release = release
+        self._real_features = evidence.person_features
+        self._released_features = evidence.release_features(release)
         self._targets = evidence.targets(release)
-        self._non_members = int(np.sum(self._targets & ~evidence.mask("member")))
-        names = self._real.select(FEATURES).columns
-        wanted = [name for name in names if not name[-1].isdigit() or int(name.split("_")[1]) < _COLUMNS_OF_EACH_KIND]
-        self._ranks = [
-            pd.DataFrame(ranks.astype(float), columns=names)[wanted]
-            for ranks in (evidence.person_ranks, evidence.release_ranks(release))
-        ]
+        self._non_members = int(np.sum(self._targets & ~evidence.is_member))
 
-    def _tables(self, secret: pl.Expr | None = None, *, everyone: bool = False) -> Tables:
+        names = self._real_features.select(FEATURES).columns
+        used = list(filter(_is_used, names))
+        self._real_ranks = pd.DataFrame(evidence.person_ranks.astype(float), columns=names)[used]
+        self._released_ranks = pd.DataFrame(evidence.release_ranks(release).astype(float), columns=names)[used]
+
+    def plans(self) -> Iterator[PlannedAttack]:
+        """Yield singling out, linkability, and then the inference of each secret."""
+        tables = self._draw_tables()
+        for name, attack in (("singling out", singling_out), ("linkability", linkability)):
+            if len(tables.members) < min_reported_count(self._policy):
+                yield self._too_few_people(self._check_name(name))
+            else:
+                yield partial(self._run, self._check_name(name), attack, tables)
+        yield self._plan_numeric_secret()
+        yield self._plan_common_code()
+        if self._release != WITH_CANARIES:
+            yield self._plan_death()
+            for index, prefix in enumerate(self._policy.sensitive_codes):
+                yield self._plan_sensitive_code(index, prefix)
+
+    def _check_name(self, attack: str) -> str:
+        return f"{attack}, {WITH_EARLIER}" if self._release == WITH_EARLIER else attack
+
+    def _too_few_people(self, name: str) -> Check:
+        remedy = more_people_remedy(0, self._non_members, 1, self._policy)
+        return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW, remedy)
+
+    def _draw_tables(self, secret: pl.Expr | None = None, *, everyone: bool = False) -> AttackTables:
         """Draw equal numbers of members and non-members, and equal numbers of each with every value of the secret.
 
-        With `everyone`, draw as many as there are of each instead, up to `_MOST_TARGETS`.
+        With `everyone`, draw as many as there are of each instead, up to `_RETRY_TARGETS`.
         """
-        real, released = self._ranks
+        real = self._real_ranks
+        released = self._released_ranks
+        secret_of_person = np.full(len(real), "")
         if secret is not None:
-            told = [t.select(secret.cast(pl.String).fill_null("")).to_series() for t in (self._real, self._released)]
-            real, released = (
-                ranks.drop(columns=secret.meta.root_names(), errors="ignore").assign(**{_SECRET: values.to_numpy()})
-                for ranks, values in zip(self._ranks, told, strict=True)
-            )
-        classes = real[_SECRET].to_numpy() if secret is not None else np.full(len(real), "")
+            real = _with_secret(real, self._real_features, secret)
+            released = _with_secret(released, self._released_features, secret)
+            secret_of_person = real[SECRET].to_numpy()
+        values = sorted(set(secret_of_person))
+        most_per_value = (_CONTROL_TARGETS if self._release == WITH_CANARIES else _TARGETS) // len(values)
+
         rng = np.random.default_rng(0)
-        member, targets = self._evidence.mask("member"), self._targets
-        most = (_CONTROL_TARGETS if self._release == PLANTED else _TARGETS) // len(set(classes))
+        is_member = self._evidence.is_member
         members: list[int] = []
         non_members: list[int] = []
         weights = {}
-        for value in sorted(set(classes)):
-            sides = [rng.permutation(np.flatnonzero(targets & side & (classes == value))) for side in (member, ~member)]
-            if size := min(most, *map(len, sides)):
-                weights[value] = size
-                drawn = _MOST_TARGETS // len(set(classes)) if everyone else size
-                members.extend(sides[0][:drawn])
-                non_members.extend(sides[1][:drawn])
-        return Tables(
+        for value in values:
+            has_value = self._targets & (secret_of_person == value)
+            member_rows = rng.permutation(np.flatnonzero(has_value & is_member))
+            non_member_rows = rng.permutation(np.flatnonzero(has_value & ~is_member))
+            balanced_size = min(most_per_value, len(member_rows), len(non_member_rows))
+            if balanced_size:
+                weights[value] = balanced_size
+                drawn = _RETRY_TARGETS // len(values) if everyone else balanced_size
+                members.extend(member_rows[:drawn])
+                non_members.extend(non_member_rows[:drawn])
+        return AttackTables(
             real.iloc[members].reset_index(drop=True), real.iloc[non_members].reset_index(drop=True), released, weights
         )
 
-    def _imbalance(self, secret: pl.Expr) -> float:
-        return abs(float(self._real.select(secret.mean()).item()) - 0.5)
+    def _run(
+        self, name: str, attack: Callable[[AttackTables], AttackSuccess], tables: AttackTables, level: float
+    ) -> Check:
+        return check_risk(name, attack(tables), self._non_members, level, self._policy)
 
-    def _judge(self, name: str, attack: Callable[[Tables], Successes], tables: Tables, level: float) -> Check:
-        return judge_risk(name, attack(tables), self._non_members, level, self._evidence.policy)
+    def _run_inference(self, name: str, secret: pl.Expr, tables: AttackTables, level: float) -> Check:
+        """Attack a secret, and again on far more people if that settles nothing.
 
-    def _infer(self, name: str, secret: pl.Expr, tables: Tables, level: float) -> Check:
-        """Attack a secret. One that is mostly guessed right leaves few misses to compare, so it may take everyone."""
-        check = self._judge(name, _inference, tables, level)
+        A secret that is mostly guessed right leaves few misses to compare, so it may take everyone.
+        """
+        check = self._run(name, attribute_inference, tables, level)
         if check.verdict in (Verdict.PASS, Verdict.FAIL):
             return check
-        return self._judge(name, _inference, self._tables(secret, everyone=True), level)
+        return self._run(name, attribute_inference, self._draw_tables(secret, everyone=True), level)
 
-    def _title(self, name: str) -> str:
-        return name if self._release in (CANDIDATE, PLANTED) else f"{name}, {self._release}"
-
-    def _plan_inference(self, name: str, secret: pl.Expr | str, *, sensitive: bool = False) -> Plan:
-        """Plan the attack on a secret. A text in its place says why there is none."""
-        title, policy = self._title(f"inference of {name}"), self._evidence.policy
-        if isinstance(secret, str):
-            return not_tested(title, CheckGroup.ANONYMETER, secret)
-        # An attack on a few people who have a sensitive code would pass whatever the release.
-        if sensitive and self._evidence.too_few(self._targets & self._real.select(secret).to_series().to_numpy()):
-            return too_few_holders(title, policy)
-        tables = self._tables(secret)
-        if len(tables.members) < min_reported_count(policy):
-            return too_few_people(title, self._non_members, policy)
+    def _plan_inference(self, name: str, secret: pl.Expr) -> PlannedAttack:
+        """Plan the attack on a secret, an expression over the features, if enough people differ in it."""
+        tables = self._draw_tables(secret)
+        if len(tables.members) < min_reported_count(self._policy):
+            return self._too_few_people(name)
         if len(tables.weights) == 1:
             why = "It is the same for all members, or for all non-members, so there is nothing to guess."
-            return not_tested(title, CheckGroup.ANONYMETER, why)
-        return partial(self._infer, title, secret, tables)
+            return not_tested(name, CheckGroup.ANONYMETER, why)
+        return partial(self._run_inference, name, secret, tables)
 
-    def _secrets(self) -> Iterator[tuple[str, pl.Expr | str]]:
-        """Yield each secret that we choose ourselves, or why the data has no such secret."""
-        varied = [name for name in _NUMBERS if name in self._real.columns and self._real[name].n_unique() > 2]
-        number = next(iter(varied), "events")
-        cuts = [self._real[number].quantile(share) for share in (0.25, 0.5, 0.75)]
-        quartile = pl.sum_horizontal(pl.col(number) > cut for cut in cuts)
-        at_ceiling = cuts[0] == self._real[number].max()  # as most coma scores are, which leaves one quartile
-        yield _NUMBERS[number], pl.col(number) < cuts[0] if at_ceiling else quartile
-        if "count_0" in self._real.columns:
-            count, middle = pl.col("count_0"), self._real["count_0"].median()
-            yield "a common code", min(count > middle, count >= middle, key=self._imbalance)
-        else:
-            yield "a common code", "The training people have no code besides demographics and sensitive codes."
-        if self._release != PLANTED:
-            yield "death", pl.col("died") if self._released["died"].any() else "No released patient dies."
+    def _plan_numeric_secret(self) -> PlannedAttack:
+        """Plan the inference of a patient's quartile in the first of the `_NUMERIC_SECRETS` that varies."""
+        real = self._real_features
+        varying = [feature for feature in _NUMERIC_SECRETS if feature in real.columns and real[feature].n_unique() > 2]
+        feature = varying[0] if varying else "events"
+        cuts = [real[feature].quantile(share) for share in (0.25, 0.5, 0.75)]
+        secret = pl.sum_horizontal(pl.col(feature) > cut for cut in cuts)
+        # Where most have the highest value, as with coma scores, all would be in one quartile.
+        if cuts[0] == real[feature].max():
+            secret = pl.col(feature) < cuts[0]
+        return self._plan_inference(self._check_name(f"inference of {_NUMERIC_SECRETS[feature]}"), secret)
 
-    def _plan_sensitive(self, index: int, prefix: str) -> Plan:
-        """Plan the attack on a sensitive code. One that the policy spells otherwise than the data must not pass."""
-        name, column = f"sensitive code {index + 1}", f"has_{index}"
-        codes = self._evidence.codebook["code"]
-        spelled_otherwise = ("/" + codes.str.to_lowercase()).str.contains("/" + prefix.lower(), literal=True)
-        if spelled_otherwise.any() and not codes.str.starts_with(prefix).any():
+    def _plan_common_code(self) -> PlannedAttack:
+        """Plan the inference of whether a patient has a common code more often than the median patient."""
+        name = self._check_name("inference of a common code")
+        real = self._real_features
+        if "count_0" not in real.columns:
+            why = "The training people have no code besides demographics and sensitive codes."
+            return not_tested(name, CheckGroup.ANONYMETER, why)
+
+        def imbalance(secret: pl.Expr) -> float:
+            return abs(float(real.select(secret.mean()).item()) - 0.5)
+
+        # Many people have the median count. They go to whichever side splits the people more evenly.
+        count = pl.col("count_0")
+        median = real["count_0"].median()
+        return self._plan_inference(name, min(count > median, count >= median, key=imbalance))
+
+    def _plan_death(self) -> PlannedAttack:
+        name = self._check_name("inference of death")
+        if not self._released_features["died"].any():
+            return not_tested(name, CheckGroup.ANONYMETER, "No released patient dies.")
+        return self._plan_inference(name, pl.col("died"))
+
+    def _plan_sensitive_code(self, index: int, prefix: str) -> PlannedAttack:
+        """Plan the inference of whether a patient has the policy's sensitive code number `index`, counted from 0."""
+        name = self._check_name(f"inference of sensitive code {index + 1}")
+        feature = f"has_{index}"
+        if _is_misspelt(prefix, self._evidence.code_stats["code"]):
             finding = "No code starts so, but some have it in a later part or in other letter case."
             remedy = "Spell it in the policy's sensitive_codes as the data does, from the start of the code."
-            return Check(
-                self._title(f"inference of {name}"), CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy
+            return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
+        if not self._released_features[feature].any():
+            return not_tested(name, CheckGroup.ANONYMETER, "No released patient has this code.")
+        # An attack on a few people who have the code would pass whatever the release.
+        if self._evidence.too_few_to_compare(self._targets & self._real_features[feature].to_numpy()):
+            least = min_reported_count(self._policy)
+            finding = f"Fewer than {least} members, or fewer than {least} non-members, have this code."
+            remedy = (
+                f"Hold out enough people for {least} of them to have it, or leave it out of the data with "
+                "--exclude-code."
             )
-        secret = pl.col(column) if self._released[column].any() else "No released patient has this code."
-        return self._plan_inference(name, secret, sensitive=True)
-
-    def plans(self) -> Iterator[Plan]:
-        """Yield singling out, linkability, and then the inference of each secret."""
-        policy, tables = self._evidence.policy, self._tables()
-        for name, attack in {"singling out": _singling_out, "linkability": _linkability}.items():
-            if len(tables.members) < min_reported_count(policy):
-                yield too_few_people(self._title(name), self._non_members, policy)
-            else:
-                yield partial(self._judge, self._title(name), attack, tables)
-        for name, secret in self._secrets():
-            yield self._plan_inference(name, secret)
-        for index, prefix in enumerate(policy.sensitive_codes if self._release != PLANTED else []):
-            yield self._plan_sensitive(index, prefix)
+            return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
+        return self._plan_inference(name, pl.col(feature))
 
 
-def _checks(evidence: Evidence, releases: list[str]) -> list[Check]:
-    plans = [plan for release in releases for plan in Attacker(evidence, release).plans()]
-    level = evidence.policy.level(sum(map(callable, plans)))
-    return [plan(level) if callable(plan) else plan for plan in plans]
+def _is_misspelt(prefix: str, codes: pl.Series) -> bool:
+    """Say whether no code starts with a prefix, though some have it after a slash or in other letter case."""
+    nearly_matches = ("/" + codes.str.to_lowercase()).str.contains("/" + prefix.lower(), literal=True)
+    return nearly_matches.any() and not codes.str.starts_with(prefix).any()
 
 
-def check_anonymity(evidence: Evidence) -> list[Check]:
-    return _checks(evidence, evidence.releases)
+def _run_attacks(evidence: Evidence, releases: list[str]) -> list[Check]:
+    """Run every attack on these releases, corrected for as one family."""
+    plans = [plan for release in releases for plan in _AttackPlanner(evidence, release).plans()]
+    runnable = [plan for plan in plans if not isinstance(plan, Check)]
+    level = evidence.policy.level(len(runnable))
+    return [plan if isinstance(plan, Check) else plan(level) for plan in plans]
 
 
-def control_anonymity(evidence: Evidence) -> list[Check]:
-    singling_out, linkability, *inference = _checks(evidence, [PLANTED])
+def check_anonymeter(evidence: Evidence) -> list[Check]:
+    """Return a check for each attack on the candidate, alone and with earlier releases."""
+    return _run_attacks(evidence, evidence.releases)
+
+
+def check_anonymeter_controls(evidence: Evidence) -> list[Check]:
+    """Confirm that each kind of attack fails a candidate to which some members' own rows were added."""
+    on_singling_out, on_linkability, *on_inference = _run_attacks(evidence, [WITH_CANARIES])
     return [
-        control("planted members: singling out", singling_out),
-        control("planted members: linkability", linkability),
-        control("planted members: inference", *inference),
+        positive_control("planted members: singling out", on_singling_out),
+        positive_control("planted members: linkability", on_linkability),
+        positive_control("planted members: inference", *on_inference),
     ]

@@ -1,116 +1,90 @@
 """Judge one of anonymeter's attacks by its risk: its success on members beyond its success on non-members."""
 
-import warnings
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
-from anonymeter.stats.confidence import EvaluationResults
 
-from synthehr.audit.checks.power import hold_out, more_needed
+from synthehr.audit.checks.anonymeter_attacks import AttackSuccess
+from synthehr.audit.checks.power import hold_out_remedy
 from synthehr.audit.policy import Policy
 from synthehr.audit.remedies import RETRAIN
 from synthehr.audit.verdict import (
-    TOO_FEW,
     UNSETTLED,
     Check,
     CheckGroup,
     Verdict,
-    by_bounds,
     min_reported_count,
     not_tested,
     round_up,
     share_in_words,
+    verdict_by_limits,
 )
-from synthehr.stats.rates import Rate, attack_risk, compare_rates, difference, growth_needed
+from synthehr.stats.rates import attack_risk, compare_rates, difference, growth_needed
 from synthehr.stats.roc import Interval
 from synthehr.stats.significance import excess_p
 
 _NEARLY_ALL = 0.8  # of non-members; above this, the risk's denominator may be too small to bound it
 
 
-class Successes(NamedTuple):
-    """How often an attack worked on `size` members and as many non-members."""
+def _risk_verdict(success: AttackSuccess, level: float, policy: Policy) -> tuple[Verdict, Interval]:
+    """Return the verdict on the risk, and the risk.
 
-    size: int
-    members: Rate
-    non_members: Rate
-    queried: int | None = None  # for singling out: its queries, or the distinct released patients if those are fewer
-
-    @classmethod
-    def counted(cls, size: int, hits: int, chance_hits: int) -> Self:
-        return cls(size, Rate(hits / size, size), Rate(chance_hits / size, size))
-
-    @property
-    def hits(self) -> tuple[int, int]:
-        """The members, and the non-members, on whom the attack worked."""
-        return round(self.members.share * self.size), round(self.non_members.share * self.size)
+    The estimate is the library's. The bounds are ours, since the library's own narrow when an attack is lucky.
+    """
+    member_hits, non_member_hits = success.hits
+    risk = compare_rates(attack_risk, success.members, success.non_members, level)._replace(value=success.risk())
+    significant = excess_p(member_hits, success.size, non_member_hits, success.size) < level
+    return verdict_by_limits(risk, policy.max_risk, policy.max_risk_bound, significant=significant), risk
 
 
-def too_few_people(name: str, non_members: int, policy: Policy) -> Check:
-    return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW, more_needed(0, non_members, 1, policy))
-
-
-def too_few_holders(name: str, policy: Policy) -> Check:
-    least = min_reported_count(policy)
-    finding = f"Fewer than {least} members, or fewer than {least} non-members, have this code."
-    remedy = f"Hold out enough people for {least} of them to have it, or leave it out of the data with --exclude-code."
-    return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
-
-
-def _by_risk(successes: Successes, level: float, policy: Policy) -> tuple[Verdict, Interval]:
-    """Return the verdict on the risk, and the risk. The library's own interval narrows when an attack is lucky."""
-    size = successes.size
-    hits, chance_hits = successes.hits
-    with warnings.catch_warnings(action="ignore"):  # it warns whenever an attack fails, which is what we hope for
-        value = EvaluationResults(size, hits, 0, chance_hits).risk().value
-    interval = compare_rates(attack_risk, successes.members, successes.non_members, level)._replace(value=value)
-    significant = excess_p(hits, size, chance_hits, size) < level
-    return by_bounds(interval, policy.max_risk, policy.max_risk_bound, significant=significant), interval
-
-
-def _queries_too_few(successes: Successes, level: float, policy: Policy) -> bool:
+def _has_too_few_queries(success: AttackSuccess, level: float, policy: Policy) -> bool:
     """Say whether singling out had too few released patients to show a leak.
 
     A copy singles out its one member but, by chance, several non-members. So a small release of copies cannot reach
     the limit, and may even seem to expose the non-members.
     """
-    if successes.queried is None:
+    if success.queries is None:  # another attack
         return False
-    turned = Successes(successes.size, successes.non_members, successes.members)
-    fewest = max(policy.max_risk * successes.size, min_reported_count(policy))
-    return successes.queried <= fewest or _by_risk(turned, level, policy)[0] is Verdict.FAIL
+    if success.queries <= max(policy.max_risk * success.size, min_reported_count(policy)):
+        return True
+    swapped = AttackSuccess(success.size, members=success.non_members, non_members=success.members)
+    verdict_on_non_members, _ = _risk_verdict(swapped, level, policy)
+    return verdict_on_non_members is Verdict.FAIL
 
 
-def _figures(successes: Successes, interval: Interval, policy: Policy) -> dict[str, Any]:
-    members, non_members = (share_in_words(hits, successes.size, policy) for hits in successes.hits)
+def _figures(success: AttackSuccess, risk: Interval, policy: Policy) -> dict[str, Any]:
+    """Return the figures to publish. The risk is left out where it would give a suppressed count away."""
+    members, non_members = (share_in_words(hits, success.size, policy) for hits in success.hits)
     figures: dict[str, Any] = {"members": members, "non_members": non_members, "risk": None}
-    if "fewer" not in members + non_members:
-        figures["risk"] = {name: round(float(np.clip(x, 0, 1)), 2) for name, x in interval._asdict().items()}
+    is_suppressed = "fewer" in members or "fewer" in non_members
+    if not is_suppressed:
+        figures["risk"] = {name: round(float(np.clip(number, 0, 1)), 2) for name, number in risk._asdict().items()}
     return figures
 
 
-def judge_risk(name: str, successes: Successes, non_members: int, level: float, policy: Policy) -> Check:
-    """Judge an attack. `non_members` is how many the audit has in all, for the advice."""
-    verdict, interval = _by_risk(successes, level, policy)
-    if verdict is not Verdict.FAIL and _queries_too_few(successes, level, policy):
+def check_risk(name: str, success: AttackSuccess, non_members: int, level: float, policy: Policy) -> Check:
+    """Judge an attack at the one-sided `level`. `non_members` is how many the audit has in all, for the advice."""
+    verdict, risk = _risk_verdict(success, level, policy)
+    if verdict is not Verdict.FAIL and _has_too_few_queries(success, level, policy):
         finding = "The release has too few distinct patients for the attack's queries to show a leak."
-        remedy = f"Sample about {round_up(2 * successes.size):,} patients or more, at a temperature near 1."
+        remedy = f"Sample about {round_up(2 * success.size):,} patients or more, at a temperature near 1."
         return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, finding, remedy)
-    figures = _figures(successes, interval, policy)
+    figures = _figures(success, risk, policy)
     finding = f"Works on members: {figures['members']}. On non-members: {figures['non_members']}."
     if verdict is not Verdict.INCONCLUSIVE:
         return Check(name, CheckGroup.ANONYMETER, verdict, finding, RETRAIN, figures)
 
-    rates = successes.members, successes.non_members
-    hardly_missed = successes.non_members.share > _NEARLY_ALL
-    if hardly_missed and compare_rates(difference, *rates, level).high < policy.max_excess_bound:
+    # Where the attack works on nearly everyone, it is enough to bound the difference of the two rates.
+    rates = (success.members, success.non_members)
+    works_on_nearly_all = success.non_members.share > _NEARLY_ALL
+    if works_on_nearly_all and compare_rates(difference, *rates, level).high < policy.max_excess_bound:
         why = (
             "The attack works on nearly all non-members too, which leaves no room to measure a risk. "
             f"Its success on members is higher by less than {policy.max_excess_bound:.0%} of them."
         )
         return not_tested(name, CheckGroup.ANONYMETER, why)
     growth = growth_needed(attack_risk, *rates, policy.max_risk_bound)
-    if hardly_missed:
+    if works_on_nearly_all:
         growth = min(growth, growth_needed(difference, *rates, policy.max_excess_bound))
-    remedy = hold_out(growth * non_members, non_members, policy)
+    remedy = hold_out_remedy(growth * non_members, non_members, policy)
     return Check(name, CheckGroup.ANONYMETER, verdict, f"{finding} {UNSETTLED}", remedy, figures)

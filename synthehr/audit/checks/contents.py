@@ -16,107 +16,161 @@ from synthehr.cohort.layout import CODES_FILE, METADATA_FILES, SPLITS_FILE
 from synthehr.cohort.read import CODE, SCHEMA, SPLITS, Cohort, is_sorted, reading
 from synthehr.conventions import MADE_UP_YEARS, POOLED_AGE, YEAR
 
-_COLUMNS = {CODES_FILE: {"code", "description", "parent_codes"}, SPLITS_FILE: {"subject_id", "patient_id", "split"}}
+# The columns and keys that a cohort may have. Older versions of MEDS call the subject `patient_id`.
 _EVENT_COLUMNS = {*SCHEMA, "patient_id", "text_value"}
+_METADATA_COLUMNS = {
+    CODES_FILE: {"code", "description", "parent_codes"},
+    SPLITS_FILE: {"subject_id", "patient_id", "split"},
+}
 _DATASET_KEYS = {"dataset_name", "dataset_version", "etl_name", "etl_version", "meds_version", "created_at", "synthehr"}
-_PATH = re.compile(r"(?:^|[\s=\"'(])(?:~|\.\.?)?/[^/\s]|\b[A-Za-z]:[\\/]|\\\\\w")
-_POOL = (
+
+_FILE_PATH = re.compile(
+    r"(?:^|[\s=\"'(])(?:~|\.\.?)?/[^/\s]"  # /data, ~/data, ./data or ../data, at the start of a word
+    r"|\b[A-Za-z]:[\\/]"  # a Windows drive
+    r"|\\\\\w"  # a network share
+)
+_POOL_AGES = (
     "Pool every age over 89, and end each record before the age of 91. `synthehr generate` does so, if the --profile "
     "names the code for birth."
 )
 _RESAMPLE = "Sample a new candidate with `synthehr generate`, and do not edit it."
 
 
-def _tables(cohort: Cohort) -> Iterator[tuple[Path, set[str]]]:
-    """Yield each Parquet file with the columns that it may have."""
-    yield from ((file, _EVENT_COLUMNS) for file in cohort.files)
-    yield from ((cohort.root / name, columns) for name, columns in _COLUMNS.items() if (cohort.root / name).exists())
+def _parquet_files(cohort: Cohort) -> Iterator[tuple[Path, set[str]]]:
+    """Yield each Parquet file of a cohort with the columns that it may have."""
+    for file in cohort.files:
+        yield file, _EVENT_COLUMNS
+    for name, columns in _METADATA_COLUMNS.items():
+        if (cohort.root / name).exists():
+            yield cohort.root / name, columns
 
 
-def _metadata_table(cohort: Cohort, name: str, column: str) -> pl.Series:
-    """Return a metadata column's values as text, or none if it is absent."""
-    path = cohort.root / name
+def _metadata_column(cohort: Cohort, file_name: str, column: str) -> pl.Series:
+    """Return the values in a column of a metadata table as text, with lists flattened. An absent one has none."""
+    path = cohort.root / file_name
     with reading(path):
         if not path.exists() or column not in pl.read_parquet_schema(path):
             return pl.Series(column, dtype=pl.String)
         values = pl.read_parquet(path, columns=[column], glob=False)[column]
-        return (values.explode() if isinstance(values.dtype, pl.List) else values).cast(pl.String).drop_nulls()
+        if isinstance(values.dtype, pl.List):
+            values = values.explode()
+        return values.cast(pl.String).drop_nulls()
 
 
-def _texts(content: Any) -> Iterator[str]:
+def _strings_in(content: Any) -> Iterator[str]:
+    """Yield every string in parsed JSON, keys included."""
     if isinstance(content, dict):
         content = [*content, *content.values()]
     if isinstance(content, list):
         for part in content:
-            yield from _texts(part)
+            yield from _strings_in(part)
     elif isinstance(content, str):
         yield content
 
 
+def _check_absent(name: str, found: object, what: str, remedy: str, group: CheckGroup = CheckGroup.RARE) -> Check:
+    """Fail if something was `found`. `what` names it in the finding."""
+    finding = f"The files hold {what}." if found else f"The files hold no {what}."
+    return Check(name, group, fail_if(found), finding, remedy)
+
+
 def rare_codes_in_metadata(evidence: Evidence) -> pl.Series:
-    cohort, common = evidence.synthetic, evidence.common_codes
-    rare = evidence.codebook.filter(~CODE.is_in(common.implode()))["code"]
-    listed = _metadata_table(cohort, CODES_FILE, "code")
-    texts = [*_texts(cohort.metadata()), *_metadata_table(cohort, CODES_FILE, "description")]
+    """Return the codes that are not common, but that the candidate's metadata lists or mentions."""
+    cohort = evidence.synthetic
+    common = evidence.common_codes
+    listed = _metadata_column(cohort, CODES_FILE, "code")
+
+    dataset_strings = list(_strings_in(cohort.metadata()))
+    mentions = {*dataset_strings, *_metadata_column(cohort, CODES_FILE, "parent_codes")}
     # A bare word can be both prose and a code, so only structured codes are looked for inside longer text.
-    mentioned = {*_texts(cohort.metadata()), *_metadata_table(cohort, CODES_FILE, "parent_codes")}
-    mentioned |= {word.strip(".,;") for text in texts for word in text.split() if "/" in word}
+    for text in (*dataset_strings, *_metadata_column(cohort, CODES_FILE, "description")):
+        mentions |= {word.strip(".,;") for word in text.split() if "/" in word}
+    rare = evidence.code_stats.filter(~CODE.is_in(common.implode()))["code"]
     # A code that begins a common one, as a parent or a stratum does, says nothing about its own few patients.
-    named = [code for code in rare.filter(rare.is_in(list(mentioned))) if not common.str.starts_with(code).any()]
-    return pl.concat([listed.filter(~listed.is_in(common.implode())), pl.Series(named, dtype=pl.String)])
-
-
-def _check(name: str, found: object, what: str, remedy: str, group: CheckGroup = CheckGroup.RARE) -> Check:
-    return Check(name, group, fail_if(found), f"The files hold {'' if found else 'no '}{what}.", remedy)
+    mentioned = [code for code in rare.filter(rare.is_in(list(mentions))) if not common.str.starts_with(code).any()]
+    return pl.concat([listed.filter(~listed.is_in(common.implode())), pl.Series(mentioned, dtype=pl.String)])
 
 
 def check_contents(evidence: Evidence) -> list[Check]:
-    """What no cohort may hold, whoever made it."""
-    extra = text = False
-    for file, allowed in _tables(evidence.synthetic):
+    """Check for what no cohort may hold, whoever made it: extra columns, text values, and rare codes in metadata."""
+    has_extra_columns = False
+    has_text = False
+    for file, allowed in _parquet_files(evidence.synthetic):
         with reading(file):
             columns = set(pl.read_parquet_schema(file))
-            extra |= bool(columns - allowed) or {"subject_id", "patient_id"} <= columns
+            has_both_ids = {"subject_id", "patient_id"} <= columns
+            has_extra_columns |= has_both_ids or not columns <= allowed
             if "text_value" in columns:
-                text |= pl.scan_parquet(file, glob=False).select(pl.col("text_value").count()).collect().item() > 0
-    rare = f"codes in their metadata that fewer than {evidence.policy.min_people} training people have"
+                text_values = pl.scan_parquet(file, glob=False).select(pl.col("text_value").count()).collect().item()
+                has_text |= text_values > 0
     return [
-        _check("extra columns", extra, "columns beyond the standard ones of MEDS", "Drop those columns."),
-        _check("text values", text, "text values", "Drop the `text_value` column."),
-        _check(
+        _check_absent(
+            "extra columns", has_extra_columns, "columns beyond the standard ones of MEDS", "Drop those columns."
+        ),
+        _check_absent("text values", has_text, "text values", "Drop the `text_value` column."),
+        _check_absent(
             "rare codes in metadata",
             len(rare_codes_in_metadata(evidence)),
-            rare,
+            f"codes in their metadata that fewer than {evidence.policy.min_people} training people have",
             "List only released codes in metadata/; private/rare_codes.txt names the others.",
         ),
     ]
 
 
-def check_identifiers(evidence: Evidence) -> list[Check]:
-    """Ids, dates, ages and paths: enforced on a run's own candidate, and advice on another generator's output."""
-    cohort, table, real = evidence.synthetic, evidence.synthetic_table, evidence.subject_table
-    listed = (_metadata_table(cohort, SPLITS_FILE, name) for name in ("subject_id", "patient_id"))
-    ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), *listed])
-    collide = ids.is_in(real["subject_id"].cast(pl.String).implode()).any()
+def _has_real_ids(evidence: Evidence) -> bool:
+    """Say whether an id in the candidate's events or splits is a real subject's too."""
+    cohort = evidence.synthetic
+    in_splits = (_metadata_column(cohort, SPLITS_FILE, column) for column in ("subject_id", "patient_id"))
+    ids = pl.concat([cohort.subjects["subject_id"].cast(pl.String), *in_splits])
+    return ids.is_in(evidence.subject_features["subject_id"].cast(pl.String).implode()).any()
+
+
+def _has_real_dates(evidence: Evidence) -> bool:
+    """Say whether a synthetic record starts within the real data's period, other than in the made-up years."""
     start = pl.col("start")
-    first, last = real.select(start.min().dt.truncate("1d"), pl.col("end").max()).row(0)
+    first, last = evidence.subject_features.select(start.min().dt.truncate("1d"), pl.col("end").max()).row(0)
     in_real_period = start.is_between(pl.lit(first, SCHEMA["time"]), pl.lit(last, SCHEMA["time"]))
-    dated = table.filter(in_real_period & ~start.dt.year().is_between(*MADE_UP_YEARS)).height
+    in_made_up_years = start.dt.year().is_between(*MADE_UP_YEARS)
+    return not evidence.synthetic_features.filter(in_real_period & ~in_made_up_years).is_empty()
+
+
+def _has_unpooled_ages(evidence: Evidence) -> bool:
+    """Say whether a synthetic record goes on past the year of age into which all older people are pooled."""
     # Where the profile does not know the code for birth, a record starts with it and its span is an age.
     age_at_end = (pl.col("end") - pl.coalesce("birth", "start")).dt.total_seconds() / YEAR
-    aged = table.filter(age_at_end >= POOLED_AGE + 1).height
-    pathlike = (text for text in _texts(cohort.metadata()) if _PATH.search(text))
-    paths = any(not evidence.common_codes.str.starts_with(text).any() for text in pathlike)  # a stratum is no path
+    return not evidence.synthetic_features.filter(age_at_end >= POOLED_AGE + 1).is_empty()
+
+
+def _has_file_paths(evidence: Evidence) -> bool:
+    """Say whether dataset.json holds a file path. A text that begins a common code is a stratum, and no path."""
+    like_paths = (text for text in _strings_in(evidence.synthetic.metadata()) if _FILE_PATH.search(text))
+    return any(not evidence.common_codes.str.starts_with(text).any() for text in like_paths)
+
+
+def check_deidentified(evidence: Evidence) -> list[Check]:
+    """Check for real ids, real dates, unpooled ages and file paths.
+
+    These fail a run's own candidate, and are advice on another generator's output.
+    """
     return [
-        _check("ids", collide, "ids that real subjects have", "Give synthetic patients new ids."),
-        _check("dates", dated, "records that start within the real data's period", "Move records to made-up dates."),
-        _check("ages", aged, f"events at an age of {POOLED_AGE + 1} or more", _POOL),
-        _check("paths", paths, "file paths in dataset.json", "Remove the paths."),
+        _check_absent(
+            "ids", _has_real_ids(evidence), "ids that real subjects have", "Give synthetic patients new ids."
+        ),
+        _check_absent(
+            "dates",
+            _has_real_dates(evidence),
+            "records that start within the real data's period",
+            "Move records to made-up dates.",
+        ),
+        _check_absent(
+            "ages", _has_unpooled_ages(evidence), f"events at an age of {POOLED_AGE + 1} or more", _POOL_AGES
+        ),
+        _check_absent("paths", _has_file_paths(evidence), "file paths in dataset.json", "Remove the paths."),
     ]
 
 
 def _is_valid_meds(cohort: Cohort, codes: pl.Series) -> bool:
-    """Apply MEDS's validators, and the rules of its specification that they do not see."""
+    """Apply MEDS's validators, and the rules of its specification that they do not see. `codes` are the events'."""
     if not all((cohort.root / name).exists() for name in METADATA_FILES):
         return False
     try:
@@ -127,26 +181,41 @@ def _is_valid_meds(cohort: Cohort, codes: pl.Series) -> bool:
             meds.DataSchema.validate(pq.read_schema(file))
     except (SchemaValidationError, TableValidationError):
         return False
-    rows = (pl.read_parquet(file, columns=["subject_id", "time"], glob=False) for file in cohort.files)
-    listed = codes.is_in(_metadata_table(cohort, CODES_FILE, "code").implode()).all()
-    return listed and cohort.subjects["files"].list.len().max() == 1 and all(map(is_sorted, rows))
+    lists_every_code = codes.is_in(_metadata_column(cohort, CODES_FILE, "code").implode()).all()
+    one_file_per_subject = cohort.subjects["files"].list.len().max() == 1
+    shards = (pl.read_parquet(file, columns=["subject_id", "time"], glob=False) for file in cohort.files)
+    return lists_every_code and one_file_per_subject and all(map(is_sorted, shards))
 
 
-def check_own_candidate(evidence: Evidence) -> list[Check]:
-    """A run's own candidate holds nothing but what `synthehr generate` writes."""
-    cohort, source = evidence.synthetic, evidence.real.descriptions()
-    metadata = cohort.metadata()
-    foreign = bool(metadata.keys() - _DATASET_KEYS) or len(_metadata_table(cohort, CODES_FILE, "parent_codes")) > 0
-    foreign |= any(source.get(code) != text for code, text in cohort.descriptions().items())
-    foreign |= _metadata_table(cohort, CODES_FILE, "code").is_duplicated().any()
-    foreign |= not set(_metadata_table(cohort, SPLITS_FILE, "split")) <= set(SPLITS)
-    for file, _ in _tables(cohort):
-        with reading(file):
-            foreign |= bool((pq.read_metadata(file).metadata or {}).keys() - {b"ARROW:schema"})
-    invalid = not _is_valid_meds(cohort, evidence.synthetic_codes)
-    ungrammatical = sampling_metadata(cohort).get("grammar") is False
+def _has_parquet_metadata(file: Path) -> bool:
+    """Say whether a Parquet file's footer holds any entry but its schema."""
+    with reading(file):
+        entries = pq.read_metadata(file).metadata or {}
+    return bool(entries.keys() - {b"ARROW:schema"})
+
+
+def _has_foreign_metadata(evidence: Evidence) -> bool:
+    """Say whether the candidate's metadata holds anything that `synthehr generate` does not write."""
+    cohort = evidence.synthetic
+    real_descriptions = evidence.real.descriptions()
+    signs = [
+        not cohort.metadata().keys() <= _DATASET_KEYS,
+        len(_metadata_column(cohort, CODES_FILE, "parent_codes")) > 0,
+        any(real_descriptions.get(code) != text for code, text in cohort.descriptions().items()),
+        _metadata_column(cohort, CODES_FILE, "code").is_duplicated().any(),
+        not set(_metadata_column(cohort, SPLITS_FILE, "split")) <= set(SPLITS),
+        *(_has_parquet_metadata(file) for file, _ in _parquet_files(cohort)),
+    ]
+    return any(signs)
+
+
+def check_as_generated(evidence: Evidence) -> list[Check]:
+    """Check that a run's own candidate is valid MEDS, sampled with the grammar, with only synthehr's metadata."""
+    is_foreign = _has_foreign_metadata(evidence)
+    is_invalid = not _is_valid_meds(evidence.synthetic, evidence.synthetic_codes)
+    lacks_grammar = sampling_metadata(evidence.synthetic).get("grammar") is False
     return [
-        _check("foreign metadata", foreign, "metadata that synthehr does not write", _RESAMPLE),
-        _check("valid MEDS", invalid, "breaches of the MEDS standard", _RESAMPLE, CheckGroup.GLITCHES),
-        _check("grammar", ungrammatical, "records sampled without the grammar", _RESAMPLE, CheckGroup.GLITCHES),
+        _check_absent("foreign metadata", is_foreign, "metadata that synthehr does not write", _RESAMPLE),
+        _check_absent("valid MEDS", is_invalid, "breaches of the MEDS standard", _RESAMPLE, CheckGroup.GLITCHES),
+        _check_absent("grammar", lacks_grammar, "records sampled without the grammar", _RESAMPLE, CheckGroup.GLITCHES),
     ]

@@ -1,7 +1,7 @@
-"""Identifiers in a synthetic cohort's codes, values and descriptions, whichever generator made it.
+"""Find identifiers in a synthetic cohort's codes, values and descriptions, whichever generator made it.
 
-Nothing stored by training is trusted. The real training split is judged afresh, as training judges it, so the two
-agree. The verdicts are then applied to the synthetic files' own codes, so a record number that the generator made
+Nothing stored by training is trusted. The real training split is screened afresh, as training screens it, so the two
+agree. What that finds is then applied to the synthetic files' own codes, so a record number that the generator made
 up or learned badly counts like a real one.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from synthehr.audit.verdict import Check, CheckGroup, control, fail_if
+from synthehr.audit.verdict import Check, CheckGroup, fail_if, positive_control
 from synthehr.cohort.identifiers import classify
 from synthehr.cohort.identifiers.actions import actions_per_code
 from synthehr.cohort.identifiers.find import read_cohort_spelling
@@ -20,28 +20,32 @@ from synthehr.cohort.identifiers.summaries import SAMPLE_PEOPLE, batches_with_pe
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TRAIN, VALUE, Cohort
 
-IDENTIFIERS, OLD_AGES = "identifiers", "ages over 89"  # the names of the checks
+# The names of the two checks.
+IDENTIFIERS = "identifiers"
+OLD_AGES = "ages over 89"
+
 _REMEDY = (
     "Train again with `synthehr train --retrain`, which withholds or pools them; for another generator, remove them. "
     "private/identifying_codes.txt lists the codes. --allow-code keeps one that identifies nobody, and in a new "
     "--run folder --exclude-code leaves one out."
 )
 _AGE_KINDS = [POOLED_VALUES, POOLED_CODES]
-_PLANTED_NUMBER, _PLANTED_AGE = "PLANTED//VALUE", "PLANTED//AGE"
-_KIND, _HIGHEST = pl.col("kind"), pl.col("highest")
 
 
 @dataclass(frozen=True)
-class Identifiers:
-    """What a synthetic cohort holds that it should not."""
+class IdentifiersFound:
+    """The identifiers that a synthetic cohort holds."""
 
     codes: pl.DataFrame  # code and kind. These are identifiers themselves, so keep them private.
 
     def checks(self) -> list[Check]:
-        is_age = _KIND.is_in(_AGE_KINDS)
+        """Return the check of identifiers, and that of ages over 89. They name the kinds found, and no code."""
+        is_age = pl.col("kind").is_in(_AGE_KINDS)
         return [
-            _check(IDENTIFIERS, self.codes.filter(~is_age), "names, contact details, dates or record numbers"),
-            _check(OLD_AGES, self.codes.filter(is_age), "unpooled ages over 89, as values or in codes"),
+            _check_none_found(
+                IDENTIFIERS, self.codes.filter(~is_age), "names, contact details, dates or record numbers"
+            ),
+            _check_none_found(OLD_AGES, self.codes.filter(is_age), "unpooled ages over 89, as values or in codes"),
         ]
 
     def lines(self) -> list[str]:
@@ -49,7 +53,7 @@ class Identifiers:
         return [f"{code}\t{kind}" for code, kind in self.codes.iter_rows()]
 
 
-def _check(name: str, found: pl.DataFrame, sought: str) -> Check:
+def _check_none_found(name: str, found: pl.DataFrame, sought: str) -> Check:
     kinds = found["kind"].unique().sort().to_list()
     finding = f"The files hold {'; '.join(kinds)}." if kinds else f"The files hold no {sought}."
     return Check(name, CheckGroup.RARE, fail_if(kinds), finding, _REMEDY, {"kinds": kinds})
@@ -59,47 +63,59 @@ def _highest_values(events: pl.DataFrame) -> pl.DataFrame:
     return events.group_by(CODE).agg(highest=VALUE.max())
 
 
-def _offences(decided: pl.DataFrame, present: pl.DataFrame) -> Identifiers:
-    """`present` has each code's highest value. A code that is withheld for its values may occur without them."""
-    table = decided.join(present, on="code", how="left")
+def _violations(actions: pl.DataFrame, highest_values: pl.DataFrame) -> IdentifiersFound:
+    """Find where a cohort holds what screening would withhold or pool.
+
+    `actions` says what screening would do with each of the cohort's codes. A code that is withheld only for its values
+    may occur without them.
+    """
+    table = actions.join(highest_values, on="code", how="left")
     reason = pl.col("reason")
-    for_values = reason.is_in([kind.value for kind in Reason if kind.in_values])
-    kinds = [
-        pl.when(~for_values | _HIGHEST.is_not_null()).then(reason),
-        pl.when(_HIGHEST > pl.col("cap")).then(pl.lit(POOLED_VALUES)),
+    highest = pl.col("highest")
+    is_withheld_for_values = reason.is_in([kind.value for kind in Reason if kind.in_values])
+    kinds = [  # each is null where a code does not offend in that way
+        pl.when(~is_withheld_for_values | highest.is_not_null()).then(reason),
+        pl.when(highest > pl.col("cap")).then(pl.lit(POOLED_VALUES)),
         pl.when("over_cap").then(pl.lit(POOLED_CODES)),
         pl.when("in_description").then(pl.lit(IN_DESCRIPTION)),
     ]
-    return Identifiers(pl.concat(table.select(CODE, kind=kind) for kind in kinds).drop_nulls().sort(CODE, _KIND))
+    found = pl.concat(table.select(CODE, kind=kind) for kind in kinds)
+    return IdentifiersFound(found.drop_nulls().sort(CODE, "kind"))
 
 
-def identifiers_in(real: Cohort, synthetic: Cohort, profile: Profile, allowed: Sequence[str] = ()) -> Identifiers:
-    """Find the synthetic cohort's identifiers. `real` is unscreened; with no training split, all of it is judged."""
+def identifiers_in(real: Cohort, synthetic: Cohort, profile: Profile, allowed: Sequence[str] = ()) -> IdentifiersFound:
+    """Find the synthetic cohort's identifiers. `real` is unscreened; with no training split, all of it is used."""
     members = real.split(TRAIN) if len(real.split(TRAIN)) else real
-    verdicts = classify.classify_series(
-        sample_summaries(batches_with_people(members), read_cohort_spelling(members, profile, allowed))
+    real_spelling = read_cohort_spelling(members, profile, allowed)
+    findings = classify.classify_series(sample_summaries(batches_with_people(members), real_spelling))
+
+    highest_values = (
+        pl.concat(_highest_values(events) for events, _ in batches_with_people(synthetic)).group_by(CODE).max()
     )
-    present = pl.concat(_highest_values(events) for events, _ in batches_with_people(synthetic)).group_by(CODE).max()
     descriptions = synthetic.descriptions()  # the metadata may describe codes that no event has
-    codes = pl.concat([present["code"], pl.Series(list(descriptions), dtype=pl.String)]).unique()
-    return _offences(actions_per_code(read_spelling(codes, descriptions, profile), verdicts, allowed), present)
+    codes = pl.concat([highest_values["code"], pl.Series(list(descriptions), dtype=pl.String)]).unique()
+    actions = actions_per_code(read_spelling(codes, descriptions, profile), findings, allowed)
+    return _violations(actions, highest_values)
 
 
-def control_identifiers(real: Cohort, profile: Profile) -> list[Check]:
+def check_identifier_controls(real: Cohort, profile: Profile) -> list[Check]:
     """Give real people a record number under a name that hides it, and an age over 89, and look for both."""
-    hosts = real.subjects.unique("person", maintain_order=True).head(SAMPLE_PEOPLE)
-    place = pl.int_range(pl.len())
-    numbers = hosts.select(ID, time=None, code=pl.lit(_PLANTED_NUMBER), numeric_value=7_300_001 + 13 * place)
-    ages = hosts.select(ID, time=None, code=pl.lit(_PLANTED_AGE), numeric_value=97 - place % 60)
+    carriers = real.subjects.unique("person", maintain_order=True).head(SAMPLE_PEOPLE)
+    row = pl.int_range(pl.len())
+    serial_number = 7_300_001 + 13 * row  # different for each person
+    age = 97 - (row % 60)  # from 38 to 97
+    numbers = carriers.select(ID, time=None, code=pl.lit("PLANTED//VALUE"), numeric_value=serial_number)
+    ages = carriers.select(ID, time=None, code=pl.lit("PLANTED//AGE"), numeric_value=age)
     events = pl.concat([numbers.cast(SCHEMA), ages.cast(SCHEMA)]).sort(ID)
+
     spelling = read_spelling(events["code"].unique(), {}, profile)
-    verdicts = classify.classify_series(sample_summaries([(events, hosts)], spelling))
-    number_check, age_check = _offences(actions_per_code(spelling, verdicts, ()), _highest_values(events)).checks()
-    return [control("planted record number", number_check), control("planted age over 89", age_check)]
+    findings = classify.classify_series(sample_summaries([(events, carriers)], spelling))
+    on_numbers, on_ages = _violations(actions_per_code(spelling, findings, ()), _highest_values(events)).checks()
+    return [positive_control("planted record number", on_numbers), positive_control("planted age over 89", on_ages)]
 
 
 def check_identifying_codes(
     real: Cohort, synthetic: Cohort, profile: Profile, allowed: Sequence[str] = ()
 ) -> list[Check]:
     """Fail a cohort that holds an identifier that is not allowed, or an age over 89. The controls come last."""
-    return [*identifiers_in(real, synthetic, profile, allowed).checks(), *control_identifiers(real, profile)]
+    return [*identifiers_in(real, synthetic, profile, allowed).checks(), *check_identifier_controls(real, profile)]

@@ -11,30 +11,40 @@ from synthehr.cohort.read import HELD_OUT, ID, TRAIN, Cohort, reading
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest
 
+_CALIBRATED_LOSS = "calibrated loss"  # the name of an attack
 
-def check_weights(losses: pl.DataFrame, real: Cohort, policy: Policy) -> list[Check]:
-    """Attack a model by its losses: subject_id, loss, reference (an early checkpoint's loss) and events."""
+
+def check_loss_attacks(losses: pl.DataFrame, real: Cohort, policy: Policy) -> list[Check]:
+    """Infer membership from each person's loss: calibrated against a reference for their difficulty, and plain.
+
+    `losses` has subject_id, the mean `loss` and an early checkpoint's (`reference`), and the number of `events`.
+    """
     subjects = losses.join(real.split(TRAIN, HELD_OUT).subjects.select(ID, "person", "split"), on="subject_id")
-    people = subjects.group_by("person", "split").agg(
-        (pl.col("loss", "reference").fill_null(np.nan) * pl.col("events")).sum() / pl.col("events").sum()
-    )
-    loss, reference = (people[name].to_numpy() for name in ("loss", "reference"))
-    member = (people["split"] == TRAIN).to_numpy()
-    return check_attacks([Attack("calibrated loss", reference - loss, member), Attack("loss", -loss, member)], policy)
+    events = pl.col("events")
+    mean_over_events = (pl.col("loss", "reference").fill_null(np.nan) * events).sum() / events.sum()
+    people = subjects.group_by("person", "split").agg(mean_over_events)
+    loss = people["loss"].to_numpy()
+    reference = people["reference"].to_numpy()
+    is_member = (people["split"] == TRAIN).to_numpy()
+    attacks = [Attack(_CALIBRATED_LOSS, reference - loss, is_member), Attack("loss", -loss, is_member)]
+    return check_attacks(attacks, policy)
 
 
 def check_model_weights(run: Run, real: Cohort, policy: Policy) -> list[Check]:
-    if not (path := run.model / "losses.parquet").exists():
-        return [
-            Check("calibrated loss", CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, "The model's losses are missing.")
-        ]
+    """Attack a run's model by the losses that its training stored."""
+    path = run.model / "losses.parquet"
+    if not path.exists():
+        return [Check(_CALIBRATED_LOSS, CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, "The model's losses are missing.")]
     with reading(path):
         losses = pl.read_parquet(path, glob=False)
-    return check_weights(losses, real, policy)
+    return check_loss_attacks(losses, real, policy)
 
 
-def check_reach(evidence: Evidence, manifest: Manifest) -> list[Check]:
-    """Losses do not show one memorised patient. The search for copies does, if the candidate is a fair sample."""
+def check_audit_covers_model(evidence: Evidence, manifest: Manifest) -> list[Check]:
+    """Return an INCONCLUSIVE check if this audit cannot speak for the whole model, and otherwise none.
+
+    Losses do not show one memorised patient. The search for copies does, if the candidate is a fair sample.
+    """
     if manifest.sources.packs:
         finding = "The model learned from other sites' patients, whom this attack cannot see."
     elif evidence.steered or 2 * len(evidence.synthetic) < len(evidence.real.split(TRAIN)):

@@ -1,21 +1,23 @@
-"""Find who shares which n-grams, in bounded memory.
+"""An inverted index from n-grams to their owners, in bounded memory.
 
 An n-gram's hash and its owner's number are packed into one 64-bit key, so one sort brings together all who have it.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
-from synthehr.audit.overlap.ngrams import run_starts
+from synthehr.audit.overlap.ngrams import is_run_start
 
-BUCKET_BITS = 12
-_BUCKETS = np.arange(2**BUCKET_BITS, dtype=np.uint64) << np.uint64(64 - BUCKET_BITS)
-_PART_KEYS = 2_000_000
-_BYTES_IN_MEMORY = 2**26
+BUCKET_BITS = 12  # keys that agree in this many top bits are in one bucket, which is never split between parts
+_FIRST_KEY_OF_BUCKET = np.arange(2**BUCKET_BITS, dtype=np.uint64) << np.uint64(64 - BUCKET_BITS)
+_KEY_BYTES = 8
+_PART_KEYS = 2_000_000  # about how many keys are merged at once: more take more memory, and fewer take more reads
+_BYTES_IN_MEMORY = 2**26  # beyond this, the keys go to disk
 
 
 class SortedKeys:
@@ -24,57 +26,73 @@ class SortedKeys:
     def __init__(self, scratch: Path | None) -> None:
         folder = str(scratch) if scratch else None
         self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115 (closed by `parts`)
-        self._cuts = [np.zeros(len(_BUCKETS) + 1, np.int64)]  # where each bucket of each sorted run starts
+        # For each sorted run in the file: where each of its buckets starts, and where the run ends, counted in keys.
+        # The first run is empty.
+        self._bucket_offsets = [np.zeros(len(_FIRST_KEY_OF_BUCKET) + 1, np.int64)]
 
     def add(self, keys: np.ndarray, distinct: bool = False) -> None:
+        """Sort these keys and store them as one run. With `distinct`, drop the repeats within this call."""
         keys = np.sort(keys)
-        keys = keys[run_starts(keys)] if distinct else keys
-        self._cuts.append(self._cuts[-1][-1] + np.append(np.searchsorted(keys, _BUCKETS), len(keys)))
+        if distinct:
+            keys = keys[is_run_start(keys)]
+        keys_stored = self._bucket_offsets[-1][-1]
+        offsets_in_run = np.append(np.searchsorted(keys, _FIRST_KEY_OF_BUCKET), len(keys))
+        self._bucket_offsets.append(keys_stored + offsets_in_run)
         self._file.write(keys.data)
 
     def parts(self) -> Iterator[np.ndarray]:
-        """Yield every key once, in sorted parts. Keys that share their top `BUCKET_BITS` bits share a part."""
-        cuts = np.array(self._cuts)
-        keys_before = (cuts - cuts[:, :1]).sum(axis=0)[:-1]
-        edges = np.append(np.flatnonzero(run_starts(keys_before // _PART_KEYS)), len(_BUCKETS))
+        """Yield all keys in ascending order, whole buckets at a time, and then close the file."""
+        offsets = np.array(self._bucket_offsets)  # [runs, buckets + 1]
+        keys_before_bucket = (offsets - offsets[:, :1]).sum(axis=0)[:-1]
+        part_of_bucket = keys_before_bucket // _PART_KEYS
+        part_edges = np.append(np.flatnonzero(is_run_start(part_of_bucket)), len(_FIRST_KEY_OF_BUCKET))
+        part_offsets = offsets.T[part_edges]  # [parts + 1, runs]
         with self._file:
-            for starts, ends in zip(cuts.T[edges[:-1]], cuts.T[edges[1:]], strict=True):
+            for starts, ends in pairwise(part_offsets):
                 if (ends > starts).any():
                     yield np.sort(np.concatenate([self._read(*span) for span in zip(starts, ends, strict=True)]))
 
     def _read(self, start: int, end: int) -> np.ndarray:
-        self._file.seek(start * 8)
-        return np.frombuffer(self._file.read((end - start) * 8), np.uint64)
+        """Read the keys at positions `start` to `end` of the file."""
+        self._file.seek(start * _KEY_BYTES)
+        return np.frombuffer(self._file.read((end - start) * _KEY_BYTES), np.uint64)
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """Some of a family's n-grams: one entry for each owner of each, sorted by n-gram and then by owner."""
+class Postings:
+    """The posting lists of some n-grams: an entry for each owner of each, sorted by n-gram and then by owner."""
 
-    gram: np.ndarray  # numbered from 0
-    owner: np.ndarray
-    first: np.ndarray  # each n-gram's first entry
-    luck: np.ndarray  # for each n-gram, a number in [0, 1) fixed by its hash
+    ngram: np.ndarray  # [entries]: numbered from 0 within this object
+    owner: np.ndarray  # [entries]
+    first_entry: np.ndarray  # [n-grams]
+    hash_uniform: np.ndarray  # [n-grams]: a number in [0, 1) taken from the hash, for sampling without a seed
 
-    def count(self, among: np.ndarray) -> np.ndarray:
-        """Count each n-gram's owners, given one Boolean for every owner."""
-        return np.add.reduceat(among[self.owner], self.first, dtype=np.int64)
+    def count_owners(self, among: np.ndarray) -> np.ndarray:
+        """Return, for each n-gram, how many of its owners are marked in `among`, which has a Boolean for each owner."""
+        return np.add.reduceat(among[self.owner], self.first_entry, dtype=np.int64)
 
 
-class GramIndex:
-    """One family's n-grams and their owners. All of one owner's n-grams must be added in one call."""
+class NgramIndex:
+    """One family's n-grams and their owners."""
 
     def __init__(self, owners: int, scratch: Path | None) -> None:
-        self._bits = np.uint64(owners.bit_length())
+        self._owner_bits = np.uint64(owners.bit_length())
         self._keys = SortedKeys(scratch)
 
     def add(self, hashes: np.ndarray, owners: np.ndarray) -> None:
-        self._keys.add(hashes >> self._bits << self._bits | owners.astype(np.uint64), distinct=True)
+        """Add n-grams, each with its owner. All of one owner's must come in one call, so that repeats count once."""
+        truncated = (hashes >> self._owner_bits) << self._owner_bits
+        self._keys.add(truncated | owners.astype(np.uint64), distinct=True)
 
-    def holdings(self) -> Iterator[Holdings]:
+    def postings(self) -> Iterator[Postings]:
+        """Yield the index in parts, each with all owners of its n-grams. The index can be read only once."""
         for keys in self._keys.parts():
-            hashes = keys >> self._bits
-            is_first = run_starts(hashes)
-            first = np.flatnonzero(is_first)
-            owner = (keys - (hashes << self._bits)).view(np.int64)
-            yield Holdings(np.cumsum(is_first) - 1, owner, first, hashes[first].astype(np.uint16) / 2**16)
+            hashes = keys >> self._owner_bits
+            is_first = is_run_start(hashes)
+            first_entry = np.flatnonzero(is_first)
+            yield Postings(
+                ngram=np.cumsum(is_first) - 1,
+                owner=(keys - (hashes << self._owner_bits)).view(np.int64),
+                first_entry=first_entry,
+                hash_uniform=hashes[first_entry].astype(np.uint16) / 2**16,
+            )

@@ -8,93 +8,170 @@ import numpy as np
 import polars as pl
 
 from synthehr.audit.overlap import ngrams
-from synthehr.audit.overlap.index import GramIndex
-from synthehr.audit.overlap.matching import Closest, Pairs, Releases, Shared, log_ratios, rare_grams, scored_pairs
+from synthehr.audit.overlap.index import NgramIndex
+from synthehr.audit.overlap.matching import (
+    NgramTotals,
+    ReleaseMasks,
+    ScoredPairs,
+    count_rare_ngrams,
+    score_ngram_pairs,
+    sum_log_ratios,
+)
 from synthehr.audit.overlap.sets import SetIndex
 from synthehr.progress import track
 
-
-@dataclass(frozen=True)
-class Matches:
-    """One family's best matches. Each array has an entry for every real person."""
-
-    released: dict[str, Closest]  # in each release
-    real: np.ndarray  # with any other real person
-    member: np.ndarray  # of someone who is no member, with a member
-    planted: np.ndarray  # for every owner instead: of a planted patient with its victim
+_NOBODY = -1  # in place of an owner's number
 
 
 @dataclass(frozen=True)
-class Sharing:
-    matches: dict[str, Matches]  # by family
-    shared: dict[str, Shared]  # by family
-    information: np.ndarray  # how surprising each real person's events are without their order and times, in nats
+class BestMatch:
+    """Each real person's best match in one release."""
+
+    score: np.ndarray  # [people]: 0 where nothing matches
+    other: np.ndarray  # [people]: the owner who has that score
+
+    @classmethod
+    def empty(cls, people: int) -> "BestMatch":
+        return cls(np.zeros(people), np.full(people, _NOBODY))
+
+    def update(self, person: np.ndarray, other: np.ndarray, score: np.ndarray) -> None:
+        """Keep, for each person, the best of these pairs and of those seen before."""
+        np.maximum.at(self.score, person, score)
+        is_best = score == self.score[person]
+        self.other[person[is_best]] = other[is_best]
 
 
-def _best(pairs: Iterator[Pairs], victims: np.ndarray, is_member: np.ndarray, releases: Releases) -> Matches:
+@dataclass(frozen=True)
+class FamilyMatches:
+    """The best match scores within one family of n-grams."""
+
+    in_release: dict[str, BestMatch]  # by release
+    with_real: np.ndarray  # [people]: with any other real person
+    with_member: np.ndarray  # [people]: with any member; 0 for the members themselves
+    canary_with_target: np.ndarray  # [owners]: of a canary with the member whom it copies; 0 for other owners
+
+
+@dataclass(frozen=True)
+class NgramOverlap:
+    """All that the audit knows of what real and released records have in common."""
+
+    matches: dict[str, FamilyMatches]  # for the families that find copies, by comparing two records
+    totals: dict[str, NgramTotals]  # for the families that compare a record with a whole release
+    information: np.ndarray  # [people]: how surprising the person's events are without order and times, in nats
+
+
+def _best_matches(
+    pairs: Iterator[ScoredPairs], canary_targets: np.ndarray, is_member: np.ndarray, releases: ReleaseMasks
+) -> FamilyMatches:
+    """Reduce one family's scored pairs to each person's best scores, and each canary's score with its target.
+
+    `canary_targets` gives, for each owner, the person whom it copies, or `_NOBODY`.
+    """
     people = len(is_member)
-    best = Matches(
-        {name: Closest.none(people) for name in releases}, np.zeros(people), np.zeros(people), np.zeros(len(victims))
+    best = FamilyMatches(
+        in_release={name: BestMatch.empty(people) for name in releases},
+        with_real=np.zeros(people),
+        with_member=np.zeros(people),
+        canary_with_target=np.zeros(len(canary_targets)),
     )
     for person, other, score in pairs:
-        for name, released in releases.items():
-            inside = released[other]
-            best.released[name].update(person[inside], other[inside], score[inside])
-        planted = victims[other] == person
-        np.maximum.at(best.planted, other[planted], score[planted])
-        real = other < people
-        for one, another in ((person[real], other[real]), (other[real], person[real])):
-            np.maximum.at(best.real, one, score[real])
-            np.maximum.at(best.member, one, score[real] * (is_member[another] & ~is_member[one]))
+        for name, in_release in releases.items():
+            is_released = in_release[other]
+            best.in_release[name].update(person[is_released], other[is_released], score[is_released])
+
+        is_own_canary = canary_targets[other] == person
+        np.maximum.at(best.canary_with_target, other[is_own_canary], score[is_own_canary])
+
+        both_real = other < people
+        lower = person[both_real]
+        higher = other[both_real]
+        for one, partner in ((lower, higher), (higher, lower)):  # a pair comes once, and counts for both
+            np.maximum.at(best.with_real, one, score[both_real])
+            outsider_with_member = is_member[partner] & ~is_member[one]
+            np.maximum.at(best.with_member, one, np.where(outsider_with_member, score[both_real], 0.0))
     return best
 
 
-def measure_sharing(
+class _Indexes:
+    """An index for each family of n-grams, filled batch by batch."""
+
+    def __init__(self, owners: int, people: int, scratch: Path | None) -> None:
+        self.ordered = {family: NgramIndex(owners, scratch) for family in ngrams.ORDERED_FAMILIES}
+        self.unordered = {family: SetIndex(people) for family in ngrams.SET_FAMILIES}
+        self.shortest_record = np.full(owners, np.inf)  # of each owner, in events
+
+    def add(self, events: pl.DataFrame, subject_owners: np.ndarray, code_stats: pl.DataFrame) -> None:
+        """Index a batch of whole, sorted subjects. `subject_owners` gives the owner of each."""
+        single_events = {}
+        for family, found in ngrams.ngrams_of(events, code_stats):
+            if family in self.ordered:
+                self.ordered[family].add(found.hashes, subject_owners[found.subjects])
+            else:
+                single_events[family] = found
+        for family, found in single_events.items():
+            self.unordered[family].add(found, single_events[ngrams.CODE_SET].hashes, subject_owners)
+        record_lengths = events["subject_id"].rle().struct["len"].to_numpy()
+        np.minimum.at(self.shortest_record, subject_owners, record_lengths)
+
+    def scored_pairs(
+        self, family: str, is_real: np.ndarray, max_holders: int, scratch: Path | None
+    ) -> Iterator[ScoredPairs]:
+        """Score the pairs of records that match in a family that finds copies."""
+        if family in self.unordered:
+            return self.unordered[family].scored_pairs(max_holders, scratch)
+        pairs = score_ngram_pairs(self.ordered[family].postings(), is_real, max_holders, scratch)
+        if family == ngrams.WHOLE_RECORD:  # an exact match scores its length
+            return (ScoredPairs(person, other, self.shortest_record[other]) for person, other, _ in pairs)
+        return pairs
+
+    def totals(self, family: str, is_real: np.ndarray, releases: ReleaseMasks, max_holders: int) -> NgramTotals:
+        """Compare each real person with whole releases, in one of the `ngrams.TOTALLED_FAMILIES`."""
+        postings = self.ordered[family].postings()
+        if family == ngrams.QUARTILE_PAIRS:
+            return sum_log_ratios(postings, is_real, releases)
+        if family == ngrams.EXACT_VALUES:
+            return count_rare_ngrams(postings, is_real, releases, max_holders)
+        return count_rare_ngrams(postings, is_real, releases, max_holders=1)
+
+
+def measure_overlap(
     batches: Iterable[tuple[pl.DataFrame, np.ndarray]],
     *,
     events: int,
-    codebook: pl.DataFrame,
+    code_stats: pl.DataFrame,
     owners: pl.DataFrame,
     is_member: np.ndarray,
-    releases: Releases,
-    most: int,
+    releases: ReleaseMasks,
+    max_holders: int,
     scratch: Path | None,
-) -> Sharing:
-    """Real people come first among `owners`. An n-gram is rare if at most `most` of them have it."""
-    indexes = {family: GramIndex(owners.height, scratch) for family in ngrams.FAMILIES}
-    sets = {family: SetIndex(len(is_member)) for family in ngrams.SET_FAMILIES}
-    lengths = np.full(owners.height, np.inf)  # of each owner's shortest record
-    with track("Indexing records", events) as update:
-        done = 0
-        for batch, batch_owners in batches:
-            unordered = {}
-            for family, found in ngrams.grams_of(batch, codebook):
-                if family in indexes:
-                    indexes[family].add(found.hashes, batch_owners[found.subjects])
-                else:
-                    unordered[family] = found
-            for family, found in unordered.items():
-                sets[family].add(found, unordered[ngrams.CODE_SET].hashes, batch_owners)
-            np.minimum.at(lengths, batch_owners, batch["subject_id"].rle().struct["len"].to_numpy())
-            update(done := done + batch.height)
+) -> NgramOverlap:
+    """Index all records, then find each real person's best matches and their overlap with each release.
 
-    is_real = np.arange(owners.height) < len(is_member)
-    victims = owners["victim"].fill_null(-1).to_numpy()
-    sharing = Sharing({}, {}, sets[ngrams.EVENT_SET].information())
-    with track("Matching records", len(indexes) + len(sets)) as update:
-        for done, (family, index) in enumerate(indexes.items(), start=1):
-            if family in ngrams.COPY_FAMILIES:
-                pairs = scored_pairs(index.holdings(), is_real, most, scratch)
-                if family == ngrams.RECORDS:  # an exact match scores its length
-                    pairs = (Pairs(person, other, lengths[other]) for person, other, _ in pairs)
-                sharing.matches[family] = _best(pairs, victims, is_member, releases)
-            elif family == ngrams.QUARTILE_PAIRS:
-                sharing.shared[family] = log_ratios(index.holdings(), is_real, releases)
+    Each batch comes with the owner of each of its subjects; `events` is their total, for the progress bar. `owners` has
+    a row for each owner, whose `target` is the person that a canary copies. `is_member` has an entry for each real
+    person. An n-gram is rare if at most `max_holders` real people have it.
+    """
+    people = len(is_member)
+    indexes = _Indexes(owners.height, people, scratch)
+    with track("Indexing records", events) as update:
+        indexed = 0
+        for batch, subject_owners in batches:
+            indexes.add(batch, subject_owners, code_stats)
+            indexed += batch.height
+            update(indexed)
+
+    is_real = np.arange(owners.height) < people
+    canary_targets = owners["target"].fill_null(_NOBODY).to_numpy()
+    information = indexes.unordered[ngrams.EVENT_SET].information()
+    matches = {}
+    totals = {}
+    families = (*ngrams.ORDERED_FAMILIES, *ngrams.SET_FAMILIES)
+    with track("Matching records", len(families)) as update:
+        for done, family in enumerate(families, start=1):
+            if family in ngrams.TOTALLED_FAMILIES:
+                totals[family] = indexes.totals(family, is_real, releases, max_holders)
             else:
-                holders = most if family == ngrams.EXACT_VALUES else 1
-                sharing.shared[family] = rare_grams(index.holdings(), is_real, releases, holders)
+                pairs = indexes.scored_pairs(family, is_real, max_holders, scratch)
+                matches[family] = _best_matches(pairs, canary_targets, is_member, releases)
             update(done)
-        for done, (family, records) in enumerate(sets.items(), start=len(indexes) + 1):
-            sharing.matches[family] = _best(records.scored_pairs(most, scratch), victims, is_member, releases)
-            update(done)
-    return sharing
+    return NgramOverlap(matches, totals, information)

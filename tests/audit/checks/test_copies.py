@@ -1,40 +1,30 @@
 """The search for copies, on cohorts whose right verdict is known."""
 
-from datetime import datetime, timedelta
-
 import numpy as np
 import polars as pl
 import pytest
 
 from synthehr.audit import canaries
 from synthehr.audit import evidence as evidence_module
-from synthehr.audit.checks.copies import (
-    _chance_reaches,
-    check_copies,
-    control_copies,
-    control_non_members,
-    copy_scores,
-    sensitivity,
-    who_matched_whom,
+from synthehr.audit.checks.copies import _highest_by_chance, check_copies, copy_scores, list_copies
+from synthehr.audit.checks.copy_controls import (
+    check_copy_controls,
+    check_splits_are_disjoint,
+    copy_sensitivity,
+    describe_copy_sensitivity,
 )
-from synthehr.audit.checks.copy_controls import describe_copy_sensitivity
 from synthehr.audit.evidence import Evidence
-from synthehr.audit.overlap.ngrams import EVENTS
+from synthehr.audit.overlap.ngrams import EVENTS_AND_GAPS
 from synthehr.audit.overlap.sets import SetIndex
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import overall
+from synthehr.audit.verdict import (
+    overall,
+)
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, sort_events
+from synthehr.cohort.read import CODE, ID, TIME, sort_events
+from tests.audit.examples import named, noisy, record
 
 DISGUISED = (canaries.EDITED, canaries.SHUFFLED, canaries.UNDATED)
-
-
-def named(checks, verdict="FAIL"):
-    return {check.name for check in checks if check.verdict == verdict}
-
-
-def noisy(events, rng):
-    return events.with_columns((VALUE * pl.Series(1 + 0.003 * rng.normal(size=events.height))).cast(pl.Float32))
 
 
 def stretched(events):
@@ -42,34 +32,34 @@ def stretched(events):
 
 
 DISGUISES = {
-    "whole": lambda victim, host, rng: canaries.copies(victim),
-    "edited": lambda victim, host, rng: canaries.edited_copies(victim, rng),
-    "fragment": lambda victim, host, rng: canaries.fragments(victim, host, 40, rng),
-    "no values": lambda victim, host, rng: victim.with_columns(numeric_value=pl.lit(None, pl.Float32)),
-    "shuffled": lambda victim, host, rng: canaries.shuffled_copies(victim, load_profile(), rng),
-    "undated and edited": lambda victim, host, rng: canaries.undated_copies(
-        canaries.edited_copies(victim, rng), load_profile()
+    "whole": lambda target, carrier, rng: canaries.whole_copies(target),
+    "edited": lambda target, carrier, rng: canaries.edited_copies(target, rng),
+    "fragment": lambda target, carrier, rng: canaries.fragments(target, carrier, 40, rng),
+    "no values": lambda target, carrier, rng: target.with_columns(numeric_value=pl.lit(None, pl.Float32)),
+    "shuffled": lambda target, carrier, rng: canaries.shuffled_copies(target, load_profile(), rng),
+    "undated and edited": lambda target, carrier, rng: canaries.undated_copies(
+        canaries.edited_copies(target, rng), load_profile()
     ),
-    "other gaps": lambda victim, host, rng: stretched(victim),
-    "other gaps and values": lambda victim, host, rng: noisy(stretched(victim), rng),
+    "other gaps": lambda target, carrier, rng: stretched(target),
+    "other gaps and values": lambda target, carrier, rng: noisy(stretched(target), rng),
 }
 
 
 @pytest.mark.parametrize("disguise", DISGUISES)
 def test_one_copied_patient_is_found(case, disguise):
-    victim = case.long_record(case.members)
-    copy = DISGUISES[disguise](victim, case.long_record(case.stand_in), np.random.default_rng(0))
+    target = case.long_record(case.members)
+    copy = DISGUISES[disguise](target, case.long_record(case.stand_in), np.random.default_rng(0))
     evidence = Evidence(case.real, case.beside_stand_in(copy))
     assert named(check_copies(evidence)) == {"copied records"}
-    assert who_matched_whom(evidence)["real_subject_id"].unique().to_list() == [victim["subject_id"][0]]
+    assert list_copies(evidence)["real_subject_id"].unique().to_list() == [target["subject_id"][0]]
 
 
 def test_a_copy_is_found_though_the_patient_was_entered_three_times(case):
-    victim = case.long_record(case.members)
-    twins = pl.concat(victim.with_columns(subject_id=pl.lit(-n, pl.Int64)) for n in (1, 2))
+    target = case.long_record(case.members)
+    twins = pl.concat(target.with_columns(subject_id=pl.lit(-n, pl.Int64)) for n in (1, 2))
     splits = pl.concat([case.splits, twins.select(ID.unique(), split=pl.lit("train"))])
     real = case.write(pl.concat([case.real.frame(), twins]), splits=splits)
-    assert overall(check_copies(Evidence(real, case.beside_stand_in(victim)))) == "FAIL"
+    assert overall(check_copies(Evidence(real, case.beside_stand_in(target)))) == "FAIL"
 
 
 def test_one_duplicate_in_the_source_does_not_excuse_a_short_exact_copy(case):
@@ -78,7 +68,7 @@ def test_one_duplicate_in_the_source_does_not_excuse_a_short_exact_copy(case):
     brief = record(*((day, code, None) for day in [0] * 3 + [3] * 3)).with_columns(-ID - 1)
     splits = pl.concat([case.splits, pl.DataFrame({"subject_id": [-1, -2], "split": "train"})])
     real = case.write(pl.concat([case.real.frame(), twin, brief]), splits=splits)
-    matches = who_matched_whom(Evidence(real, case.beside_stand_in(brief)))
+    matches = list_copies(Evidence(real, case.beside_stand_in(brief)))
     assert matches.select("real_subject_id", "matched_on").rows() == [(-2, "whole record")]
 
 
@@ -91,21 +81,14 @@ def test_a_copy_is_found_though_the_generator_keeps_only_some_codes(case):
 def test_batches_do_not_change_the_scores(case, monkeypatch):
     synthetic = case.write(case.stand_in)
     whole = copy_scores(Evidence(case.real, synthetic))
-    monkeypatch.setattr(evidence_module, "BATCH_EVENTS", 20_000)
+    monkeypatch.setattr(evidence_module, "AUDIT_BATCH_EVENTS", 20_000)
     assert copy_scores(Evidence(case.real, synthetic)) == pytest.approx(whole)
 
 
 def test_copying_non_members_too_hides_nothing(case):
     evidence = Evidence(case.real, case.real)
     assert "copied records" in named(check_copies(evidence))
-    assert named(control_non_members(evidence), "INCONCLUSIVE") == {"held-out people unseen"}
-
-
-def record(*events):
-    start = datetime(2055, 1, 1)
-    rows = [(1, None, "GENDER//M", None), (1, datetime(2000, 1, 1), "MEDS_BIRTH", None)]
-    rows += [(1, None if day is None else start + timedelta(day), code, value) for day, code, value in events]
-    return sort_events(pl.DataFrame(rows, SCHEMA, orient="row"))
+    assert named(check_splits_are_disjoint(evidence), "INCONCLUSIVE") == {"held-out people unseen"}
 
 
 def test_a_steered_cohort_is_compared_with_its_strata_but_copies_with_everyone(case):
@@ -124,14 +107,14 @@ def test_non_members_who_are_members_under_another_id_are_inconclusive(case):
     splits = pl.concat([case.splits, twins.select(ID.unique(), split=pl.lit("held_out"))])
     real = case.write(pl.concat([case.real.frame(), twins]), splits=splits)
     synthetic = case.write(case.stand_in)
-    assert named(control_non_members(Evidence(real, synthetic)), "INCONCLUSIVE") == {"no overlap by content"}
+    assert named(check_splits_are_disjoint(Evidence(real, synthetic)), "INCONCLUSIVE") == {"no overlap by content"}
     torn = Evidence(case.with_subjects(person=ID // 2), synthetic)
-    assert "no overlap by id" in named(control_non_members(torn), "INCONCLUSIVE")
+    assert "no overlap by id" in named(check_splits_are_disjoint(torn), "INCONCLUSIVE")
 
 
 def test_a_blind_copy_check_misses_its_control(case):
     blind = load_policy().model_copy(update={"copy_floor": 1e9})
-    checks = control_copies(Evidence(case.real, case.write(case.stand_in), policy=blind))
+    checks = check_copy_controls(Evidence(case.real, case.write(case.stand_in), policy=blind))
     assert named(checks, "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED}
 
 
@@ -153,9 +136,9 @@ def short(make_case):
 
 def test_short_records_pass_and_the_report_says_what_would_be_found(short):
     evidence = Evidence(short.real, short.write(short.stand_in))
-    checks = check_copies(evidence) + control_copies(evidence) + control_non_members(evidence)
+    checks = check_copies(evidence) + check_copy_controls(evidence) + check_splits_are_disjoint(evidence)
     assert {check.verdict for check in checks} == {"PASS"}
-    found = sensitivity(evidence)
+    found = copy_sensitivity(evidence)
     assert found["copies_caught"][canaries.SHUFFLED] < 0.5
     assert all(0.01 < share <= 0.05 for share in found["smallest_share"].values())
     assert "undated copies of 2% of the training people would have been found" in " ".join(
@@ -164,10 +147,10 @@ def test_short_records_pass_and_the_report_says_what_would_be_found(short):
 
 
 UNORDERED = {
-    "shuffled": lambda victims, rng: canaries.shuffled_copies(victims, load_profile(), rng),
-    "undated": lambda victims, rng: canaries.undated_copies(victims, load_profile()),
-    "undated and edited": lambda victims, rng: canaries.undated_copies(
-        canaries.edited_copies(victims, rng), load_profile()
+    "shuffled": lambda targets, rng: canaries.shuffled_copies(targets, load_profile(), rng),
+    "undated": lambda targets, rng: canaries.undated_copies(targets, load_profile()),
+    "undated and edited": lambda targets, rng: canaries.undated_copies(
+        canaries.edited_copies(targets, rng), load_profile()
     ),
 }
 
@@ -186,19 +169,21 @@ def test_close_matches_of_members_and_non_members_alike_are_no_near_copies(short
 def test_short_records_with_too_few_non_members_miss_their_controls(make_case):
     few = make_case(sort_events(claims(1200)), members=600, non_members=60)
     evidence = Evidence(few.real, few.write(few.stand_in))
-    assert named(control_copies(evidence), "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED[1:]}
-    assert "copies of 5% of them could have been missed" in " ".join(describe_copy_sensitivity(sensitivity(evidence)))
+    assert named(check_copy_controls(evidence), "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED[1:]}
+    assert "copies of 5% of them could have been missed" in " ".join(
+        describe_copy_sensitivity(copy_sensitivity(evidence))
+    )
 
 
 def test_a_blind_comparison_of_sets_misses_its_controls(short, monkeypatch):
     monkeypatch.setattr(SetIndex, "scored_pairs", lambda *_: iter(()))
-    checks = control_copies(Evidence(short.real, short.write(short.stand_in)))
+    checks = check_copy_controls(Evidence(short.real, short.write(short.stand_in)))
     assert named(checks, "INCONCLUSIVE") >= {f"planted copies: {kind}" for kind in DISGUISED[1:]}
 
 
 def test_records_that_only_their_dates_tell_apart_leave_no_unordered_copy_to_plant(make_case):
     alike = make_case(sort_events(claims(1200, codes=2)))
-    checks = control_copies(Evidence(alike.real, alike.write(alike.stand_in)))
+    checks = check_copy_controls(Evidence(alike.real, alike.write(alike.stand_in)))
     assert named(checks, "NOT TESTED") == {f"planted copies: {kind}" for kind in DISGUISED[1:]}
 
 
@@ -226,7 +211,7 @@ def test_a_rare_schedule_in_common_is_no_copy(short):
     days = np.cumsum(np.random.default_rng(0).choice([2, 3], 12)).tolist()
     visits = [(day, code) for day in days for code in ("DX//0", "DX//1")]
     evidence = with_extra_events(short, short.members["subject_id"].head(1), visits)
-    assert EVENTS not in who_matched_whom(evidence)["matched_on"]
+    assert EVENTS_AND_GAPS not in list_copies(evidence)["matched_on"]
 
 
 def test_long_series_that_cover_the_same_range_are_no_copy(short):
@@ -243,8 +228,8 @@ def test_long_series_that_cover_the_same_range_are_no_copy(short):
 def test_chance_is_measured_where_under_a_hundredth_of_a_large_cohort_has_any_match():
     best = np.zeros(50_000)
     best[:10] = 1000  # duplicate records
-    assert _chance_reaches(best, tries=10_000, usual=50) == 0
+    assert _highest_by_chance(best, tries=10_000, floor=50) == 0
     best[10:50] = 17
-    assert _chance_reaches(best, tries=25_000, usual=50) == pytest.approx(34)
+    assert _highest_by_chance(best, tries=25_000, floor=50) == pytest.approx(34)
     best[10:50] = 1000
-    assert _chance_reaches(best, tries=25_000, usual=50) == 50
+    assert _highest_by_chance(best, tries=25_000, floor=50) == 50

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from synthehr.audit.checks import identifiers
-from synthehr.audit.checks.identifiers import check_identifying_codes, control_identifiers, identifiers_in
+from synthehr.audit.checks.identifiers import check_identifier_controls, check_identifying_codes, identifiers_in
 from synthehr.audit.verdict import Verdict
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import screened
@@ -54,7 +54,7 @@ def test_allowed_codes_pass_and_so_does_a_record_numbers_code_without_values(rea
 def test_the_control_notices_a_blind_check(real, monkeypatch):
     judge = identifiers.exact.judge
     monkeypatch.setattr(identifiers.exact, "judge", lambda holdings: judge(holdings).clear())
-    assert control_identifiers(real, PROFILE)[0].verdict is Verdict.INCONCLUSIVE
+    assert check_identifier_controls(real, PROFILE)[0].verdict is Verdict.INCONCLUSIVE
 
 
 def test_fidelity_screens_outside_data(real):
