@@ -1,4 +1,4 @@
-"""A few released timelines, to be drawn."""
+"""Choose a few released timelines for the fidelity page to draw."""
 
 from dataclasses import dataclass
 
@@ -10,34 +10,49 @@ from synthehr.cohort.strata import record_starts
 from synthehr.conventions import HOUR, POOLED_AGE
 
 LENGTH_QUANTILES = (0.25, 0.5, 0.9)
-LANES = 16
+MAX_LANES = 16  # codes drawn on a line of their own; the rest share one
 
 
 @dataclass(frozen=True)
 class ExampleTimeline:
+    """One synthetic record, laid out for drawing."""
+
     title: str
-    lanes: dict[str, list[float]]  # code: hours from the start
+    lanes: dict[str, list[float]]  # for each code, the hours of its events from the start
 
 
 def example_timelines(cohort: Cohort, profile: Profile) -> list[ExampleTimeline]:
     """Return a short, a middling and a long record."""
     by_length = cohort.subjects.sort("events", ID)["subject_id"]
     chosen = dict.fromkeys(by_length[int(quantile * len(cohort))] for quantile in LENGTH_QUANTILES)
-    return [_example(cohort.only([subject]).frame(), profile) for subject in chosen]
+    records = [cohort.only([subject]).frame() for subject in chosen]
+    return [ExampleTimeline(_title(events, profile), _lanes(events, profile)) for events in records]
 
 
-def _example(events: pl.DataFrame, profile: Profile) -> ExampleTimeline:
-    start, age = record_starts(events, profile).select("start", "age").row(0)
-    about = events.filter(has_role(profile.sex) | has_role(profile.race))["code"].to_list()
+def _title(events: pl.DataFrame, profile: Profile) -> str:
+    """Describe one patient by sex, race, age and number of events."""
+    parts = events.filter(has_role(profile.sex) | has_role(profile.race))["code"].to_list()
+    age = record_starts(events, profile)["age"].item()
     if age is not None:
-        about.append(f"age {int(age)}{'+' if age >= POOLED_AGE else ''}")
-    stays = [pattern for stay in profile.stays.values() for pattern in (stay.start, stay.end)]
-    landmark = pl.any_horizontal(map(has_role, [profile.death, *stays]))
+        parts.append(f"age {int(age)}{'+' if age >= POOLED_AGE else ''}")
+    return ", ".join([*parts, f"{events.height:,} events"])
+
+
+def _lanes(events: pl.DataFrame, profile: Profile) -> dict[str, list[float]]:
+    """Return the hours of one patient's clinical events by code, in order of each code's first event.
+
+    Deaths and the starts and ends of stays are sure of a lane, and the most frequent codes take the others.
+    """
+    start = pl.lit(record_starts(events, profile)["start"].item(), events.schema["time"])
     hours = pl.col("hours")
-    clinical = events.select(CODE, hours=(TIME - pl.lit(start, events.schema["time"])).dt.total_seconds() / HOUR)
-    lanes = clinical.filter(hours >= 0).group_by(CODE).agg(hours)
-    lanes = lanes.sort(landmark, hours.list.len(), CODE, descending=[True, True, False])
-    shown = dict(lanes.head(LANES).sort(hours.list.first(), CODE).iter_rows())
-    if lanes.height > LANES:
-        shown[f"{lanes.height - LANES} other codes"] = lanes["hours"][LANES:].explode().to_list()
-    return ExampleTimeline(", ".join([*about, f"{events.height:,} events"]), shown)
+    clinical = events.select(CODE, hours=(TIME - start).dt.total_seconds() / HOUR).filter(hours >= 0)
+
+    stay_patterns = [pattern for stay in profile.stays.values() for pattern in (stay.start, stay.end)]
+    is_landmark = pl.any_horizontal(map(has_role, [profile.death, *stay_patterns]))
+    by_code = clinical.group_by(CODE).agg(hours)
+    ranked = by_code.sort(is_landmark, hours.list.len(), CODE, descending=[True, True, False])
+
+    lanes = dict(ranked.head(MAX_LANES).sort(hours.list.first(), CODE).iter_rows())
+    if ranked.height > MAX_LANES:
+        lanes[f"{ranked.height - MAX_LANES} other codes"] = ranked["hours"][MAX_LANES:].explode().to_list()
+    return lanes

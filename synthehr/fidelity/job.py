@@ -1,4 +1,4 @@
-"""`synthehr fidelity`: score a run's candidate, or any generator's cohort, and write the report."""
+"""`measure_fidelity`: choose a real cohort's training and unseen patients, and score a synthetic one by them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +12,18 @@ from synthehr.cohort.strata import match_steering
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare_reference
 from synthehr.fidelity.result import FidelityReport
+
+
+def _training_and_unseen(real: Cohort) -> tuple[Cohort, Cohort]:
+    """Split real patients into those that a generator may have trained on, and those that it cannot have seen."""
+    real = replace(real, subjects=real.subjects.with_columns(pl.col("split").fill_null(TRAIN)))
+    training = real.split(TRAIN)
+    # A source may split by stay. Another stay of a training person is not unseen.
+    other_people = real.only(real.subjects.join(training.subjects, on="person", how="anti")["subject_id"])
+    unseen = other_people.split(HELD_OUT)
+    if unseen.people < MIN_PEOPLE:
+        unseen = other_people.split(HELD_OUT, TUNING)
+    return training, unseen
 
 
 def measure_fidelity(
@@ -29,19 +41,16 @@ def measure_fidelity(
     A steered cohort is compared with the real patients of its strata. Each code prefix in `conditions` is a stratum.
     """
     profile = profile or load_profile()
-    real = replace(real, subjects=real.subjects.with_columns(pl.col("split").fill_null(TRAIN)))
-    trained = real.split(TRAIN)
-    # A source may split by stay. Another stay of a training person is not unseen.
-    others = real.only(real.subjects.join(trained.subjects, on="person", how="anti")["subject_id"])
-    held_out = others.split(HELD_OUT)
-    sides = trained, held_out if held_out.people >= MIN_PEOPLE else others.split(HELD_OUT, TUNING)
-    training, unseen = (match_steering(side, synthetic, profile) for side in sides)
-    made = synthetic.metadata().get("synthehr", {})
+    training, unseen = _training_and_unseen(real)
+    training = match_steering(training, synthetic, profile)
+    unseen = match_steering(unseen, synthetic, profile)
     reference = prepare_reference(
         training, unseen, outcome=outcome, after=after, profile=profile, conditions=conditions
     )
     report = compare(reference, synthetic)
+
+    sampling = synthetic.metadata().get("synthehr", {})
     notes = report.notes
-    if made.get("where") or made.get("mix"):
+    if sampling.get("where") or sampling.get("mix"):
         notes = ["This cohort was steered, so it is compared with real patients of the same strata and mix.", *notes]
-    return replace(report, notes=notes, demo=bool(made.get("demo")))
+    return replace(report, notes=notes, demo=bool(sampling.get("demo")))

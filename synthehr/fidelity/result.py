@@ -1,4 +1,4 @@
-"""What a fidelity report holds. Everything here is safe to pass on."""
+"""What a fidelity report holds. Everything here is safe to pass on, and the field names are its JSON keys."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -7,7 +7,7 @@ from synthehr.conventions import MIN_PEOPLE
 from synthehr.stats.bootstrap import Estimate
 
 FORMAT_VERSION = 1
-COUNT_STEP = 20
+COUNT_STEP = 20  # real counts are published as multiples of this
 TOO_FEW = f"fewer than {MIN_PEOPLE}"
 OUTSIDE_BUDGET = "These figures are computed from real patients, outside the run's privacy budget."
 
@@ -35,7 +35,10 @@ FIGURES = {
 
 
 def rounded_count(count: float) -> int:
-    """Round a real count, so that subtracting one published count from another cannot give a small one."""
+    """Round a real count to the nearest multiple of COUNT_STEP, but never to 0.
+
+    Subtracting one published count from another then cannot reveal a small one.
+    """
     return max(COUNT_STEP, COUNT_STEP * round(count / COUNT_STEP))
 
 
@@ -48,18 +51,26 @@ class Figure:
     at_unseen_size: float | None = None  # the synthetic figure, had the cohort been as small as the unseen one
 
     def falls_short(self, ideal: float) -> bool:
-        """Say whether the synthetic interval, at the unseen cohort's size, is wholly worse than the unseen one."""
+        """Say whether the synthetic interval, at the unseen cohort's size, is wholly worse than the unseen one.
+
+        With no unseen figure, it is held against `ideal`.
+        """
         if not self.synthetic:
             return False
         shift = 0 if self.at_unseen_size is None else self.at_unseen_size - self.synthetic.value
-        bar = self.unseen or Estimate(ideal, ideal, ideal)
-        return self.synthetic.high + shift < bar.low if ideal == 1 else self.synthetic.low + shift > bar.high
+        benchmark = self.unseen or Estimate(ideal, ideal, ideal)
+        higher_is_better = ideal == 1
+        if higher_is_better:
+            return self.synthetic.high + shift < benchmark.low
+        return self.synthetic.low + shift > benchmark.high
 
 
 @dataclass(frozen=True)
 class TokenGroup:
+    """How many tokens of one group of the published scheme each cohort has. A number that is withheld is None."""
+
     group: str
-    real: int | None  # blurred
+    real: int | None  # rounded
     real_distinct: int | None  # of the tokens that are common in training
     real_share: float | None
     synthetic: int
@@ -69,6 +80,8 @@ class TokenGroup:
 
 @dataclass(frozen=True)
 class CodeShare:
+    """How frequent one common code is in each cohort. The real figures come from rounded counts."""
+
     code: str
     real_share: float  # of events
     synthetic_share: float
@@ -89,6 +102,8 @@ class Histogram:
 
 @dataclass(frozen=True)
 class ValueDistance:
+    """One code's KS distances from the training patients: of its values, and of the changes between them."""
+
     code: str
     value_ks: float
     unseen_value_ks: float | None
@@ -98,6 +113,8 @@ class ValueDistance:
 
 @dataclass(frozen=True)
 class SurvivalCurves:
+    """Each cohort's Kaplan-Meier share alive, at these numbers of days from the start of a record."""
+
     days: list[float]
     real: list[float]
     synthetic: list[float]
@@ -105,24 +122,28 @@ class SurvivalCurves:
 
 @dataclass(frozen=True)
 class FeatureImportance:
-    """Features that the real-or-synthetic classifier uses, and the one of them that tells most by itself."""
+    """A family of features that the real-or-synthetic classifier uses, and the one that separates best by itself."""
 
     name: str
-    share: float
+    share: float  # of the rises in log loss when each family is shuffled
     feature: str
-    auc_alone: float
+    auc_alone: float  # of that feature, turned to be at least 0.5
     synthetic_is: str  # "higher" or "lower"
 
 
 @dataclass(frozen=True)
 class ClassifierFindings:
+    """What the real-or-synthetic classifier relies on. The lists are empty if it does no better than chance."""
+
     real_side: str  # "unseen" or "training"
-    by_kind: list[FeatureImportance]
-    by_source: list[FeatureImportance]
+    by_kind: list[FeatureImportance]  # such as "mean value"
+    by_source: list[FeatureImportance]  # a code, or "record"
 
 
 @dataclass(frozen=True)
 class OutcomeTest:
+    """The AUCs on unseen real patients of outcome models trained on real and on synthetic patients."""
+
     outcome: str
     after_hours: float
     trained_on_real: Estimate
@@ -131,20 +152,24 @@ class OutcomeTest:
 
 @dataclass(frozen=True)
 class StratumFigures:
+    """The main figures within one stratum, and that stratum's share of each cohort."""
+
     name: str
-    real_share: float  # from blurred counts
+    real_share: float  # from rounded counts
     synthetic_share: float
     figures: dict[str, Figure]
 
 
 @dataclass(frozen=True)
 class FidelityReport:
+    """How like the training patients a synthetic cohort is. docs/fidelity.md explains each figure."""
+
     unigram_r2: float
     dimwise_r2: float
     token_groups: list[TokenGroup]
     figures: dict[str, Figure]
-    patients: dict[str, int | str]  # training and unseen (blurred), synthetic
-    unit: str
+    patients: dict[str, int | str]  # training and unseen (rounded), synthetic
+    unit: str  # what counts as one person
     codes: list[CodeShare]
     values: list[ValueDistance]
     distributions: list[Histogram]

@@ -21,7 +21,7 @@ from synthehr.cohort.read import HELD_OUT, TRAIN, TUNING, Cohort, open_cohort
 from synthehr.conventions import DEFAULT_RUN, MIN_PEOPLE
 from synthehr.errors import InputError
 from synthehr.fidelity.compare import DEFAULT_AFTER, Reference, compare, prepare_reference
-from synthehr.fidelity.metrics.classifier import MOST_A_SIDE
+from synthehr.fidelity.metrics.classifier import MAX_PATIENTS_A_SIDE
 from synthehr.fidelity.result import OUTSIDE_BUDGET
 from synthehr.generate.sample.cohort import write_synthetic
 from synthehr.generate.settings import TEMPERATURE_RANGE, Request
@@ -106,7 +106,7 @@ def sweep_temperatures(
         audit_policy = policy_for(manifest, policy)
         real = opened.cohort()
         training = real.split(TRAIN)
-        patients = patients or min(MOST_A_SIDE, len(training))  # the classifier would use no more
+        patients = patients or min(MAX_PATIENTS_A_SIDE, len(training))  # the classifier would use no more
         reference = prepare_reference(
             training, real.split(TUNING), outcome=outcome, after=after, profile=opened.profile()
         )

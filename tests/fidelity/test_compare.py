@@ -22,7 +22,7 @@ def reference(hospital):
 
 
 @pytest.fixture(scope="module")
-def spoilt(reference, stored, perfect):
+def faulty_report(reference, stored, perfect):
     """Women's glucose values are shuffled among them, and one patient has a code of their own."""
     hit = (CODE == GLUCOSE) & (CODE == "GENDER//F").any().over(ID)
     events = perfect.with_columns(pl.when(hit).then(VALUE.shuffle(0).over(hit)).otherwise(VALUE))
@@ -30,7 +30,7 @@ def spoilt(reference, stored, perfect):
     return compare(reference, stored(pl.concat([events, own])))
 
 
-def short(figures):
+def falling_short(figures):
     return {name for name, figure in figures.items() if figure.falls_short(FIGURES[name][1])}
 
 
@@ -38,7 +38,7 @@ def test_a_perfect_generator_scores_as_unseen_patients_do(reference, stored, per
     cohort = stored(perfect)
     report = compare(reference, cohort)
     assert list(report.figures) == list(FIGURES)
-    assert not short(report.figures)
+    assert not falling_short(report.figures)
     assert all(f.synthetic.low <= f.synthetic.value <= f.synthetic.high for f in report.figures.values())
     assert report.figures["distinguish_auc"].synthetic.value == pytest.approx(0.5, abs=0.08)
     assert not report.classifier.by_source
@@ -46,23 +46,23 @@ def test_a_perfect_generator_scores_as_unseen_patients_do(reference, stored, per
     assert (report.unigram_r2, report.dimwise_r2) == pytest.approx(tuple(exact.values()), abs=1e-6)
 
 
-def test_a_fault_that_r2_cannot_see_is_found_named_and_placed_in_its_stratum(spoilt):
-    assert spoilt.unigram_r2 > 0.999
-    assert "distinguish_auc" in short(spoilt.figures)
-    clue = spoilt.classifier.by_source[0]
-    assert (clue.name, clue.feature, clue.synthetic_is) == (GLUCOSE, f"size of change: {GLUCOSE}", "higher")
-    assert max(spoilt.values, key=lambda row: row.change_ks or 0).code == GLUCOSE
-    strata = {stratum.name: stratum.figures for stratum in spoilt.strata}
-    assert {"change_ks", "distinguish_auc"} <= short(strata["female"])
-    assert not short(strata["male"])
+def test_a_fault_that_r2_cannot_see_is_found_named_and_placed_in_its_stratum(faulty_report):
+    assert faulty_report.unigram_r2 > 0.999
+    assert "distinguish_auc" in falling_short(faulty_report.figures)
+    top = faulty_report.classifier.by_source[0]
+    assert (top.name, top.feature, top.synthetic_is) == (GLUCOSE, f"size of change: {GLUCOSE}", "higher")
+    assert max(faulty_report.values, key=lambda row: row.change_ks or 0).code == GLUCOSE
+    strata = {stratum.name: stratum.figures for stratum in faulty_report.strata}
+    assert {"change_ks", "distinguish_auc"} <= falling_short(strata["female"])
+    assert not falling_short(strata["male"])
 
 
-def test_the_report_names_no_rare_code_and_gives_no_exact_real_count(spoilt):
-    text = json.dumps(spoilt.to_json(), allow_nan=False)
+def test_the_report_names_no_rare_code_and_gives_no_exact_real_count(faulty_report):
+    text = json.dumps(faulty_report.to_json(), allow_nan=False)
     assert GLUCOSE in text
     assert not [code for code in (*RARE_CODES, "SECRETFAMILY") if code in text]
-    assert spoilt.token_groups[-1].group == "rare or unknown in training"
-    assert all(group.real % 20 == 0 for group in spoilt.token_groups[:-1])
+    assert faulty_report.token_groups[-1].group == "rare or unknown in training"
+    assert all(group.real % 20 == 0 for group in faulty_report.token_groups[:-1])
 
 
 def test_copies_of_the_real_patients_are_not_passed_off_as_a_good_score(reference):
@@ -79,7 +79,7 @@ def test_a_cohort_that_breaks_the_link_to_the_outcome_loses_auc(stored, events_o
     report = measure_fidelity(stored(events(True), THIRDS), stored(events(False)))
     assert report.usefulness.trained_on_real.value == 1
     assert report.figures["auc_loss"].synthetic.value == 0.5
-    assert "auc_loss" in short(report.figures)
+    assert "auc_loss" in falling_short(report.figures)
 
 
 def test_a_steered_cohort_is_compared_with_its_own_strata(stored, events_of):
@@ -90,7 +90,7 @@ def test_a_steered_cohort_is_compared_with_its_own_strata(stored, events_of):
     assert measure_fidelity(stored(real, THIRDS), stored(women)).unigram_r2 < 0
 
 
-BARE = {
+STRIPPED = {
     "no values, births, deaths or splits": lambda e: e.filter(~CODE.str.starts_with("MEDS_")).with_columns(
         VALUE * None
     ),
@@ -100,9 +100,9 @@ BARE = {
 }
 
 
-@pytest.mark.parametrize("strip", BARE.values(), ids=BARE)
+@pytest.mark.parametrize("strip", STRIPPED.values(), ids=STRIPPED)
 @pytest.mark.filterwarnings("error")
-def test_bare_data_gives_a_report_on_either_side(stored, perfect, strip):
+def test_minimal_data_gives_a_report_on_either_side(stored, perfect, strip):
     events = perfect.filter(ID < 10**6 + 25)
     plain, bare = stored(events), stored(strip(events))
     assert measure_fidelity(bare, bare).unigram_r2 == 1

@@ -76,8 +76,8 @@ def test_cases_leave_out_outcomes_already_seen_and_records_already_over(events_o
     ends = {1: (30, "BAD"), 2: (30, "DRUG"), 3: (10, "DRUG"), 4: (30, "DRUG"), 5: (40, "BAD//WORSE")}
     rows = [row for s, (hours, code) in ends.items() for row in [(s, 0, "HR", 1), (s, hours, code, None)]]
     events = events_of([*rows, (4, 24, "BAD", None)])
-    records = patient_arrays(events, CODES, PROFILE)
-    cases = find_cases(events, records, np.arange(1, 6), is_code("BAD"), parse_duration("24h"), PROFILE)
+    arrays = patient_arrays(events, CODES, PROFILE)
+    cases = find_cases(events, arrays, np.arange(1, 6), is_code("BAD"), parse_duration("24h"), PROFILE)
     assert dict(zip(cases.people, cases.labels, strict=True)) == {1: True, 2: False, 5: True}
 
 

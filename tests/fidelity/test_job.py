@@ -74,7 +74,7 @@ def test_fidelity_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
-def test_the_report_of_a_private_run_says_that_its_budget_does_not_cover_it(run):
+def test_the_report_of_a_dp_run_says_that_its_budget_does_not_cover_it(run):
     run.record(privacy={"epsilon": 1, "delta": 1e-5, "unit": "subject"})
     assert any("privacy budget" in note for note in score_fidelity(run.path).notes)
 

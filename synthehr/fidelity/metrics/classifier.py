@@ -1,4 +1,4 @@
-"""Train a classifier to tell synthetic patients from real ones, and ask what gave them away."""
+"""A classifier two-sample test: train a model to tell two cohorts apart, and rank the features that let it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,91 +11,122 @@ from synthehr.stats.auc import auc
 from synthehr.stats.bootstrap import Estimate, bootstrap_interval, has_enough_of_each_label, random_groups
 
 FOLDS = 3
-FEWEST_A_SIDE, MOST_A_SIDE = 30, 2000
-_LISTED, _LEAST_SHARE = 8, 0.02
-# Early stopping is off, as scikit-learn would split its rows at random and so test on people it trains on.
+MIN_PEOPLE_A_SIDE = 30
+MAX_PATIENTS_A_SIDE = 2000
+# A report lists at most this many families of features, and none with less than this share of the importance.
+_MAX_LISTED = 8
+_MIN_LISTED_SHARE = 0.02
 BOOSTING_PARAMS = {
     "max_leaf_nodes": 15,
     "max_bins": 63,
     "max_features": 0.3,
-    "early_stopping": False,
+    "early_stopping": False,  # scikit-learn would split the rows at random, and so test on people it trains on
     "random_state": 0,
 }
 
-Scorer = Callable[[np.ndarray], np.ndarray]
+Scorer = Callable[[np.ndarray], np.ndarray]  # from features to log-odds
 
 
 def fit_boosting(features: np.ndarray, labels: np.ndarray) -> Scorer:
-    """Fit gradient-boosted trees, and return the function that gives their log-odds."""
-    known = ~np.isnan(features).all(0)
-    trees = HistGradientBoostingClassifier(**BOOSTING_PARAMS).fit(features[:, known], labels)
-    return lambda unseen: trees.decision_function(unseen[:, known])
+    """Fit gradient-boosted trees, and return the function that gives their log-odds. Columns of all NaN are ignored."""
+    usable = ~np.isnan(features).all(0)
+    trees = HistGradientBoostingClassifier(**BOOSTING_PARAMS).fit(features[:, usable], labels)
+    return lambda unseen: trees.decision_function(unseen[:, usable])
 
 
 @dataclass(frozen=True)
-class Contest:
-    """Each patient's score, from a classifier that did not train on that person."""
+class TwoSampleTest:
+    """A cross-validated classifier of two cohorts. Each array has one entry a patient, the first cohort's first."""
 
     features: np.ndarray
-    second: np.ndarray  # whether a row is of the second cohort
-    rows: np.ndarray  # in its own cohort
-    people: np.ndarray
+    is_second: np.ndarray  # the label: whether the patient is of the second cohort
+    rows: np.ndarray  # the patient's row in their own cohort
+    people: np.ndarray  # numbered so that the cohorts share none
     folds: np.ndarray
-    scores: np.ndarray
-    scorers: list[Scorer]
+    scores: np.ndarray  # from the model that did not train on the patient's fold
+    scorers: list[Scorer]  # those models, by fold
 
-    def auc(self, first: np.ndarray, second: np.ndarray) -> Estimate | None:
-        """Return the AUC among the patients that two masks choose, one mask a cohort."""
-        chosen = np.concatenate([first[self.rows[~self.second]], second[self.rows[self.second]]])
-        labels, people = self.second[chosen], self.people[chosen]
-        if not has_enough_of_each_label(labels, people, FEWEST_A_SIDE):
+    def auc(self, in_first: np.ndarray, in_second: np.ndarray) -> Estimate | None:
+        """Return the AUC among the patients that a mask over each cohort chooses; None if they are too few."""
+        chosen = np.concatenate([in_first[self.rows[~self.is_second]], in_second[self.rows[self.is_second]]])
+        labels = self.is_second[chosen]
+        people = self.people[chosen]
+        if not has_enough_of_each_label(labels, people, MIN_PEOPLE_A_SIDE):
             return None
-        plain = bootstrap_interval(auc, labels, self.scores[chosen], people=people)
+        resampled = bootstrap_interval(auc, labels, self.scores[chosen], people=people)
         # Each patient both trains and is tested, which doubles the variance that resampling the scores shows.
-        low, high = (plain.value + 2**0.5 * (np.array([plain.low, plain.high]) - plain.value)).clip(0, 1).round(6)
-        return Estimate(plain.value, float(low), float(high))
+        margins = np.array([resampled.low, resampled.high]) - resampled.value
+        low, high = (resampled.value + 2**0.5 * margins).clip(0, 1).round(6)
+        return Estimate(resampled.value, float(low), float(high))
 
 
-def contest(features: Sequence[np.ndarray], people: Sequence[np.ndarray]) -> Contest | None:
-    """Cross-validate on two cohorts, each given as a feature matrix and the person of each row."""
+def two_sample_test(features: Sequence[np.ndarray], people: Sequence[np.ndarray]) -> TwoSampleTest | None:
+    """Cross-validate a classifier of two cohorts, with each person in one fold. None if a cohort has too few people.
+
+    For each cohort, `features` has a (patients, features) matrix, and `people` the person of each of its rows.
+    """
     rng = np.random.default_rng(0)
-    rows = [np.sort(rng.permutation(len(side))[:MOST_A_SIDE]) for side in features]
-    persons = [np.unique(side[taken], return_inverse=True)[1] for side, taken in zip(people, rows, strict=True)]
-    if min(len(np.unique(side)) for side in persons) < FEWEST_A_SIDE:
+    rows = [np.sort(rng.permutation(len(side))[:MAX_PATIENTS_A_SIDE]) for side in features]
+    person_numbers = [np.unique(side[taken], return_inverse=True)[1] for side, taken in zip(people, rows, strict=True)]
+    if min(len(np.unique(side)) for side in person_numbers) < MIN_PEOPLE_A_SIDE:
         return None
     table = np.concatenate([side[taken] for side, taken in zip(features, rows, strict=True)])
-    second = np.repeat([False, True], [len(taken) for taken in rows])
-    folds = np.concatenate([random_groups(side, FOLDS) for side in persons])
-    scorers = [fit_boosting(table[folds != fold], second[folds != fold]) for fold in range(FOLDS)]
+    is_second = np.repeat([False, True], [len(taken) for taken in rows])
+    folds = np.concatenate([random_groups(side, FOLDS) for side in person_numbers])
+
+    scorers = [fit_boosting(table[folds != fold], is_second[folds != fold]) for fold in range(FOLDS)]
     scores = np.zeros(len(table))
-    for fold, score in enumerate(scorers):
-        scores[folds == fold] = score(table[folds == fold])
-    return Contest(table, second, np.concatenate(rows), 2 * np.concatenate(persons) + second, folds, scores, scorers)
+    for fold, scorer in enumerate(scorers):
+        scores[folds == fold] = scorer(table[folds == fold])
+
+    people_of_both = 2 * np.concatenate(person_numbers) + is_second  # even in the first cohort, odd in the second
+    return TwoSampleTest(table, is_second, np.concatenate(rows), people_of_both, folds, scores, scorers)
 
 
-def reliance(played: Contest, names: Sequence[str], families: Sequence[str]) -> list[FeatureImportance]:
-    """Rank families of features by how much the log loss rises on one fold when a family is shuffled."""
-    table, second = played.features[played.folds == 0], played.second[played.folds == 0]
+def _permutation_importances(test: TwoSampleTest, families: Sequence[str]) -> dict[str, float]:
+    """Return, for each family, how much the first fold's log loss rises when its columns are shuffled together."""
+    in_fold = test.folds == 0
+    table = test.features[in_fold]
+    sign = np.where(test.is_second[in_fold], -1, 1)
     shuffled = np.random.default_rng(0).permutation(table)
 
-    def loss(features: np.ndarray) -> float:
-        return float(np.logaddexp(0, np.where(second, -1, 1) * played.scorers[0](features)).mean())
+    def log_loss(features: np.ndarray) -> float:
+        return float(np.logaddexp(0, sign * test.scorers[0](features)).mean())
 
-    base, family = loss(table), np.array(families)
-    rises = {name: loss(np.where(family == name, shuffled, table)) - base for name in dict.fromkeys(families)}
-    rises = {name: rise for name, rise in rises.items() if rise > 0}
-    ranked = []
-    for name in sorted(rises, key=rises.__getitem__, reverse=True)[:_LISTED]:
-        columns = np.flatnonzero(family == name)
-        alone = np.array([_auc_alone(played.second, played.features[:, column]) for column in columns])
-        best = np.abs(alone - 0.5).argmax()
-        share, strength = rises[name] / sum(rises.values()), float(max(alone[best], 1 - alone[best]))
-        direction = "higher" if alone[best] > 0.5 else "lower"
-        ranked.append(FeatureImportance(name, round(share, 3), names[columns[best]], round(strength, 2), direction))
-    return [row for row in ranked if row.share >= _LEAST_SHARE]
+    baseline = log_loss(table)
+    family_of_column = np.array(families)
+    return {
+        family: log_loss(np.where(family_of_column == family, shuffled, table)) - baseline
+        for family in dict.fromkeys(families)
+    }
 
 
-def _auc_alone(second: np.ndarray, feature: np.ndarray) -> float:
+def _single_feature_auc(is_second: np.ndarray, feature: np.ndarray) -> float:
+    """Return the AUC of one feature among the patients who have it; 0.5 if either cohort has too few of those."""
     known = ~np.isnan(feature)
-    enough = min((second & known).sum(), (~second & known).sum()) >= FEWEST_A_SIDE
-    return auc(second[known], feature[known]) if enough else 0.5
+    smaller_side = min((is_second & known).sum(), (~is_second & known).sum())
+    return auc(is_second[known], feature[known]) if smaller_side >= MIN_PEOPLE_A_SIDE else 0.5
+
+
+def feature_importances(test: TwoSampleTest, names: Sequence[str], families: Sequence[str]) -> list[FeatureImportance]:
+    """Rank families of features by permutation importance, each with its feature that separates best by itself.
+
+    `names` and `families` have one entry for each column of the features. The second cohort is the synthetic one.
+    """
+    rises = {family: rise for family, rise in _permutation_importances(test, families).items() if rise > 0}
+    total_rise = sum(rises.values())
+    importances = []
+    for family in sorted(rises, key=lambda family: rises[family], reverse=True)[:_MAX_LISTED]:
+        columns = np.flatnonzero(np.array(families) == family)
+        aucs = np.array([_single_feature_auc(test.is_second, test.features[:, column]) for column in columns])
+        best = np.abs(aucs - 0.5).argmax()
+        importances.append(
+            FeatureImportance(
+                name=family,
+                share=round(rises[family] / total_rise, 3),
+                feature=names[columns[best]],
+                auc_alone=round(float(max(aucs[best], 1 - aucs[best])), 2),
+                synthetic_is="higher" if aucs[best] > 0.5 else "lower",
+            )
+        )
+    return [importance for importance in importances if importance.share >= _MIN_LISTED_SHARE]

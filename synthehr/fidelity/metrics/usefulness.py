@@ -21,41 +21,57 @@ class OutcomeCases:
 
     rows: np.ndarray  # in their cohort
     people: np.ndarray
-    features: np.ndarray
-    labels: np.ndarray
+    features: np.ndarray  # from their history up to the prediction time
+    labels: np.ndarray  # whether the outcome comes at any later time
 
     @property
-    def enough(self) -> bool:
+    def has_enough_people(self) -> bool:
+        """Whether enough people have the outcome, and enough lack it, to train or test on."""
         return has_enough_of_each_label(self.labels, self.people)
 
 
 def find_cases(
     events: pl.DataFrame,
-    records: PatientArrays,
+    arrays: PatientArrays,
     people: np.ndarray,
     outcome: pl.Expr,
     after: timedelta,
     profile: Profile,
 ) -> OutcomeCases:
+    """Return the cases for predicting the events that `outcome` selects, at `after` from each record's start."""
+    outcomes = events.filter(outcome).group_by(ID).agg(first_time=TIME.min(), is_static=TIME.has_nulls())
+    patients = arrays.patients.select(ID, prediction_time=pl.col("start") + after)
+    patients = patients.join(outcomes, on="subject_id", how="left", maintain_order="left")
+
     # An outcome with no time counts as known from the start.
-    firsts = events.filter(outcome).group_by(ID).agg(first=TIME.min(), static=TIME.has_nulls())
-    at = records.patients.select(ID, prediction_time=pl.col("start") + after)
-    at = at.join(firsts, on="subject_id", how="left", maintain_order="left")
-    seen = (pl.col("static") | (pl.col("first") <= pl.col("prediction_time"))).fill_null(False)
-    rows = np.flatnonzero(~at.select(seen).to_series().to_numpy() & (records.span > after.total_seconds() / HOUR))
-    features = history_features(events, at[rows], records.codes, profile).to_numpy()
-    return OutcomeCases(rows, people[rows], features, at["first"].is_not_null().to_numpy()[rows])
+    known_by_then = pl.col("is_static") | (pl.col("first_time") <= pl.col("prediction_time"))
+    already_seen = patients.select(known_by_then.fill_null(False)).to_series().to_numpy()
+    still_followed = arrays.span_hours > after.total_seconds() / HOUR
+    rows = np.flatnonzero(still_followed & ~already_seen)
+
+    features = history_features(events, patients[rows], arrays.codes, profile).to_numpy()
+    has_outcome = patients["first_time"].is_not_null().to_numpy()
+    return OutcomeCases(rows, people[rows], features, has_outcome[rows])
 
 
-def trained_scores(training: OutcomeCases, test: OutcomeCases) -> np.ndarray | None:
-    """Return the test patients' scores from a model of `training`, or None if it has too few cases to learn from."""
-    return fit_boosting(training.features, training.labels)(test.features) if training.enough else None
+def fit_and_score(training: OutcomeCases, test: OutcomeCases) -> np.ndarray | None:
+    """Return the test cases' log-odds from a model of `training`, or None if that has too few people to learn from."""
+    if not training.has_enough_people:
+        return None
+    scorer = fit_boosting(training.features, training.labels)
+    return scorer(test.features)
 
 
-def auc_loss(test: OutcomeCases, real: np.ndarray, synthetic: np.ndarray, chosen: np.ndarray) -> Estimate | None:
-    """Return the AUC lost among the test patients that a mask over their cohort chooses. The interval is paired."""
-    chosen = chosen[test.rows]
-    labels, people = test.labels[chosen], test.people[chosen]
-    return (
-        auc_gap(labels, real[chosen], synthetic[chosen], people) if has_enough_of_each_label(labels, people) else None
-    )
+def auc_loss(
+    test: OutcomeCases, real_risks: np.ndarray, synthetic_risks: np.ndarray, in_stratum: np.ndarray
+) -> Estimate | None:
+    """Return the AUC of the real-trained model less that of the synthetic-trained one, with a paired interval.
+
+    `in_stratum` is a mask over the test cases' whole cohort. None if it leaves too few people of either label.
+    """
+    chosen = in_stratum[test.rows]
+    labels = test.labels[chosen]
+    people = test.people[chosen]
+    if not has_enough_of_each_label(labels, people):
+        return None
+    return auc_gap(labels, real_risks[chosen], synthetic_risks[chosen], people)

@@ -124,10 +124,11 @@ def validate_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> No
     table = pl.concat(
         stratum_memberships(events, strata, tokenizer.profile, tokenizer.conditions) for events in train.batches()
     )
-    person = table.select("subject_id").join(train.subjects, on="subject_id", maintain_order="left")["person"]
+    person = train.person_of(table["subject_id"])
     in_stratum = {stratum: table[stratum].to_numpy() for stratum in strata}
     for group in requested_groups(request):
-        if person.filter(_in_group(group, in_stratum, len(person))).n_unique() < tokenizer.min_people:
+        people_in_group = np.unique(person[_in_group(group, in_stratum, len(person))])
+        if len(people_in_group) < tokenizer.min_people:
             raise InputError(
                 f"Fewer than {tokenizer.min_people} training patients are in the stratum `{group_name(group)}`; "
                 "widen it."

@@ -9,8 +9,10 @@ from scipy import stats
 from synthehr.cohort.hospital import GLUCOSE, simulate
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME, VALUE
-from synthehr.fidelity.metrics import curves, distances
+from synthehr.fidelity.metrics.histograms import histogram
 from synthehr.fidelity.metrics.r2 import r2
+from synthehr.fidelity.metrics.sample_metrics import fit_sample_metrics
+from synthehr.fidelity.metrics.survival import follow_up_ends, survival_curves
 from synthehr.fidelity.patient_arrays import CommonCodes, Observations, common_codes, patient_arrays
 from synthehr.stats.bootstrap import GroupTotals, bootstrap_comparison, statistic_at_size
 
@@ -23,10 +25,11 @@ def real():
 
 
 def figure(name, real, other, codes=None):
+    """Fit the metric `name` to the events `real`, and return its value for the events `other`."""
     codes = codes or common_codes(real, real.select(ID.unique()).with_columns(person=ID))
     ours, theirs = (patient_arrays(events, codes, PROFILE) for events in (real, other))
-    measure = distances.fit_measures(ours, np.arange(len(ours)))[name]
-    return measure.statistic(*(measure.amounts(side).astype(float).mean(axis=0) for side in (ours, theirs)))
+    metric = fit_sample_metrics(ours, np.arange(len(ours)))[name]
+    return metric.statistic(*(metric.amounts(side).astype(float).mean(axis=0) for side in (ours, theirs)))
 
 
 def test_ks_agrees_with_scipy(real, perfect):
@@ -53,26 +56,26 @@ def test_bigrams_match_a_slow_count_and_ignore_the_order_within_an_instant(event
     assert figure("bigram_r2", tied, tied.sort(ID, TIME, CODE)) == pytest.approx(1)
 
 
-def test_cooccurrence_notices_codes_dealt_to_the_wrong_patients(real, perfect):
-    dealt = perfect.with_columns(pl.when(TIME.is_null()).then(ID).otherwise(ID.shuffle(0))).sort(ID, TIME)
-    assert figure("cooccurrence_r2", real, perfect) > 0.8 > 0.3 > figure("cooccurrence_r2", real, dealt)
+def test_cooccurrence_notices_codes_given_to_the_wrong_patients(real, perfect):
+    shuffled = perfect.with_columns(pl.when(TIME.is_null()).then(ID).otherwise(ID.shuffle(0))).sort(ID, TIME)
+    assert figure("cooccurrence_r2", real, perfect) > 0.8 > 0.3 > figure("cooccurrence_r2", real, shuffled)
 
 
 def test_survival_agrees_with_scipy(real):
-    records = patient_arrays(real, CommonCodes((), ()), PROFILE)
-    leaving, died = distances.exits(records)
-    expected = stats.ecdf(stats.CensoredData.right_censored(leaving.value, ~died)).sf
-    curve = curves.survival(records, records, np.arange(len(records)))
+    arrays = patient_arrays(real, CommonCodes((), ()), PROFILE)
+    ends, died = follow_up_ends(arrays)
+    expected = stats.ecdf(stats.CensoredData.right_censored(ends.value, ~died)).sf
+    curve = survival_curves(arrays, arrays, np.arange(len(arrays)))
     assert len(curve.days) > 1
     assert curve.real == pytest.approx(expected.evaluate(24 * np.array(curve.days)), abs=1e-3)
-    deaths_by = [(leaving.value[died] <= 24 * day).sum() for day in curve.days]
+    deaths_by = [(ends.value[died] <= 24 * day).sum() for day in curve.days]
     assert np.diff(deaths_by, prepend=0).min() >= 11
 
 
 def test_a_histogram_hides_bins_of_few_people_however_many_values_they_hold():
     rows = np.concatenate([np.arange(40), np.zeros(500, int), np.arange(20), [3]])
-    draws = Observations(rows, np.repeat([0.5, 1.5, 2.5, 9.5], [40, 500, 20, 1]))
-    shown = curves.histogram("x", np.arange(11.0), draws, draws, np.arange(40))
+    observed = Observations(rows, np.repeat([0.5, 1.5, 2.5, 9.5], [40, 500, 20, 1]))
+    shown = histogram("x", np.arange(11.0), observed, observed, np.arange(40))
     assert (shown.edges, shown.real, shown.synthetic) == ([0, 1, 2, 3], *[[0.667, None, 0.333]] * 2)
 
 
