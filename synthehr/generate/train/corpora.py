@@ -67,5 +67,4 @@ def open_training_data(work: Path, real: Cohort) -> TrainingData:
 
 def person_of_timelines(corpus: Corpus, real: Cohort) -> np.ndarray:
     """Return the person id of each timeline in a corpus that was encoded from `real`."""
-    subjects = pl.DataFrame({"subject_id": corpus.records["id"]})
-    return subjects.join(real.subjects, on="subject_id", maintain_order="left")["person"].to_numpy()
+    return real.person_of(corpus.records["id"])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from synthehr.generate.checkpoint import Checkpoint
+from synthehr.model.embedding import sum_over_ancestors
 from synthehr.model.generator import Generator
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Entry, Tokenizer
@@ -35,9 +36,7 @@ def _with_ancestors_folded_in(model: Generator, name: str) -> torch.Tensor:
     ancestor_vectors = parameters.get(f"{module}.{_ANCESTOR_VECTORS}")
     if attribute != _CODE_VECTORS or ancestor_vectors is None:
         return parameters[name]
-    ancestors = model.vocab_tensors.ancestors  # [codes, depth], padded with 0
-    is_ancestor = ancestors[..., None] > 0
-    return parameters[name] + (ancestor_vectors[ancestors] * is_ancestor).sum(1)
+    return parameters[name] + sum_over_ancestors(ancestor_vectors, model.vocab_tensors)
 
 
 @torch.no_grad()

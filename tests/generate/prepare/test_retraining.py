@@ -13,7 +13,7 @@ from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import TOKENIZER
 from synthehr.generate.settings import Request, Training
-from synthehr.generate.train import standard_training as training_module
+from synthehr.generate.train import standard_training
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.federate.summarise import summarise_site
 from synthehr.pipeline.generate import generate_cohort, train_generator
@@ -30,7 +30,9 @@ TWENTY = load_policy().model_copy(update={"min_people": 20})
 def patient(number):
     """The first 15 have a code of their own. YRS is an age, which only a profile can tell."""
     events = [(None, f"GENDER//{'FM'[number % 2]}"), (0, "VISIT"), (1, "LAB", number % 4), (2, "YRS", 60 + number % 40)]
-    return events + [(3, "FIFTEEN")] * (number < 15)
+    if number < 15:
+        events.append((3, "FIFTEEN"))
+    return events
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +79,12 @@ def test_a_misspelt_code_does_not_outlive_a_first_training(trained, tmp_path):
 def test_the_old_model_serves_until_an_interrupted_retraining_is_finished(run, monkeypatch):
     old = run.manifest().model_id
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training_module, "fit_generator", interrupt)
+        patch.setattr(standard_training, "fit_generator", interrupt)
         train_generator(run.path, Training(condition_on=["FIFTEEN"]), retrain=True)
     assert generate_cohort(run.path, request=Request(patients=5)).patients == 5
     assert run.manifest().model_id == old
 
-    monkeypatch.setattr(training_module, "_tokenize", interrupt)  # it resumes, and does not begin again
+    monkeypatch.setattr(standard_training, "_tokenize", interrupt)  # it resumes, and does not begin again
     train_generator(run.path, Training(condition_on=["FIFTEEN"]), retrain=True)
     assert "FIFTEEN" in load_tokenizer(run.model / TOKENIZER).conditions
     assert run.manifest().model_id == sha256(run.model / "model.safetensors") != old
@@ -91,13 +93,13 @@ def test_the_old_model_serves_until_an_interrupted_retraining_is_finished(run, m
 
 def test_a_misspelt_code_does_not_cost_an_unfinished_training(trained, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training_module, "fit_generator", interrupt)
+        patch.setattr(standard_training, "fit_generator", interrupt)
         train_generator(tmp_path, Training(trained.parent / "meds", **QUICK))
     before = contents(tmp_path)
     with pytest.raises(InputError, match="TYPO"):
         train_generator(tmp_path, Training(condition_on=["TYPO"]))
     assert contents(tmp_path) == before
-    monkeypatch.setattr(training_module, "_tokenize", interrupt)
+    monkeypatch.setattr(standard_training, "_tokenize", interrupt)
     assert train_generator(tmp_path, retrain=True).is_dir()
 
 
@@ -119,7 +121,8 @@ def test_a_refused_command_does_not_erase_that_a_summary_was_sent(trained, tmp_p
 
 
 def test_a_swap_that_was_cut_short_is_finished_by_the_next_command(run, monkeypatch):
-    old, rename = run.manifest().model_id, Path.rename
+    old = run.manifest().model_id
+    rename = Path.rename
 
     def die_at_the_model(self, target):
         if target == run.model:

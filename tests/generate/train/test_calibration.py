@@ -1,119 +1,149 @@
+"""Calibration moves a sample's moments to the data's, keeps to its time, and exposes no member."""
+
+import shutil
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from synthehr.cohort.read import open_cohort
+from synthehr.cohort.hospital import write_hospital
 from synthehr.generate.checkpoint import load_checkpoint
-from synthehr.generate.train import calibration, moments
+from synthehr.generate.settings import Training
+from synthehr.generate.train import calibration, corrections, moments
+from synthehr.generate.train.calibration import calibrate, calibration_minutes
 from synthehr.generate.train.corrections import estimate_corrections
-from synthehr.generate.train.dp.noisy_statistics import TokenRates, noisy_moments
-from synthehr.generate.train.moments import MomentLayout, amounts_of, moments_of
+from synthehr.generate.train.moments import MomentLayout, measure_moments, statistics_by_person
 from synthehr.model.corpus import build_corpus
-from synthehr.privacy.counts import GaussianMechanism
-from synthehr.timeline.encode import encode
+from synthehr.pipeline.audit import audit_cohort
+from synthehr.pipeline.generate import generate_cohort, train_generator
+from synthehr.run.folder import Run
+from synthehr.timeline.vocab_arrays import NO_BIN
 
 
-@pytest.fixture(autouse=True)
-def fewest(monkeypatch):
-    """The test hospital is too small to be tilted by default."""
-    monkeypatch.setattr(moments, "fewest_people", lambda people: 500)
-
-
-@pytest.fixture
-def trained(trained_run):
-    return load_checkpoint(trained_run / "private/model", torch.device("cpu"))
+def is_calibrated(model):
+    return bool(model.code_calibration.any() or model.gap_calibration.any())
 
 
 @pytest.fixture
-def timelines(trained_run, trained):
-    return encode(open_cohort(trained_run / "private/real").split("train").frame(), trained.tokenizer)
+def target(checkpoint, timelines, monkeypatch):
+    """The training set's moments. The test hospital is too small for any to be usable by default."""
+    monkeypatch.setattr(moments, "min_people_per_moment", lambda people: 50)
+    vocab = checkpoint.model.vocab
+    return measure_moments(build_corpus(timelines, vocab), np.arange(len(timelines)), vocab)
 
 
-def test_a_small_cohort_is_not_tilted(trained):
-    assert not trained.model.code_calibration.any() and not trained.model.gap_calibration.any()
+@pytest.fixture
+def raised_lab(checkpoint, timelines, target):
+    """Raise the target values of the commonest lab for the second commonest outcome, as the model has never seen."""
+    vocab = checkpoint.model.vocab
+    layout = MomentLayout.of(vocab)
+    steps = timelines.steps
+    is_measurement = (steps["bin"] != NO_BIN) & (steps["code"] >= vocab.first_event)
+    code = np.bincount(steps["code"][is_measurement]).argmax()
+    records_with_lab = target.sums[:, layout.has_code[code]]
+    usual, raised = np.argsort(-records_with_lab)[:2]
+    target.sums[raised, [layout.first_score[code], layout.mean_score[code]]] += 1.5 * records_with_lab[raised]
+    return SimpleNamespace(code=code, usual_outcome=usual, raised_outcome=raised)
 
 
-def test_amounts_equal_a_count_made_one_step_at_a_time(trained, timelines):
-    lexicon, some = trained.model.vocab, timelines[np.arange(12)]
-    at = MomentLayout.of(lexicon)
-    amounts = amounts_of(some, np.arange(12), lexicon, np.inf).toarray()
-    for row, steps in zip(amounts, np.split(some.steps, some.offsets[1:-1]), strict=True):
-        expected = np.zeros((lexicon.outcomes, len(at)))
-        own, events = expected[lexicon.outcome[steps["code"]].sum()], steps[steps["code"] >= lexicon.first_event]
-        own[at.records], own[at.steps] = 1, len(steps)
-        np.add.at(own, at.gap[events["gap"]], 1)
-        for code in set(events["code"]):
-            bins = events["bin"][events["code"] == code]
-            levels = lexicon.bin_middle[bins[bins > 0]] if bins.any() else [0]
-            own[[at.has[code], at.again[code], at.first[code]]] = 1, len(bins) - 1, levels[0]
-            own[at.level[code]] = np.mean(levels)
-            own[at.goes_on[code]] = np.sum((steps["code"][:-1] == code) & (steps["gap"][1:] == 0))
-        assert row == pytest.approx(expected.ravel(), abs=1e-5)
+def test_a_small_cohort_is_not_calibrated(checkpoint):
+    assert not is_calibrated(checkpoint.model)
 
 
-def test_a_moment_of_few_real_people_is_withheld_however_many_records_have_it(trained, timelines):
-    lexicon, count = trained.model.vocab, len(timelines)
-    corpus = build_corpus(timelines, lexicon)
-    few = build_corpus(timelines[np.arange(499)], lexicon)
-    assert moments_of(corpus, np.arange(count), lexicon).usable.any()
-    assert not moments_of(corpus, np.arange(count) % 499, lexicon).usable.any()
-    assert not moments_of(few, np.arange(499), lexicon, corpus).usable.any()
-    assert not moments_of(corpus, np.arange(count), lexicon, min_people=count + 1).usable.any()
+@pytest.mark.parametrize(("minutes", "expected"), [(0.8, 0), (1.5, 0.5), (5, 1), (100, 12)])
+def test_calibration_gets_a_share_of_the_time_or_none_if_that_is_too_little(minutes, expected):
+    assert calibration_minutes(minutes) == pytest.approx(expected)
 
 
-def test_a_sample_with_the_datas_own_moments_asks_for_no_tilt(trained, timelines):
-    lexicon, person = trained.model.vocab, np.arange(len(timelines))
-    wanted = moments_of(build_corpus(timelines, lexicon), person, lexicon)
-    error, precision = estimate_corrections(
-        amounts_of(timelines, person, lexicon, wanted.longest), wanted, MomentLayout.of(lexicon)
-    )
-    assert precision.any() and not error.any()
+def test_a_sample_with_the_datas_own_moments_asks_for_no_correction(checkpoint, timelines, target):
+    vocab = checkpoint.model.vocab
+    sample = statistics_by_person(timelines, np.arange(len(timelines)), vocab, target.longest)
+    correction, precision = estimate_corrections(sample, target, MomentLayout.of(vocab))
+    assert precision.any() and not correction.any()
 
 
-def test_tilting_keeps_to_its_time(trained, timelines):
-    lexicon = trained.model.vocab
-    calibration.code_calibration(
-        trained, moments_of(build_corpus(timelines, lexicon), np.arange(len(timelines)), lexicon), end=0
-    )
-    assert not trained.model.code_calibration.any()
+def test_making_the_highest_code_rarer_ends_the_instant_sooner_after_the_others():
+    """The mean change is -1/4 over all three codes, -1/3 over the last two, and -1 for the last."""
+    changes = corrections._continuation_changes(np.array([[0.0, 0.0, -1.0]]), np.array([10.0, 20.0, 10.0]))
+    assert changes[0] == pytest.approx([-1 / 3 + 1 / 4, -1 + 1 / 4])
 
 
-def test_one_person_moves_the_private_moments_by_at_most_one(trained, timelines):
-    lexicon = trained.model.vocab
-    rates = TokenRates(*([[1 / size] * size] for size in (lexicon.gaps, lexicon.codes)))
-
-    def answer(some, person):
-        moments = noisy_moments(some, person, lexicon, rates, 80, GaussianMechanism(1e-9, {"moments": 1}, 1e-6))
-        return moments.sums * 1e-9 / moments.noise
-
-    without = answer(timelines[np.arange(50)], np.arange(50))
-    moved = [np.linalg.norm(answer(timelines[np.arange(n)], np.arange(n).clip(max=50)) - without) for n in (51, 300)]
-    assert 0 < moved[0] <= 1 + 1e-5 and moved[1] == pytest.approx(1, abs=1e-5)
+def test_kept_timelines_stand_in_for_the_failed_ones_of_their_length():
+    requested = np.repeat([10.0, 20.0, 30.0], [2, 3, 8])
+    weights = calibration._redraw_weights(requested, kept_lengths=np.array([20.0, 10.0, 30.0, 10.0, 20.0]))
+    assert weights.tolist() == [1.5, 1, 5, 1, 1.5]  # the third would be 8, but for the cap
 
 
-def test_tilting_brings_out_what_sets_an_outcome_apart(trained, timelines, monkeypatch):
-    """The commonest lab is raised for one outcome alone, which the model has never seen."""
-    lexicon, at, steps = trained.model.vocab, MomentLayout.of(trained.model.vocab), timelines.steps
-    lab = np.bincount(steps["code"][(steps["bin"] > 0) & (steps["code"] >= lexicon.first_event)]).argmax()
-    monkeypatch.setattr(moments, "fewest_people", lambda people: 50)
-    wanted = moments_of(build_corpus(timelines, lexicon), np.arange(len(timelines)), lexicon)
-    usual, raised = np.argsort(-wanted.sums[:, at.has[lab]])[:2]
-    wanted.sums[raised, [at.first[lab], at.level[lab]]] += 1.5 * wanted.sums[raised, at.has[lab]]
-    monkeypatch.setattr(calibration, "_ROUNDS", (5, 5))
-    monkeypatch.setattr(calibration, "_MOST_PATIENTS", 400)
-    calibration.code_calibration(trained, wanted, time.monotonic() + 3600)
+@pytest.mark.parametrize("rounds_in_time", [0, 2])
+def test_a_deadline_cuts_a_round_short_and_keeps_the_earlier_ones(
+    checkpoint, target, raised_lab, monkeypatch, rounds_in_time
+):
+    deadline = 1000
+    clock = SimpleNamespace(now=0)
+    clock.monotonic = lambda: clock.now
+    finished = []
+    sample_statistics = calibration._sample_statistics
 
-    assert (
-        not trained.model.code_calibration[0].any() and not trained.model.gap_calibration[0].any()
-    )  # what prediction reads
-    plan = calibration._evened(trained, wanted.longest)
-    got = (
-        calibration._sampled(trained.model, plan, 1000, np.random.default_rng(9), np.inf)
-        .sum(0)
-        .reshape(wanted.sums.shape)
-    )
-    for outcome in (usual, raised):
-        aim, level = (sums[outcome, at.level[lab]] / sums[outcome, at.has[lab]] for sums in (wanted.sums, got))
-        assert level == pytest.approx(aim, abs=0.5)
+    def sample_on_the_clock(*arguments):
+        clock.now += 1 if len(finished) < rounds_in_time else deadline + 1
+        finished.append(sample_statistics(*arguments))
+        return finished[-1]
+
+    monkeypatch.setattr(calibration, "time", clock)
+    monkeypatch.setattr(calibration, "_sample_statistics", sample_on_the_clock)
+    monkeypatch.setattr(calibration, "_MAX_SAMPLE_PATIENTS", 50)
+    calibrate(checkpoint, target, deadline)
+    assert len(finished) == rounds_in_time
+    assert is_calibrated(checkpoint.model) == (rounds_in_time > 0)
+
+
+def test_calibration_brings_out_what_sets_an_outcome_apart(checkpoint, target, raised_lab, monkeypatch):
+    monkeypatch.setattr(calibration, "_ROUNDS_RANGE", (5, 5))
+    monkeypatch.setattr(calibration, "_MAX_SAMPLE_PATIENTS", 400)
+    calibrate(checkpoint, target, time.monotonic() + 3600)
+    model = checkpoint.model
+    assert not model.code_calibration[0].any() and not model.gap_calibration[0].any()  # what prediction reads
+
+    plan = calibration._outcome_balanced_plan(checkpoint, target.longest)
+    sample = calibration._sample_statistics(model, plan, 1000, np.random.default_rng(9), np.inf)
+    sampled_sums = sample.sum(0).reshape(target.sums.shape)
+    layout = MomentLayout.of(model.vocab)
+
+    def mean_score(sums):
+        return sums[layout.mean_score[raised_lab.code]] / sums[layout.has_code[raised_lab.code]]
+
+    for outcome in (raised_lab.usual_outcome, raised_lab.raised_outcome):
+        assert mean_score(sampled_sums[outcome]) == pytest.approx(mean_score(target.sums[outcome]), abs=0.5)
+
+
+def remove_calibration(run):
+    checkpoint = load_checkpoint(run.model, torch.device("cpu"))
+    assert is_calibrated(checkpoint.model)
+    checkpoint.model.code_calibration.zero_()
+    checkpoint.model.gap_calibration.zero_()
+    model_id = checkpoint.save(run.model)
+    run.record(model=run.manifest().model.model_copy(update={"id": model_id}))
+
+
+def membership_checks(run):
+    generate_cohort(run)
+    return {check.name: check for check in audit_cohort(run).checks if check.group == "membership"}
+
+
+@pytest.mark.slow
+def test_calibration_gives_membership_attacks_no_advantage(tmp_path):
+    """One model's cohort is audited with its biases and without. Small cohorts are the most exposed."""
+    write_hospital(tmp_path / "meds", patients=3000, seed=1)
+    train_generator(tmp_path / "with", Training(tmp_path / "meds", size=1, train_minutes=3), device="cpu")
+    remove_calibration(Run(shutil.copytree(tmp_path / "with", tmp_path / "without")))
+    calibrated = membership_checks(tmp_path / "with")
+    uncalibrated = membership_checks(tmp_path / "without")
+
+    assert {check.verdict for check in calibrated.values()} == {"PASS"}
+    attacks = [name for name, check in calibrated.items() if "auc" in check.figures]
+    assert attacks
+    for name in attacks:
+        print(name, calibrated[name].figures["auc"], uncalibrated[name].figures["auc"])
+        assert calibrated[name].figures["auc"]["value"] <= uncalibrated[name].figures["auc"]["value"] + 0.03

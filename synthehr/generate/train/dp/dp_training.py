@@ -52,7 +52,6 @@ from synthehr.run.manifest import Options, TrainingEntry
 from synthehr.storage import atomic_folder
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
-from synthehr.timeline.tokens import Timelines
 
 log = logging.getLogger(__name__)
 
@@ -123,13 +122,12 @@ def _query_timelines(
 ) -> tuple[dict[int, float], TokenRates, TargetMoments]:
     """Return the noisy cell shares, token rates and moments of the training corpus in `work`."""
     train = open_corpus(work / TRAIN)
-    timelines = Timelines(train.steps, train.records)
     person = person_of_timelines(train, real)
     vocab = vocab_arrays_of(tokenizer)
     typical_steps = typical_length(tokenizer)
     cells = noisy_cell_shares(cells_of(train, vocab), train.records["origin"], person, people, mechanism)
-    rates = noisy_token_rates(timelines, person, vocab, typical_steps, mechanism)
-    moments = noisy_moments(timelines, person, vocab, rates, typical_steps, mechanism)
+    rates = noisy_token_rates(train, person, vocab, typical_steps, mechanism)
+    moments = noisy_moments(train, person, vocab, rates, typical_steps, mechanism)
     return cells, rates, moments
 
 

@@ -12,7 +12,7 @@ from synthehr.generate.train.dp.noisy_statistics import TokenRates
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator
 from synthehr.model.heads import BANNED, is_banned
-from synthehr.model.windows import Windows
+from synthehr.model.windows import TARGETS, Windows
 from synthehr.timeline.clock import PERIODS
 from synthehr.timeline.vocab_arrays import END, SAME_INSTANT, VocabArrays
 
@@ -82,12 +82,11 @@ class PersonLoss(nn.Module):
         """Return the total loss of one person's [windows, steps]."""
         with mixed_precision(self.model.device):
             forecast = self.model.forecast(windows)
-        # A window's arrays begin with the step before it, and each step predicts the next, so targets start at 2.
-        gap = windows.gap[:, 2:]
-        code = windows.step_state.code[:, 2:]
-        value_bin = windows.bin[:, 2:]
-        repeat = windows.repeat[:, 2:]
-        scored = windows.scored[:, 2:]
+        gap = windows.gap[:, TARGETS]
+        code = windows.step_state.code[:, TARGETS]
+        value_bin = windows.bin[:, TARGETS]
+        repeat = windows.repeat[:, TARGETS]
+        scored = windows.scored[:, TARGETS]
 
         value_loss = -forecast.value.log_probability(value_bin, repeat, self.model.vocab_tensors)
         value_loss = torch.where(forecast.value.is_banned(value_bin, repeat), 0, value_loss)

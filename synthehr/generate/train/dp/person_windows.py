@@ -10,6 +10,7 @@ from synthehr.model.corpus import Corpus
 from synthehr.model.generator import Generator
 from synthehr.model.windows import Windows, read_windows, tile_timelines
 from synthehr.privacy.accounting import secret_rng
+from synthehr.timeline.tokens import run_starts
 from synthehr.torch_internals import tree_map
 
 # Windows for each person. More show more of a long record, and make every gradient slower. The least is one each from
@@ -71,7 +72,7 @@ class PersonWindows:
         self.rng = secret_rng()
         _, person_number, self._timeline_counts = np.unique(person, return_inverse=True, return_counts=True)
         self._timelines_by_person = np.argsort(person_number, kind="stable")
-        self._person_starts = np.cumsum(self._timeline_counts) - self._timeline_counts
+        self._person_starts = run_starts(self._timeline_counts)
 
     def __len__(self) -> int:
         return len(self._timeline_counts)
@@ -83,8 +84,9 @@ class PersonWindows:
         timelines = self._timelines_by_person[self._person_starts[people] + nth_timeline]
 
         starts, stops, owner = tile_timelines(self.corpus, timelines, model.config.context)
-        tiles = np.bincount(owner)[:, None]
-        first_tile = np.cumsum(tiles)[:, None] - tiles
+        tile_counts = np.bincount(owner)
+        first_tile = run_starts(tile_counts)[:, None]
+        tiles = tile_counts[:, None]
         nth_tile = _choose_tiles(tiles, self.windows, self.rng.random((len(people), 1)))
         chosen = (first_tile + nth_tile).ravel()
 
