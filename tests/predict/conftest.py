@@ -9,7 +9,7 @@ import torch
 from synthehr.cohort.read import HELD_OUT, SCHEMA, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.generate.checkpoint import load_checkpoint
-from synthehr.pipeline.predict import predict_outcomes
+from synthehr.pipeline.query import embed_codes
 from synthehr.predict.query import pretrain
 from synthehr.run.folder import Run
 
@@ -18,6 +18,7 @@ T0 = datetime(2020, 1, 1)
 
 @pytest.fixture(scope="session")
 def hours():
+    """Turn a number of hours into a timestamp."""
     return lambda count: T0 + timedelta(hours=count)
 
 
@@ -34,6 +35,8 @@ def events_from(hours):
 
 @pytest.fixture(scope="session")
 def as_meds(tmp_path_factory):
+    """Write events as a MEDS folder in which everyone is held out."""
+
     def store(events):
         root = tmp_path_factory.mktemp("meds")
         splits = events.select(pl.col("subject_id").unique(), split=pl.lit(HELD_OUT))
@@ -52,13 +55,14 @@ def run(trained_run, tmp_path_factory):
 @pytest.fixture(scope="session")
 def query_run(run):
     """The same run with a query model, trained for a number of steps and not of seconds."""
-    with mock.patch.multiple(pretrain, _TIMES_PER_PATIENT=0, _MIN_STEPS=90, _TUNING_BATCHES=1):
-        predict_outcomes(run, task="ed-admission", method="query", train_minutes=30, score=False)
+    brief = {"_TIMES_PER_PATIENT": 0, "_MIN_STEPS": 60, "_MAX_BATCH_SIZE": 128, "_TUNING_BATCHES": 1}
+    with mock.patch.multiple(pretrain, **brief):
+        embed_codes(run, train_minutes=30)
     return run
 
 
 @pytest.fixture(scope="session")
-def trained(trained_run):
+def checkpoint(trained_run):
     return load_checkpoint(Run(trained_run).model, torch.device("cpu"))
 
 
@@ -68,6 +72,6 @@ def held_out(hospital):
 
 
 @pytest.fixture(scope="session")
-def few(held_out):
+def few_patients(held_out):
     """The events of 25 unseen patients."""
     return held_out.sample(25).frame()

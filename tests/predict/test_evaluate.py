@@ -1,4 +1,3 @@
-import json
 from unittest import mock
 
 import numpy as np
@@ -18,12 +17,9 @@ TASK = code_task("X", within="1d")
 
 def cases_of(*groups):
     """Each group is (race, people with the outcome, people without)."""
-    rows = [
-        (race, truth)
-        for race, *counts in groups
-        for truth, n in zip((True, False), counts, strict=True)
-        for _ in range(n)
-    ]
+    rows = []
+    for race, positive, negative in groups:
+        rows += [(race, True)] * positive + [(race, False)] * negative
     table = pl.DataFrame(rows, ["race", "boolean_value"], orient="row").with_row_index("person")
     return table.with_columns(pl.Series(RISK, np.random.default_rng(0).random(table.height)), sex=pl.lit("female"))
 
@@ -47,14 +43,14 @@ def test_ten_people_with_the_outcome_are_not_scored_however_many_cases_they_have
 def test_a_small_group_cannot_be_found_by_subtraction_and_a_rare_race_is_not_named():
     cases = cases_of(("A", 40, 90), ("B", 20, 50), ("C", 3, 30))
     assert [g.name for g in evaluate(TASK, cases, {}, "ABC").groups] == ["female", "A", "other or unknown race"]
-    assert "B" not in json.dumps(
-        [g.name for g in evaluate(TASK, cases_of(("A", 40, 90), ("B", 20, 50)), {}, "A").groups]
-    )
+    two_large_groups = cases_of(("A", 40, 90), ("B", 20, 50))
+    names = [group.name for group in evaluate(TASK, two_large_groups, {}, races=["A"]).groups]
+    assert names == ["female", "A", "other or unknown race"]
 
 
 @given(st.integers(11, 150), st.integers(11, 150))
 def test_calibration_bins_hold_everyone_and_no_small_count(positive, negative):
-    with mock.patch("synthehr.predict.evaluation.evaluate.blurred", int):
+    with mock.patch("synthehr.predict.evaluation.evaluate.rounded_count", int):
         bins = calibration_bins(cases_of(("A", positive, negative)).rename({RISK: ZERO_SHOT}), TASK)
     assert sum(part.cases for part in bins) == positive + negative
     assert all(10.4 < part.cases * part.observed.value < 1.01 * part.cases - 10.5 for part in bins)

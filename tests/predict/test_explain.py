@@ -47,15 +47,15 @@ def test_the_page_is_private_and_keeps_the_users_text_as_text(run, stay, tmp_pat
 
 
 def test_what_if_equals_really_deleting_the_events_as_the_random_numbers_are_the_same(run, stay, held_out, as_meds):
-    asked = {"subject": stay["subject_id"], "at": stay["start_time"], "task": "icu-admission", "futures": 10}
-    found = what_if(run, without="LAB", **asked)
+    options = {"subject": stay["subject_id"], "at": stay["start_time"], "task": "icu-admission", "futures": 10}
+    found = what_if(run, without="LAB", **options)
     events = held_out.only([stay["subject_id"]]).frame()
-    deleted = what_if(run, data=as_meds(events.filter(~is_code("LAB"))), without="GENDER", **asked)
+    deleted = what_if(run, data=as_meds(events.filter(~is_code("LAB"))), without="GENDER", **options)
     assert found.events == events.filter(is_code("LAB"), stay["start_time"] >= TIME).height
     assert found.risk != found.risk_without == pytest.approx(deleted.risk, abs=1e-4)
     assert found.low < found.effect == pytest.approx(found.risk - found.risk_without, abs=1e-4)
     with pytest.raises(InputError, match="selects no event"):
-        what_if(run, without=stay["start_time"] < TIME, **asked)
+        what_if(run, without=stay["start_time"] < TIME, **options)
 
 
 def test_an_unknown_subject_or_stay_is_refused(run, stay):

@@ -50,7 +50,7 @@ def test_a_stay_is_prolonged_once_it_has_lasted_and_the_composite_adds_its_other
     assert answers(events, "composite") == [(1, False), (2, True), (3, True), (4, True)]
 
 
-def test_numbers_and_classes(events_from):
+def test_a_number_or_class_is_that_of_the_first_outcome_and_undefined_after_a_death(events_from):
     events = events_from(
         *[(1, 0, "ICU_ADMISSION"), (1, 24, "SOFA", 7), (1, 36, "ICU_DISCHARGE"), (1, 40, OUT), (1, 41, "DRG//9")],
         *[(2, 0, "ICU_ADMISSION"), (2, 3, "ICU_DISCHARGE"), (2, 3, DEATH)],
@@ -82,13 +82,17 @@ def test_a_history_has_neither_late_demographics_nor_an_undated_death(events_fro
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 12), st.sampled_from("SOX")), min_size=1, max_size=25))
 def test_labels_and_histories_agree_with_a_plain_loop(events_from, hours, rows):
     task = Task(name="t", start="S", after="1h", outcome="O", stop="X", within="4h")
-    events, expected = events_from(*rows), []
-    for subject, start in sorted({(s, h) for s, h, code in rows if code == "S"}):
-        outcomes, stops = ([h for s, h, code in rows if (s, code) == (subject, wanted)] for wanted in "OX")
-        if not any(start <= h <= start + 1 for h in outcomes) and start + 1 not in stops:
-            end = min([start + 5, *(h for h in stops if h > start + 1)])
-            size = sum(s == subject and h <= start + 1 for s, h, _ in rows)
-            expected.append((subject, hours(start + 1), any(start + 1 < h <= end for h in outcomes), size))
+    events = events_from(*rows)
+    expected = []
+    for subject, start in sorted({(who, hour) for who, hour, code in rows if code == "S"}):
+        record = [(hour, code) for who, hour, code in rows if who == subject]
+        outcomes = [hour for hour, code in record if code == "O"]
+        stops = [hour for hour, code in record if code == "X"]
+        now = start + 1
+        if not any(start <= hour <= now for hour in outcomes) and now not in stops:
+            end = min([now + 4, *(hour for hour in stops if hour > now)])
+            history_size = sum(hour <= now for hour, _ in record)
+            expected.append((subject, hours(now), any(now < hour <= end for hour in outcomes), history_size))
     labels = task_labels(events, task, PROFILE)
     sizes = [known["subject_id"].unique_counts() for _, known in history_batches(events, labels, PROFILE, 9)]
     found = labels.select("subject_id", "prediction_time", "boolean_value").rows()

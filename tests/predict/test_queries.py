@@ -16,6 +16,7 @@ from synthehr.predict.estimates import RISK
 from synthehr.predict.labels import true_labels
 from synthehr.predict.query import pretrain
 from synthehr.predict.query.examples import Queries, draw_times, label_queries
+from synthehr.predict.query.model import QueryModelConfig
 from synthehr.predict.task import code_task
 from synthehr.run.folder import Run
 from synthehr.stats.auc import auc
@@ -24,22 +25,27 @@ from synthehr.timeline.encode import encode
 HOME, DIED = "HOSPITAL_DISCHARGE//HOME", "HOSPITAL_DISCHARGE//DIED"
 
 
-def test_labels_made_on_the_fly_are_the_true_labels(trained, few):
-    tokenizer = trained.tokenizer
-    corpus = build_corpus(encode(few, tokenizer), trained.model.vocab)
+def test_labels_made_on_the_fly_are_the_true_labels(checkpoint, few_patients):
+    tokenizer = checkpoint.tokenizer
+    corpus = build_corpus(encode(few_patients, tokenizer), checkpoint.model.vocab)
     times = draw_times(corpus, tokenizer.of_kind("event") * 1.0, 400 * DAY, 300, np.random.default_rng(0))
     records = corpus.records[np.searchsorted(corpus.offsets, times.firsts)]
     at = pl.DataFrame({"subject_id": records["id"].copy(), "prediction_time": (records["origin"] + times.now) * 10**6})
     at = at.cast({"prediction_time": pl.Datetime("us")}).with_columns(start_time="prediction_time")
     codes = np.array([tokenizer.index["event", code] for code in (GLUCOSE, HOME)])
-    occurs, ends = label_queries(
-        times, Queries(codes, np.array([[0, 1]]), np.array([2.0 * DAY])), np.zeros((0, 1), bool)
-    )
-    for column, asked in enumerate([GLUCOSE, HOME, [GLUCOSE, HOME]]):
-        truth = true_labels(few, at, code_task(asked, within="2d"), tokenizer.profile)
+    queries = Queries(codes, members=np.array([[0, 1]]), horizons=np.array([2.0 * DAY]))
+    occurs, ends = label_queries(times, queries, stay_ends=np.zeros((0, 1), bool))
+    for column, names in enumerate([GLUCOSE, HOME, [GLUCOSE, HOME]]):
+        truth = true_labels(few_patients, at, code_task(names, within="2d"), tokenizer.profile)
         assert 0 < truth["boolean_value"].mean() < 1
         assert occurs[:, column, 0].tolist() == truth["boolean_value"].to_list()
         assert (ends[:, 0, 0] & ~occurs[:, column, 0]).tolist() == truth["censored"].to_list()
+
+
+def test_a_horizon_covers_whole_intervals_and_then_a_share_of_one():
+    config = QueryModelConfig(knots=[10, 30], stays=["icu"], detailed=[])
+    exposure = config.exposure(np.array([5, 25, 99]))
+    assert exposure.tolist() == [[0.5, 1, 1, 0], [0, 0.75, 1, 0], [0, 0, 0, 1]]
 
 
 def test_risk_rises_with_the_horizon_and_a_set_lies_between_its_likeliest_member_and_their_sum(query_run):
@@ -65,10 +71,11 @@ def test_queries_beat_chance_at_a_horizon_and_until_a_stay_ends_and_skip_what_is
         predict_outcomes(query_run, task="drg", method="query")
 
 
-def test_embeddings(query_run, tmp_path):
-    asked = {"after": "60d", "method": "query", "score": False}
-    predict_outcomes(query_run, code=HOME, within="1y", embeddings=tmp_path / "e.parquet", **asked)
-    written, returned = pl.read_parquet(tmp_path / "e.parquet"), embed_patients(query_run, after="60d")
+def test_the_embeddings_that_predict_writes_are_those_of_embed_patients(query_run, tmp_path):
+    options = {"after": "60d", "method": "query", "score": False}
+    predict_outcomes(query_run, code=HOME, within="1y", embeddings=tmp_path / "e.parquet", **options)
+    written = pl.read_parquet(tmp_path / "e.parquet")
+    returned = embed_patients(query_run, after="60d")
     assert written["embedding"].to_numpy() == pytest.approx(returned["embedding"].to_numpy(), abs=1e-4)
     assert returned["embedding"].n_unique() == returned.height > 300
     assert embed_codes(query_run).filter(code=HOME).height == 1
@@ -76,16 +83,16 @@ def test_embeddings(query_run, tmp_path):
 
 def test_the_stored_model_is_tied_to_its_generator_budget_and_bytes(query_run, tmp_path):
     run = Run(shutil.copytree(query_run, tmp_path / "run"))
-    asked = {"task": "ed-admission", "method": "query", "score": False}
+    options = {"task": "ed-admission", "method": "query", "score": False}
     with pytest.raises(InputError, match="--retrain"):
-        predict_outcomes(run.path, train_minutes=5, **asked)
+        predict_outcomes(run.path, train_minutes=5, **options)
     (run.private / "query/model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="damaged"):
-        predict_outcomes(run.path, **asked)
+        predict_outcomes(run.path, **options)
     run.record(model={"id": "another"})
     with mock.patch.multiple(pretrain, _TUNING_BATCHES=1, _BASE_RATE_TIMES=256):
-        predict_outcomes(run.path, train_minutes=0.001, **asked)
+        predict_outcomes(run.path, train_minutes=0.001, **options)
     assert json.loads((run.private / "query/config.json").read_text())["generator"] == "another"
     run.record(privacy={"epsilon": 3, "delta": 1e-5, "unit": "subject"})
     with pytest.raises(InputError, match="differentially private"):
-        predict_outcomes(run.path, **asked)
+        predict_outcomes(run.path, **options)

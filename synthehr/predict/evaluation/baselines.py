@@ -27,7 +27,7 @@ from synthehr.stats.metrics import TOP_K
 
 LINEAR = "linear"
 BOOSTING = "boosting"
-_MAX_TRAINING_CASES = 50_000  # more would make a slightly stronger baseline, and a slower one
+_MAX_TRAINING_CASES = 50_000  # more would strengthen the baselines, and slow them down
 _INVERSE_PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3)  # scikit-learn's C, from the strongest penalty to the weakest
 _RIDGE_PENALTIES = np.logspace(0, 5, 11)
 _CLASS_TREES = 1500  # for all classes together, as boosting grows one tree for each class in each round
@@ -51,7 +51,7 @@ def _linear_preprocessing(train: np.ndarray) -> Pipeline:
 def _choose_inverse_penalty(features: np.ndarray, labels: np.ndarray, people: np.ndarray) -> float:
     """Choose logistic regression's C: weaken the penalty for as long as a held-out quarter of the people gain by it.
 
-    `LogisticRegressionCV` would fit every C, the slowest included, and needs every class in every fold.
+    Stopping there spares the weakest penalties, which converge most slowly; `LogisticRegressionCV` fits them all.
     """
     is_train = random_groups(people, 4) > 0
     best_c = _INVERSE_PENALTIES[0]

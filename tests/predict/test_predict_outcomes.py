@@ -26,8 +26,8 @@ from synthehr.stats.auc import auc
 ADMITTED = {"code": "HOSPITAL_ADMISSION", "within": "30d", "futures": 3}
 
 
-def spoiled_after(events, cuts):
-    """Replace whatever follows each subject's `cut` by a late race, an admission and a death."""
+def changed_after(events, cuts):
+    """Return the events up to each subject's `cut`, and those followed by a late race, an admission and a death."""
     kept = events.join(cuts, on="subject_id").filter(TIME.is_null() | (pl.col("cut") >= TIME)).drop("cut")
     added = ["RACE//ASIAN", "HOSPITAL_ADMISSION//URGENT//PHYSICIAN REFERRAL", "MEDS_DEATH"]
     late = [cuts.select(ID, time=pl.col("cut") + timedelta(seconds=1), code=pl.lit(code)) for code in added]
@@ -35,32 +35,32 @@ def spoiled_after(events, cuts):
 
 
 @pytest.mark.parametrize("method", ["futures", "query"])
-def test_nothing_after_the_prediction_time_changes_a_prediction(query_run, few, as_meds, method):
-    events = few.filter(~pl.col("code").str.starts_with("RACE"))
-    asked = {**ADMITTED, "after": "50d", "method": method, "score": False}
-    before = predict_outcomes(query_run, data=as_meds(events), **asked).table
+def test_nothing_after_the_prediction_time_changes_a_prediction(query_run, few_patients, as_meds, method):
+    events = few_patients.filter(~pl.col("code").str.starts_with("RACE"))
+    options = {**ADMITTED, "after": "50d", "method": method, "score": False}
+    before = predict_outcomes(query_run, data=as_meds(events), **options).table
     assert before[RISK].n_unique() > 5
-    for changed in spoiled_after(events, before.select(ID, cut="prediction_time")):
-        after = predict_outcomes(query_run, data=as_meds(changed), **asked).table
+    for changed in changed_after(events, before.select(ID, cut="prediction_time")):
+        after = predict_outcomes(query_run, data=as_meds(changed), **options).table
         assert after.select(ID, "prediction_time", RISK).equals(before.select(ID, "prediction_time", RISK))
     assert after["boolean_value"].all()
 
 
-def test_an_early_prediction_is_unchanged_when_later_ones_vanish_but_changes_with_the_seed(run, few, as_meds):
-    asked = {"task": "icu-admission", "futures": 3, "score": False}
-    before = predict_outcomes(run, data=as_meds(few), **asked).table
+def test_an_early_prediction_is_unchanged_when_later_ones_vanish_but_changes_with_the_seed(run, few_patients, as_meds):
+    options = {"task": "icu-admission", "futures": 3, "score": False}
+    before = predict_outcomes(run, data=as_meds(few_patients), **options).table
     firsts = before.unique("subject_id", keep="first", maintain_order=True)
-    cut = as_meds(spoiled_after(few, firsts.select(ID, cut="prediction_time"))[0])
+    cut = as_meds(changed_after(few_patients, firsts.select(ID, cut="prediction_time"))[0])
     assert firsts.height < before.height
-    assert predict_outcomes(run, data=cut, **asked).table[RISK].to_numpy() == pytest.approx(
+    assert predict_outcomes(run, data=cut, **options).table[RISK].to_numpy() == pytest.approx(
         firsts[RISK].to_numpy(), abs=1e-4
     )
-    assert (predict_outcomes(run, data=cut, seed=1, **asked).table[RISK] != firsts[RISK]).all()
+    assert (predict_outcomes(run, data=cut, seed=1, **options).table[RISK] != firsts[RISK]).all()
 
 
-def test_every_shipped_task_runs(run, few, as_meds, tmp_path):
+def test_every_shipped_task_runs(run, few_patients, as_meds, tmp_path):
     result = predict_outcomes(
-        run, task="all", data=as_meds(few), futures=2, max_events=40, out=tmp_path / "all", score=False
+        run, task="all", data=as_meds(few_patients), futures=2, max_events=40, out=tmp_path / "all", score=False
     )
     assert sorted(result.tables) == shipped_tasks()
     for name, table in result.tables.items():
@@ -127,11 +127,11 @@ def test_a_label_file_keeps_its_rows_order_and_answers_and_only_unseen_patients_
 
 
 @pytest.mark.parametrize("method", ["futures", "query"])
-def test_a_stay_that_is_not_over_gets_a_risk_but_no_label(query_run, few, as_meds, tmp_path, method):
+def test_a_stay_that_is_not_over_gets_a_risk_but_no_label(query_run, few_patients, as_meds, tmp_path, method):
     admitted = TIME.filter(pl.col("code").str.starts_with("HOSPITAL_ADMISSION")).max().over(ID)
-    events = few.filter(TIME.is_null() | (admitted >= TIME) | (ID % 2 == 0))
-    asked = {"task": "hospital-mortality", "method": method, "futures": 1, "max_events": 20, "score": False}
-    files = predict_outcomes(query_run, data=as_meds(events), out=tmp_path / "risks.parquet", **asked).files
+    events = few_patients.filter(TIME.is_null() | (admitted >= TIME) | (ID % 2 == 0))
+    options = {"task": "hospital-mortality", "method": method, "futures": 1, "max_events": 20, "score": False}
+    files = predict_outcomes(query_run, data=as_meds(events), out=tmp_path / "risks.parquet", **options).files
     scorable, details = map(pl.read_parquet, files)
     still_in = events.filter(ID % 2 == 1).group_by(ID).agg(prediction_time=TIME.max())
     unknown = details.join(still_in, on=still_in.columns, how="semi")
@@ -161,7 +161,7 @@ def test_the_source_data_is_counted_in_the_runs_people_and_is_not_called_a_demo(
     subjects = open_cohort(copy.real).subjects
     ten = pl.when(pl.col("split") == "held_out").then(-(ID % 10)).otherwise(ID)
     subjects.select(ID, person=ten).write_parquet(copy.real / PEOPLE_FILE)
-    report = predict_outcomes(copy.path, data=hospital, task="ed-admission", futures=1).report
+    report = predict_outcomes(copy.path, data=hospital, task="ed-admission", futures=1, max_events=1).report
     assert report.tasks[0].everyone is None and "person map" in report.unit and not report.demo
 
 
@@ -186,6 +186,7 @@ def test_a_label_files_whole_numbers_are_answers(held_out, hours, tmp_path):
         ({"task": "sofa", "futures": 0}, "--futures"),
         ({"task": "sofa", "estimator": "reach"}, "one probability or class"),
         ({"task": "sofa", "method": "guess"}, "--method"),
+        ({"task": "sofa", "embeddings": "vectors.parquet"}, "add --method query"),
         ({"task": "sofa", "split": "test"}, "--split"),
         ({"task": "sofa", "at": "missing.parquet"}, "Cannot read"),
     ],
