@@ -105,10 +105,6 @@ class Tokenizer:
         """The bins of all codes' values, numbered as in a step's `bin`. Each code is one series."""
         return BinTable([entry.bins for entry in self.entries], first=NO_BIN + 1)
 
-    @property
-    def values(self) -> BinTable:
-        return self.value_bins
-
     @cached_property
     def gap_bins(self) -> BinTable:
         """The bins of all gaps, numbered as in a step's `gap`. Each time resolution is one series."""

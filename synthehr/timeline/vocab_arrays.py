@@ -87,10 +87,6 @@ class VocabArrays(Generic[A]):
     gap_units: A  # [gaps, draws] equally likely lengths of the gap in units of that resolution, ascending
 
     @property
-    def valued(self) -> A:
-        return self.may_have_value
-
-    @property
     def codes(self) -> int:
         """The number of codes."""
         return len(self.may_lack_value)

@@ -1,3 +1,5 @@
+"""Bins rest on enough people, give away no rare value, and keep the shape of their series."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,8 +11,11 @@ from synthehr.timeline.bins import fit_bins
 
 @st.composite
 def series(draw):
+    """Values, and whose each is: constant or skewed, of either sign, and at several precisions."""
     rng = np.random.default_rng(draw(st.integers(0, 10**6)))
-    size, people, decimals = draw(st.integers(11, 3000)), draw(st.integers(11, 400)), draw(st.integers(-1, 4))
+    size = draw(st.integers(11, 3000))
+    people = draw(st.integers(11, 400))
+    decimals = draw(st.integers(-1, 4))
     values = draw(st.sampled_from([-50, 0, 1000])) + draw(st.sampled_from([0, 1, 30])) * rng.lognormal(size=size)
     return values.round(decimals).astype(np.float32), np.arange(size) % people
 
@@ -32,6 +37,15 @@ def test_draws_stay_in_their_bin(sample):
     bins = np.arange(len(table.series)).repeat(20) + 5
     drawn = table.draw(bins, np.random.default_rng(0).random(len(bins)))
     assert np.array_equal(table.locate(table.series[bins - 5], drawn), bins)
+
+
+def test_values_of_either_sign_are_located_as_a_search_of_the_edges_would():
+    rng = np.random.default_rng(0)
+    bins = fit_bins(rng.normal(0, 3, 2000).round(1), np.arange(2000), 32)
+    values = np.concatenate([rng.normal(0, 6, 500), bins.edges, [-0.0, 0.0]]).astype(np.float32)
+    located = BinTable([bins, bins], 0).locate(np.ones(len(values)), values)
+    bins_of_first_series = len(bins.smooth)
+    assert np.array_equal(located - bins_of_first_series, np.searchsorted(bins.edges[1:-1], values, "right"))
 
 
 def test_rare_values_come_back_no_more_often_than_those_of_unseen_people():

@@ -17,7 +17,7 @@ from synthehr.timeline.shared_vocabulary import extend_with_site, restrict_to_si
 from synthehr.timeline.summary.merge import tokenizer_from_summaries
 from synthehr.timeline.summary.summarise import Summary, summarise
 from synthehr.timeline.tokenizer import load_tokenizer
-from tests.timeline.sites import cohort_of, patients
+from tests.timeline.sites import cohort_of, event_entry, patients, summary_counts
 
 COMMON = {"GENDER//F", "GENDER//M", "SODIUM", "PH", "PREGNANT", "TWENTY", "SELDOM_VALUED", "HOSPITAL_DISCHARGE//HOME"}
 
@@ -41,14 +41,10 @@ def summaries(site, tmp_path_factory):
     }
 
 
-def entry_of(tokenizer, name):
-    return tokenizer.entries[tokenizer.index["event", name]]
-
-
 def assert_rests_on_twenty(tokenizer):
     assert tokenizer.min_people == 20
     assert tokenizer.codes == COMMON
-    assert entry_of(tokenizer, "SELDOM_VALUED").bins is None
+    assert event_entry(tokenizer, "SELDOM_VALUED").bins is None
     assert ("ending", "HOSPITAL_DISCHARGE//HOME") not in tokenizer.index
 
 
@@ -56,7 +52,7 @@ def assert_rests_on_twenty(tokenizer):
 def test_no_code_bin_or_stored_value_rests_on_fewer_people_than_asked(site, scheme):
     tokenizer = fit_tokenizer(site, load_profile(), scheme=scheme, min_people=20)
     assert_rests_on_twenty(tokenizer)
-    assert not entry_of(tokenizer, "PH").twice
+    assert not event_entry(tokenizer, "PH").twice
     events = site.frame()
     timelines = encode(events, tokenizer)
     steps = pl.DataFrame({"person": timelines.owners, "bin": timelines.steps["bin"], "gap": timelines.steps["gap"]})
@@ -65,25 +61,21 @@ def test_no_code_bin_or_stored_value_rests_on_fewer_people_than_asked(site, sche
     for code in ("SODIUM", "PH") if scheme == "fitted" else ():
         holders = events.filter(code=code).group_by("numeric_value").agg(pl.col("subject_id").n_unique())
         assert holders["subject_id"].is_between(11, 19).any()
-        assert set(entry_of(tokenizer, code).bins.common) == set(holders.filter(pl.col("subject_id") >= 20)[:, 0])
+        assert set(event_entry(tokenizer, code).bins.common) == set(holders.filter(pl.col("subject_id") >= 20)[:, 0])
 
 
 def test_the_threshold_is_never_under_eleven(site):
     tokenizer = fit_tokenizer(site, load_profile(), min_people=1)
     assert tokenizer.codes == {*COMMON, "NINETEEN"}
-    assert entry_of(tokenizer, "PH").twice
-    assert (
-        tokenizer.min_people
-        == SmallCellSuppression(1).min_people
-        == GaussianMechanism(1, {"q": 1}, 1e-6, 1).min_people
-        == 11
-    )
+    assert event_entry(tokenizer, "PH").twice
+    assert tokenizer.min_people == 11
+    assert SmallCellSuppression(1).min_people == 11
+    assert GaussianMechanism(1, {"q": 1}, 1e-6, 1).min_people == 11
 
 
-def test_a_summary_keeps_to_its_gates_threshold(summaries):
+def test_a_summary_keeps_to_its_mechanisms_threshold(summaries):
     summary = summaries[20]
-    counts = [summary.people, *(fact[-1] for fact in summary.facts)]
-    counts += [row[-1] for *_, own in summary.series for row in (*own.cells, *own.steps)]
+    counts = summary_counts(summary)
     assert min(counts) == 20 and not any(count % 20 for count in counts)
     assert_rests_on_twenty(tokenizer_from_summaries([summary]))
 
@@ -92,11 +84,11 @@ def test_merged_summaries_claim_the_lowest_threshold(summaries):
     assert tokenizer_from_summaries([summaries[20], summaries[11]]).min_people == 11
 
 
-def test_a_noisy_gate_names_no_key_under_its_threshold():
+def test_the_gaussian_mechanism_names_no_key_under_its_threshold():
     rows = pl.DataFrame({"person": range(40), "family": 0, "key": ["rare"] * 19 + ["common"] * 21, "amount": 1})
-    gate = GaussianMechanism(1e-3, {"q": 0.5, "people": 0.5}, 1e-6, min_people=20)
-    assert gate.select("q", [rows])["key"].to_list() == ["common"]
-    assert gate.people(3) == 20
+    mechanism = GaussianMechanism(1e-3, {"q": 0.5, "people": 0.5}, 1e-6, min_people=20)
+    assert mechanism.select("q", [rows])["key"].to_list() == ["common"]
+    assert mechanism.people(3) == 20
 
 
 def test_a_strict_site_keeps_its_threshold_with_a_laxer_federations_tokenizer(site, summaries):
@@ -113,7 +105,8 @@ def test_a_strict_federations_threshold_holds_at_a_site_that_sets_none(site, sum
 
 
 def test_a_summary_survives_json_and_one_without_a_threshold_opens_as_eleven(summaries):
-    stored, reader = as_json(summaries[20]), TypeAdapter(Summary)
+    stored = as_json(summaries[20])
+    reader = TypeAdapter(Summary)
     assert reader.validate_json(json.dumps(stored)) == summaries[20]
     del stored["min_people"], stored["birth"]
     assert reader.validate_python(stored) == replace(summaries[20], min_people=11, birth="MEDS_BIRTH")

@@ -1,4 +1,4 @@
-"""Whoever leaves the training split, every exact sum behind a private statistic moves by a norm of at most 1."""
+"""Whoever leaves the training split, every exact sum behind a DP statistic moves by a norm of at most 1."""
 
 from functools import partialmethod
 
@@ -34,12 +34,13 @@ def distance(ours, theirs):
     return np.linalg.norm([ours.get(key, 0) - theirs.get(key, 0) for key in ours | theirs])
 
 
-class Replaying(counts.GaussianMechanism):
+class ReplayingMechanism(counts.GaussianMechanism):
     """Notes each query's exact sums, and repeats the `answers` that another data set got, as composition assumes."""
 
     def __init__(self, answers):
         super().__init__(1e-3, SHARES, 1e-6)
-        self.answers, self.sums = answers, {}
+        self.answers = answers
+        self.sums = {}
 
     def noised(self, query, sums):
         self.sums[query] = dict(enumerate(sums.ravel()))
@@ -53,18 +54,20 @@ class Replaying(counts.GaussianMechanism):
         return self.answers["keys", query]
 
 
-def asked(events, folder, answers):
+def sums_of_every_query(events, folder, answers):
     """Put every query to a cohort whose subjects and people are numbered by rank, and return the exact sums."""
     splits = events.select(ID.rank("dense"), pl.col("person").rank("dense"), split=pl.lit(TRAIN)).unique()
     events = events.with_columns(ID.rank("dense").cast(pl.Int64)).drop("person")
     write_cohort(folder / "real", [events], {}, splits=splits.cast({"subject_id": pl.Int64, "person": pl.Int64}))
-    real, gate = open_cohort(folder / "real"), Replaying(answers)
-    tokenizer = tokenizer_from_summaries([summarise(real, load_profile(), gate, folder)])
+    real = open_cohort(folder / "real")
+    mechanism = ReplayingMechanism(answers)
+    tokenizer = tokenizer_from_summaries([summarise(real, load_profile(), mechanism, folder)])
     write_corpora(folder, real, tokenizer)
     train = open_corpus(folder / TRAIN)
     given = Timelines(train.steps, train.records), person_of_timelines(train, real), vocab_arrays_of(tokenizer)
-    noisy_statistics.noisy_moments(*given, noisy_statistics.noisy_token_rates(*given, 40, gate), 40, gate)
-    return gate.sums
+    rates = noisy_statistics.noisy_token_rates(*given, 40, mechanism)
+    noisy_statistics.noisy_moments(*given, rates, 40, mechanism)
+    return mechanism.sums
 
 
 def test_one_person_moves_each_querys_sums_by_at_most_one_whatever_the_ids_and_batches(tmp_path, monkeypatch):
@@ -72,10 +75,10 @@ def test_one_person_moves_each_querys_sums_by_at_most_one_whatever_the_ids_and_b
     events = simulate(300, 0).filter(pl.int_range(pl.len()).over(ID) < 30)
     events = events.with_columns(person=ID.rank("dense") % 250)  # some people have two subjects
     answers = {}
-    everyone = asked(events, tmp_path / "everyone", answers)
+    everyone = sums_of_every_query(events, tmp_path / "everyone", answers)
     monkeypatch.setattr(Cohort, "batches", partialmethod(Cohort.batches, events.height // 2))
     monkeypatch.setattr(noisy_statistics, "BATCH_EVENTS", events.height // 3)
-    without = asked(events.filter(pl.col("person") != 1), tmp_path / "without", answers)
+    without = sums_of_every_query(events.filter(pl.col("person") != 1), tmp_path / "without", answers)
     assert everyone.keys() == SHARES.keys()
     moved = {query: distance(sums, without[query]) for query, sums in everyone.items()}
     assert moved["codes"] == pytest.approx(1)

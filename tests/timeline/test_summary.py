@@ -1,3 +1,5 @@
+"""Summaries, with small cells suppressed or with differential privacy, hide what is rare and keep what is common."""
+
 import json
 from pathlib import Path
 from tempfile import mkdtemp
@@ -18,10 +20,9 @@ from synthehr.privacy.counts import GaussianMechanism, SmallCellSuppression, bou
 from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
 from synthehr.timeline.shared_vocabulary import restrict_to_site, with_agreed_sex_constraints
-from synthehr.timeline.summary.merge import tokenizer_from_summaries
 from synthehr.timeline.summary.summarise import summarise
 from tests.records import frame
-from tests.timeline.sites import cohort_of, patients
+from tests.timeline.sites import cohort_of, event_entry, patients, summary_counts, summary_tokenizer
 
 ODD_VALUE = 98765.43
 
@@ -35,13 +36,15 @@ def with_outsiders(tmp_path_factory):
 
 
 @pytest.mark.parametrize("epsilon", [8, 50])
-def test_what_few_people_have_never_reaches_a_private_tokenizer(with_outsiders, tmp_path, epsilon):
+def test_what_few_people_have_never_reaches_a_dp_tokenizer(with_outsiders, tmp_path, epsilon):
     seen = set()
     for _ in range(5):
-        tokenizer, people = fit_dp_tokenizer(with_outsiders, load_profile(), [], gate_for(epsilon, tmp_path), tmp_path)
+        tokenizer, people = fit_dp_tokenizer(
+            with_outsiders, load_profile(), [], mechanism_for(epsilon, tmp_path), tmp_path
+        )
         text = json.dumps(as_json(tokenizer))
         assert "ONLY_MINE" not in text and "TEN_OF_US" not in text
-        assert 140 < max(tokenizer.entries[tokenizer.index["event", "SODIUM"]].bins.edges) < 260
+        assert 140 < max(event_entry(tokenizer, "SODIUM").bins.edges) < 260
         assert abs(people - 611) < 100
         seen.add(text)
     assert len(seen) == 5
@@ -57,13 +60,14 @@ def test_a_person_moves_the_counts_by_one_whoever_else_is_there(rows):
         )
 
 
-def gate_for(epsilon, folder):
+def mechanism_for(epsilon, folder):
     return PrivacyBudget(epsilon, 1e-5).count_mechanism(
         AnswerStore(Path(mkdtemp(dir=folder)), dict.fromkeys(QUERY_SHARES, "key")), 11
     )
 
 
 def holders(count):
+    """Return the rows of a query with one key, which this many people have."""
     return [pl.DataFrame({"person": range(count), "family": 0, "amount": 1})]
 
 
@@ -74,17 +78,16 @@ def test_a_key_at_the_edge_of_being_rare_stays_out_and_a_common_one_gets_noise()
 
 
 def test_a_query_is_answered_once():
-    gate = GaussianMechanism(1, {"q": 1}, 1e-6)
-    gate.select("q", holders(50))
+    mechanism = GaussianMechanism(1, {"q": 1}, 1e-6)
+    mechanism.select("q", holders(50))
     with pytest.raises(KeyError):
-        gate.select("q", holders(50))
+        mechanism.select("q", holders(50))
 
 
 def test_a_summary_has_no_small_count_rare_code_or_rare_value(with_outsiders, tmp_path):
     summary = summarise(with_outsiders, load_profile(), SmallCellSuppression(), tmp_path)
     assert {name for _, name in summary.codes} == {"GENDER//F", "GENDER//M", "SODIUM", "PH", "PREGNANT"}
-    counts = [summary.people, *(fact[-1] for fact in summary.facts)]
-    counts += [row[-1] for *_, own in summary.series for row in (*own.cells, *own.steps)]
+    counts = summary_counts(summary)
     assert min(counts) >= 11 and not any(count % 11 for count in counts)
     assert max(high for _, name, own in summary.series if name == "SODIUM" for _, _, high, _ in own.cells) < 260
 
@@ -92,46 +95,42 @@ def test_a_summary_has_no_small_count_rare_code_or_rare_value(with_outsiders, tm
 def test_merged_bins_keep_both_sites_values_and_rules(tmp_path):
     sites = [patients(600, seed=1, mean=130), patients(300, seed=2, mean=150)]
     cohorts = [cohort_of(site, tmp_path / str(number)) for number, site in enumerate(sites)]
-    shared = tokenizer_from_summaries(
-        [summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path) for cohort in cohorts]
-    )
+    shared = summary_tokenizer(cohorts, tmp_path)
     events = frame(*sites[0], *sites[1])
     again = decode(encode(events, shared), shared, np.random.default_rng(0))
     for code, step in (("SODIUM", 1), ("PH", 0.01)):
         before, after = (side.filter(code=code)["numeric_value"].to_numpy() for side in (events, again))
         assert np.mean(np.abs(before - after) <= 1.01 * step) > 0.9
         assert np.allclose(after / step, np.round(after / step), atol=1e-3)
-    assert shared.entries[shared.index["event", "PREGNANT"]].never_in_sexes == (1,)
-    assert shared.entries[shared.index["event", "SODIUM"]].never_in_sexes == ()
+    assert event_entry(shared, "PREGNANT").never_in_sexes == (1,)
+    assert event_entry(shared, "SODIUM").never_in_sexes == ()
 
 
 def test_too_few_people_for_the_budget_are_refused(tmp_path):
     with pytest.raises(InputError, match="larger --epsilon"):
-        fit_dp_tokenizer(cohort_of(patients(20), tmp_path / "few"), load_profile(), [], gate_for(1, tmp_path), tmp_path)
+        fit_dp_tokenizer(
+            cohort_of(patients(20), tmp_path / "few"), load_profile(), [], mechanism_for(1, tmp_path), tmp_path
+        )
 
 
 @pytest.mark.parametrize("again", [False, True])
 def test_a_merged_tokenizer_keeps_the_rules_about_discharges(tmp_path, again):
     def patient(number):
-        codes = [
-            "ADMIT",
-            *(["HOSPITAL_DISCHARGE//DIED", "MEDS_DEATH"] if number % 3 == 0 else ["HOSPITAL_DISCHARGE//HOME"]),
-        ]
-        codes = ["HOSPITAL_DISCHARGE//HOME"] * (again and number < 20) + codes
-        return list(enumerate(codes))
+        earlier = ["HOSPITAL_DISCHARGE//HOME"] if again and number < 20 else []
+        ending = ["HOSPITAL_DISCHARGE//DIED", "MEDS_DEATH"] if number % 3 == 0 else ["HOSPITAL_DISCHARGE//HOME"]
+        return list(enumerate([*earlier, "ADMIT", *ending]))
 
     cohort = cohort_of([patient(number) for number in range(300)], tmp_path / "site")
-    shared = tokenizer_from_summaries([summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path)])
+    shared = summary_tokenizer([cohort], tmp_path)
     assert shared.one_discharge != again
     assert {entry.name for entry in shared.entries if entry.implies} == {"HOSPITAL_DISCHARGE//DIED"}
 
 
-def test_a_tie_to_one_sex_that_summaries_miss_holds_where_every_site_sees_it(tmp_path):
-    female, mixed = patients(100), [[*person, (4, "PREGNANT")] for person in patients(100)]
+def test_a_sex_constraint_that_summaries_miss_holds_where_every_site_sees_it(tmp_path):
+    female = patients(100)
+    mixed = [[*person, (4, "PREGNANT")] for person in patients(100)]
     cohorts = [cohort_of(site, tmp_path / str(number)) for number, site in enumerate((female, female, mixed))]
-    shared = tokenizer_from_summaries(
-        [summarise(cohort, load_profile(), SmallCellSuppression(), tmp_path) for cohort in cohorts[:2]]
-    )
+    shared = summary_tokenizer(cohorts[:2], tmp_path)
     sites = [restrict_to_site(shared, cohort) for cohort in cohorts]
     tokenizers = shared, with_agreed_sex_constraints(shared, sites[:2]), with_agreed_sex_constraints(shared, sites)
-    assert [own.entries[own.index["event", "PREGNANT"]].never_in_sexes for own in tokenizers] == [(), (1,), ()]
+    assert [event_entry(each, "PREGNANT").never_in_sexes for each in tokenizers] == [(), (1,), ()]
