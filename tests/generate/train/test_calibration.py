@@ -145,5 +145,4 @@ def test_calibration_gives_membership_attacks_no_advantage(tmp_path):
     attacks = [name for name, check in calibrated.items() if "auc" in check.figures]
     assert attacks
     for name in attacks:
-        print(name, calibrated[name].figures["auc"], uncalibrated[name].figures["auc"])
         assert calibrated[name].figures["auc"]["value"] <= uncalibrated[name].figures["auc"]["value"] + 0.03
