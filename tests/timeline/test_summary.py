@@ -21,6 +21,7 @@ from synthehr.timeline.decode import decode
 from synthehr.timeline.encode import encode
 from synthehr.timeline.shared_vocabulary import restrict_to_site, with_agreed_sex_constraints
 from synthehr.timeline.summary.summarise import summarise
+from synthehr.timeline.summary.values import summarise_values
 from tests.records import frame
 from tests.timeline.sites import cohort_of, event_entry, patients, summary_counts, summary_tokenizer
 
@@ -134,3 +135,12 @@ def test_a_sex_constraint_that_summaries_miss_holds_where_every_site_sees_it(tmp
     sites = [restrict_to_site(shared, cohort) for cohort in cohorts]
     tokenizers = shared, with_agreed_sex_constraints(shared, sites[:2]), with_agreed_sex_constraints(shared, sites)
     assert [event_entry(each, "PREGNANT").never_in_sexes for each in tokenizers] == [(), (1,), ()]
+
+
+@pytest.mark.parametrize("odd_one", [0, 20, 39])
+def test_a_summary_does_not_show_the_sign_of_one_persons_zero(odd_one):
+    values = np.zeros(40, np.float32)
+    values[odd_one] = -0.0
+    table = pl.DataFrame({"person": np.arange(40), "family": 1, "value": values, "amount": np.ones(40, np.int64)})
+    [(_, low, high, _)] = summarise_values(lambda: iter([table]), SmallCellSuppression())[1].cells
+    assert json.dumps([low, high]) == "[0.0, 0.0]"

@@ -72,7 +72,7 @@ def _cell_of_value(level: int) -> pl.Expr:
     """Return the cell that holds each value at this level. On a grid it has the value's sign, and zero has its own."""
     value = _VALUE.cast(pl.Float64)
     if level == _EXACT:
-        return value + 0.0  # turns -0.0 into 0.0
+        return pl.when(value == 0).then(0.0).otherwise(value)  # or the cell could show one person's -0.0
     octaves = value.abs().log(2) + _OCTAVE_OFFSET
     cell = (octaves * CELLS_PER_OCTAVE[level]).floor() * value.sign()
     return pl.when(value != 0).then(cell).otherwise(0.0)
