@@ -20,11 +20,13 @@ FIGURES = ("distinguish_auc", "auc_loss", "unigram_r2", "dimwise_r2")
 
 
 def measure(run, training, args):
+    """Train once, and return the mean figures of one cohort a seed, with the audit's verdict on the last."""
     cohorts = []
     for seed in range(args.seeds):
         sampled = generate_cohort(run, training, Request(seed=seed, device=args.device))
-        report = score_fidelity(run, outcome=args.outcome).figures
-        figures = {name: report[name].synthetic.value for name in FIGURES if name in report and report[name].synthetic}
+        report = score_fidelity(run, outcome=args.outcome)
+        estimates = {name: report.figures[name].synthetic for name in FIGURES if name in report.figures}
+        figures = {name: estimate.value for name, estimate in estimates.items() if estimate}
         cohorts.append(figures | {"tokens_per_second": sampled.tokens / sampled.sample_seconds})
     means = {name: round(float(np.mean([cohort[name] for cohort in cohorts])), 4) for name in cohorts[0]}
     return means | {"verdict": audit_cohort(run).verdict.name}
@@ -43,7 +45,8 @@ def main():
     with TemporaryDirectory() as scratch:
         for preset in args.presets:
             training = Training(data=args.data, train_minutes=args.minutes, **PRESETS[preset])
-            print(preset, json.dumps(measure((args.keep or Path(scratch)) / preset, training, args)), flush=True)
+            run = (args.keep or Path(scratch)) / preset
+            print(preset, json.dumps(measure(run, training, args)), flush=True)
 
 
 if __name__ == "__main__":

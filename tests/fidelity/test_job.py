@@ -62,6 +62,8 @@ def test_timelines_are_drawn_only_for_the_released_bytes(run, small):
 def test_misuse_gets_a_message(run, small):
     with pytest.raises(InputError, match="together"):
         score_fidelity(run.path, real=small.root)
+    with pytest.raises(InputError, match="leave out --person-map"):
+        score_fidelity(run.path, person_map="people.csv")
     with pytest.raises(InputError, match="pass a new --run"):
         score_fidelity(run.path, real=small.root, synthetic=small.root)
     shutil.rmtree(run.candidate)

@@ -12,7 +12,7 @@ def trial(temperature, auc, r2=0.99, failing=None):
     return TemperatureTrial(temperature, figures, [], checks)
 
 
-def test_the_classifier_decides_and_the_other_figures_settle_a_near_tie():
+def test_the_classifier_decides_and_the_other_figures_break_a_near_tie():
     assert recommend([trial(0.9, 0.70), trial(1.0, 0.80, r2=0.999)])[0] == 0.9
     assert recommend([trial(0.9, 0.70), trial(1.0, 0.71, r2=0.999)])[0] == 1.0
     assert recommend([trial(0.7, None), trial(1.1, None), trial(1.5, None)])[0] == 1.1

@@ -18,15 +18,21 @@ from synthehr.generate.settings import Request, Training
 from synthehr.pipeline.generate import generate_cohort, train_generator
 from synthehr.run.folder import Run, open_run
 from synthehr.storage import sha256
+from tests.generate.short_records import train_on_short_records, write_short_records
 from tests.records import frame
 
 SYNTHEHR = [sys.executable, "-m", "synthehr.cli"]
 FEW = Request(patients=12, device="cpu")
 
 
+@pytest.fixture(scope="module")
+def short_run(tmp_path_factory):
+    return train_on_short_records(tmp_path_factory.mktemp("short"))
+
+
 @pytest.fixture
-def run(trained_run, tmp_path):
-    return Run(shutil.copytree(trained_run, tmp_path / "run"))
+def run(short_run, tmp_path):
+    return Run(shutil.copytree(short_run, tmp_path / "run"))
 
 
 def visits(count):
@@ -48,9 +54,10 @@ def wait_for(condition, process):
         time.sleep(0.02)
 
 
-def test_a_trained_run_takes_its_own_options_and_refuses_others(run, hospital, tmp_path):
+def test_a_trained_run_takes_its_own_options_and_refuses_others(run, short_run, tmp_path):
     model = contents(run.model)
-    generate_cohort(run.path, Training(data=shutil.copytree(hospital, tmp_path / "moved"), size=2), FEW)
+    moved = shutil.copytree(short_run.parent / "meds", tmp_path / "moved")
+    generate_cohort(run.path, Training(data=moved, size=1), FEW)
     assert contents(run.model) == model and len(open_cohort(run.candidate)) == 12
     write_cohort(tmp_path / "other", [visits(40)], {})
     for options in ({"data": tmp_path / "other"}, {"size": 3}, {"resplit": True}, {"exclude_code": ["LAB"]}):
@@ -125,23 +132,11 @@ def test_someone_elses_folder_is_left_alone(tmp_path):
     assert list(tmp_path.iterdir()) == [tmp_path / "release"]
 
 
-def test_a_killed_training_frees_its_lock_and_resumes_from_its_checkpoint(hospital, tmp_path):
+def test_a_killed_training_frees_its_lock_and_resumes_from_its_checkpoint(tmp_path):
     run = Run(tmp_path / "run")
-    command = [
-        *SYNTHEHR,
-        "generate",
-        "--data",
-        hospital,
-        "--run",
-        run.path,
-        "--size",
-        "1",
-        "--train-minutes",
-        "0.1",
-        "--patients",
-        "5",
-        "--json",
-    ]
+    data = write_short_records(tmp_path / "meds", 8000)  # so that training lasts until it is killed
+    options = ["--size", "1", "--train-minutes", "0.05", "--patients", "5", "--json"]
+    command = [*SYNTHEHR, "generate", "--data", data, "--run", run.path, *options]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         wait_for((run.private / "training/checkpoint.safetensors").exists, process)
         with pytest.raises(InputError, match="Another synthehr command"), open_run(run.path):
@@ -155,59 +150,39 @@ def test_a_killed_training_frees_its_lock_and_resumes_from_its_checkpoint(hospit
 
 def test_a_kill_or_a_full_disk_while_sampling_leaves_the_earlier_candidate_whole(run):
     generate_cohort(run.path, request=FEW)
-    before, command = contents(run.candidate), [*SYNTHEHR, "generate", "--run", run.path, "--patients", "300"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    before = contents(run.candidate)
+    command = [*SYNTHEHR, "generate", "--run", run.path, "--patients"]
+    with subprocess.Popen([*command, "100000"], stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: list(run.private.glob(".candidate*")), process)
         process.kill()
     full = subprocess.run(
-        command,
+        [*command, "1000"],
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000)),
     )
     assert full.returncode == 2 and "Traceback" not in full.stderr
     assert contents(run.candidate) == before
     assert generate_cohort(run.path, request=Request(patients=30)).patients == len(open_cohort(run.candidate)) == 30
 
 
-def test_two_ranks_train_one_model_and_sample_one_cohort(hospital, tmp_path):
+def test_two_ranks_train_one_model_and_sample_one_cohort(tmp_path):
     """torchrun listens on every interface, so it runs in a network namespace that has only a loopback."""
     isolated = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare, ip and the right to make a network namespace")
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "-m",
-        "--",
-        "synthehr.cli",
-    ]
-    options = [
-        "--data",
-        hospital,
-        "--run",
-        tmp_path,
-        "--size",
-        "1",
-        "--train-minutes",
-        "0.1",
-        "--patients",
-        "41",
-        "--mix",
-        "GENDER//F=0.39",
-        "--json",
-    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    data = write_short_records(tmp_path / "meds", 400)
+    options = ["--size", "1", "--train-minutes", "0.03", "--patients", "41", "--mix", "GENDER//F=0.39", "--json"]
+    command = ["-m", "--", "synthehr.cli", "generate", "--data", data, "--run", tmp_path / "run", *options]
     done = subprocess.run(
-        [*isolated, *torchrun, "generate", *options],
+        [*isolated, *torchrun, *command],
         capture_output=True,
         text=True,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert done.returncode == 0, done.stderr
-    cohort = open_cohort(Run(tmp_path).candidate)
+    cohort = open_cohort(Run(tmp_path / "run").candidate)
     assert (len(cohort), cohort.events) == (41, json.loads(done.stdout)["events"])
     assert len(cohort.files) >= 2 and cohort.subjects["files"].list.len().max() == 1
     assert cohort.frame().filter(code="GENDER//F").height == 16

@@ -125,7 +125,7 @@ LIVES, LONG_STAY = (90, [(0, VISIT), (100, VISIT)]), (90, [(0, IN), (500, OUT)])
 @pytest.fixture
 def cohort(tokenizer, monkeypatch):
     """Sample from a model that always continues a header in the same way, so that the truth is known."""
-    trained = Checkpoint(Generator(vocab_arrays_of(tokenizer), ModelConfig(1, 32, 1, 8)), tokenizer, 0, {})
+    checkpoint = Checkpoint(Generator(vocab_arrays_of(tokenizer), ModelConfig(1, 32, 1, 8)), tokenizer, 0, {})
 
     def recite(model, timelines, groups, *rest):
         chosen = np.concatenate(list(groups))
@@ -133,13 +133,15 @@ def cohort(tokenizer, monkeypatch):
 
     def sample(patients, weights, patterns, counts, censored=True, **options):
         plan = CohortPlan(encode(records(*patients), tokenizer), *map(np.array, (weights, patterns, counts)))
-        tally = SamplingCounts()
-        shards = list(sample_patients(trained, plan, plan.counts, Request(**options), 0, tally, int, censored=censored))
+        totals = SamplingCounts()
+        shards = list(
+            sample_patients(checkpoint, plan, plan.counts, Request(**options), 0, totals, int, censored=censored)
+        )
         events = decode(concatenate(shards), tokenizer, np.random.default_rng(0))
-        assert (tally.patients, tally.tokens) == (sum(counts), sum(shard.tokens for shard in shards))
+        assert (totals.patients, totals.tokens) == (sum(counts), sum(shard.tokens for shard in shards))
         assert events["subject_id"].unique().sort().to_list() == list(range(sum(counts)))
         assert events.select(AGE.max() < 91).item() == censored
-        return events, tally
+        return events, totals
 
     monkeypatch.setattr("synthehr.generate.sample.patients.sample_from_headers", recite)
     return sample
@@ -147,16 +149,16 @@ def cohort(tokenizer, monkeypatch):
 
 def test_those_who_die_later_leave_the_cohort_alive_and_are_not_drawn_again(cohort):
     pool = [DIES_SOON, DIES_LATE, LIVES], [1, 1, 1], [0, 1, 2], [10, 30, 60]
-    events, tally = cohort(*pool)
-    assert (events.filter(CODE == DEATH).height, tally.censored, tally.redrawn) == (10, 30, 0)
+    events, totals = cohort(*pool)
+    assert (events.filter(CODE == DEATH).height, totals.censored, totals.redrawn) == (10, 30, 0)
     assert cohort(*pool, censored=False)[0].filter(CODE == DEATH).height == 40
 
 
 def test_quotas_are_met_by_what_is_left_after_censoring_even_if_little_is(cohort):
     patients = [DIES_SOON, DIES_LATE, LIVES, LONG_STAY]
-    events, tally = cohort(patients, [1, 9, 1, 1], [1, 1, 0, 0], [50, 50], mix={DEATH: 0.5})
+    events, totals = cohort(patients, [1, 9, 1, 1], [1, 1, 0, 0], [50, 50], mix={DEATH: 0.5})
     assert events.filter(CODE == DEATH).height == 50 and events.filter(CODE == IN).is_empty()
-    assert tally.censored == 0 and tally.redrawn > 300
+    assert totals.censored == 0 and totals.redrawn > 300
 
 
 def test_a_stratum_that_no_one_reaches_before_91_is_refused(cohort):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import meds
 import numpy as np
@@ -25,30 +26,45 @@ from synthehr.model.windows import read_windows
 from synthehr.run.folder import Run
 from synthehr.storage import sha256
 from synthehr.timeline.encode import encode
+from tests.generate.short_records import CONDITION, train_on_short_records
 
 
 @pytest.fixture(scope="module")
-def trained(trained_run):
+def checkpoint(trained_run):
     return load_checkpoint(trained_run / "private/model", torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
-def unseen(trained, hospital):
+def unseen(checkpoint, hospital):
     """The held-out patients of the simulated hospital, as timelines."""
-    return encode(open_cohort(hospital).split("held_out").frame(), trained.tokenizer)
+    return encode(open_cohort(hospital).split("held_out").frame(), checkpoint.tokenizer)
+
+
+def sample_cohort(run, folder, **options):
+    shutil.rmtree(folder, ignore_errors=True)
+    write_synthetic(Run(run), folder, Request(device="cpu", **options))
+    return open_cohort(folder)
 
 
 @pytest.fixture
 def cohort(trained_run, tmp_path):
-    def sample(**options):
-        shutil.rmtree(tmp_path / "cohort", ignore_errors=True)
-        write_synthetic(Run(trained_run), tmp_path / "cohort", Request(device="cpu", **options))
-        return open_cohort(tmp_path / "cohort")
+    """Sample from the model of the simulated hospital."""
+    return partial(sample_cohort, trained_run, tmp_path / "cohort")
 
-    return sample
+
+@pytest.fixture(scope="module")
+def short_run(tmp_path_factory):
+    return train_on_short_records(tmp_path_factory.mktemp("short"))
+
+
+@pytest.fixture
+def short_cohort(short_run, tmp_path):
+    """Sample from a model of short records, for tests of what does not depend on the patients."""
+    return partial(sample_cohort, short_run, tmp_path / "cohort")
 
 
 def patients(cohort):
+    """Describe each patient from the decoded events alone."""
     born, start = TIME.filter(CODE == "MEDS_BIRTH").first(), TIME.filter(CODE != "MEDS_BIRTH").min()
     birthday_passed = start.dt.strftime("%m%d") >= born.dt.strftime("%m%d")
     return (
@@ -98,61 +114,57 @@ def test_the_grammar_holds_even_at_a_wild_temperature(cohort):
     assert [name for name in rules.columns[1:] if not rules[name].all()] == []
 
 
-def test_the_grammar_forbids_nothing_in_unseen_real_patients(trained, unseen):
-    lexicon, steps = trained.model.vocab, build_corpus(unseen, trained.model.vocab).steps
+def test_the_grammar_forbids_nothing_in_unseen_real_patients(checkpoint, unseen):
+    vocab, steps = checkpoint.model.vocab, build_corpus(unseen, checkpoint.model.vocab).steps
     before, after = steps[:-1], steps[1:]
     same, ends = after["gap"] == 0, after["gap"] == 1
-    in_range = (after["code"] >= lexicon.follow_from[before["code"]]) & (
-        after["code"] < lexicon.follow_to[before["code"]]
-    )
+    in_range = (after["code"] >= vocab.follow_from[before["code"]]) & (after["code"] < vocab.follow_to[before["code"]])
     assert in_range[same].mean() > 0.9995
-    assert (before["state"] & lexicon.banned_by[after["code"]] == 0)[~ends].mean() > 0.9995
-    assert (before["state"] & lexicon.end_banned_by == 0)[ends].all()
+    assert (before["state"] & vocab.banned_by[after["code"]] == 0)[~ends].mean() > 0.9995
+    assert (before["state"] & vocab.end_banned_by == 0)[ends].all()
 
 
 @torch.no_grad()
-def test_hidden_hindsight_leaves_no_trace_in_what_the_model_reads(trained, unseen):
-    model, one = trained.model, unseen[np.array([0, 0])]
+def test_dropped_control_tokens_leave_no_trace_in_what_the_model_reads(checkpoint, unseen):
+    model, one = checkpoint.model, unseen[np.array([0, 0])]
     second = (one.owners == 1) & model.vocab.is_control(one.steps["code"])
     one.steps["code"][second], one.steps["bin"][second], one.records["length"][1] = model.vocab.first_control, 0, 9
     corpus = build_corpus(one, model.vocab)
     for skipped in (0, 15):
         starts, stops = corpus.offsets[:-1] + skipped, corpus.offsets[1:]
-        for hide in (True, False):
+        for drop in (True, False):
             inputs = model.embed(
-                read_windows(corpus, starts, stops, np.full(2, hide), model.vocab, model.device)
+                read_windows(corpus, starts, stops, np.full(2, drop), model.vocab, model.device)
             ).inputs
-            assert torch.allclose(inputs[0, :-1], inputs[1, :-1], atol=1e-5) == hide
+            assert torch.allclose(inputs[0, :-1], inputs[1, :-1], atol=1e-5) == drop
 
 
-def test_one_model_and_seed_give_one_cohort_whatever_the_order_of_options(cohort):
-    where, mix = ["GENDER//F", "age=40-79"], {"MEDS_DEATH": 0.5, DIABETES: 0.25}
-    digests = [
-        [
-            sha256(file)
-            for file in cohort(patients=40, seed=seed, where=where[::step], mix=dict(list(mix.items())[::step])).files
-        ]
-        for seed, step in ((1, 1), (1, -1), (2, 1))
-    ]
-    assert digests[0] == digests[1] != digests[2]
+def test_one_model_and_seed_give_one_cohort_whatever_the_order_of_options(short_cohort):
+    def file_hashes(seed, where, mix):
+        return [sha256(file) for file in short_cohort(patients=40, seed=seed, where=where, mix=dict(mix)).files]
+
+    where = ["GENDER//F", "age=40-79"]
+    mix = [("MEDS_DEATH", 0.5), (CONDITION, 0.25)]
+    first = file_hashes(1, where, mix)
+    assert file_hashes(1, where[::-1], mix[::-1]) == first
+    assert file_hashes(2, where, mix) != first
 
 
 def test_quotas_are_met_exactly_in_the_decoded_events(cohort):
-    table = patients(
-        cohort(patients=200, where=["age=60-79"], mix={"MEDS_DEATH": 0.5, "GENDER//F": 0.3, DIABETES: 0.415})
-    )
-    assert table.select(pl.len(), pl.col("died", "female", "diabetic").sum()).row(0) == (200, 100, 60, 83)
+    mix = {"MEDS_DEATH": 0.5, "GENDER//F": 0.3, DIABETES: 0.415}
+    table = patients(cohort(patients=40, where=["age=60-79"], mix=mix))
+    assert table.select(pl.len(), pl.col("died", "female", "diabetic").sum()).row(0) == (40, 20, 12, 17)
     assert table["age"].is_between(60, 79).all()
 
 
-def test_shares_that_split_the_cohort_are_rounded_to_fit(cohort):
-    table = patients(cohort(patients=31, mix={"GENDER//F": 0.5, "GENDER//M": 0.5}))
+def test_shares_that_split_the_cohort_are_rounded_to_fit(short_cohort):
+    table = patients(short_cohort(patients=31, mix={"GENDER//F": 0.5, "GENDER//M": 0.5}))
     assert table.height == 31 and table["female"].sum() in (15, 16)
 
 
 @given(st.lists(st.integers(0, 50), min_size=8, max_size=8), st.integers(0, 1000))
 def test_any_margins_that_can_be_met_are(counts, seed):
-    patterns = np.arange(8)[:, None] >> np.arange(3) & 1
+    patterns = (np.arange(8)[:, None] >> np.arange(3)) & 1
     totals = [sum(counts), *(patterns.T @ counts)]
     found = _exact_counts(np.random.default_rng(seed).random(8) * 30, patterns, totals[0], totals[1:])
     assert [found.sum(), *(patterns.T @ found)] == totals and found.min() >= 0
@@ -164,12 +176,12 @@ def test_a_conditioned_cohort_shows_the_simulators_effect(cohort):
     assert 0.6 * DIABETES_GLUCOSE_RISE < rise < 1.4 * DIABETES_GLUCOSE_RISE
 
 
-def test_a_stratum_needs_as_many_people_as_the_tokenizer_did(trained, hospital):
+def test_a_stratum_needs_as_many_people_as_the_tokenizer_did(checkpoint, hospital):
     train, request = open_cohort(hospital).split("train").sample(60), Request(where=["GENDER//F"])
     women = patients(train)["female"].sum()
-    validate_strata(request, replace(trained.tokenizer, min_people=women), train)
+    validate_strata(request, replace(checkpoint.tokenizer, min_people=women), train)
     with pytest.raises(InputError, match=f"Fewer than {women + 1} training"):
-        validate_strata(request, replace(trained.tokenizer, min_people=women + 1), train)
+        validate_strata(request, replace(checkpoint.tokenizer, min_people=women + 1), train)
 
 
 @pytest.mark.parametrize(

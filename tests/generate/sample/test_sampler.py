@@ -32,8 +32,9 @@ def model(device):
     return toy_generator(ModelConfig(2, 64, 2, CONTEXT), codes=12, bins=6, noise=0.15).to_device(device)
 
 
-def written(model, count, steps, seed=0, rules=EXACT):
-    return sample_all(model, Prompts(toy_prompts(count), max_steps=np.full(count, steps)), rules, seed)
+def sampled(model, count, steps, seed=0, params=EXACT):
+    """Return `count` timelines of this many new steps each."""
+    return sample_all(model, Prompts(toy_prompts(count), max_steps=np.full(count, steps)), params, seed)
 
 
 @torch.no_grad()
@@ -45,6 +46,7 @@ def uncached(model, timelines):
 
 
 def head(timelines, steps):
+    """Return the first steps of the first timeline."""
     records = timelines.records[:1].copy()
     records["steps"] = steps
     return Timelines(timelines.steps[:steps], records)
@@ -53,18 +55,16 @@ def head(timelines, steps):
 @pytest.mark.parametrize("length", [1, CONTEXT - 1, CONTEXT, CONTEXT + 1, 4 * CONTEXT])
 @torch.no_grad()
 def test_cached_and_uncached_logits_agree(model, length):
-    prompt, stepper = head(written(model, 1, 5 * CONTEXT), length), Stepper(model, EXACT)
+    prompt, stepper = head(sampled(model, 1, 5 * CONTEXT), length), Stepper(model, EXACT)
     rows = prefill(stepper.model, build_corpus(prompt, model.vocab), np.array([0]), drop_controls=False)
-    rows.last_position.fill_(10**6), rows.horizon.fill_(10**12)
+    rows.last_position.fill_(10**6)
+    rows.horizon.fill_(10**12)
     stepper.draw_gap(rows)
-    gaps, codes, rest = [], [], head(written(model, 1, 3 * CONTEXT), 2 * CONTEXT + 3)
+    gaps, codes, rest = [], [], head(sampled(model, 1, 3 * CONTEXT), 2 * CONTEXT + 3)
     for index in range(len(rest.steps)):
         gaps.append(stepper.gap_logits(rows))
-        codes.append(
-            stepper.code_logits(
-                rows, model.embedding.embed_time(rows.step_state, rows.gap, rows.arrival, model.vocab_tensors)
-            )[1]
-        )
+        time_embedding = model.embedding.embed_time(rows.step_state, rows.gap, rows.arrival, model.vocab_tensors)
+        codes.append(stepper.code_logits(rows, time_embedding)[1])
         rest.steps[index] = tuple(column.item() for column in stepper.step(rows)[1:6])
     plain = uncached(model, prompt.followed_by(rest))
     for cached, whole in ((gaps, plain.gap), (codes, plain.code)):
@@ -79,7 +79,7 @@ def test_sampled_frequencies_match_a_known_distribution_over_200_tokens(device, 
     with torch.no_grad():
         model.gap_head.out.bias[SAME_INSTANT] = BANNED / 100  # every code gets its own instant, so any can come
         model.code_head.recency[-200:] = odds.log()[:, None]
-    code = written(model, 400, 100, rules=SamplingParams(temperature)).steps["code"] - model.vocab.first_event
+    code = sampled(model, 400, 100, params=SamplingParams(temperature)).steps["code"] - model.vocab.first_event
     counts, expected = np.bincount(code[code >= 0], minlength=200), odds.double().numpy() ** (1 / temperature)
     assert counts.min() > 0
     assert chisquare(counts, counts.sum() * expected / expected.sum()).pvalue > 1e-3
@@ -94,11 +94,11 @@ def test_fast_sampling_follows_the_distribution_that_the_plain_model_gives(model
     bins = torch.arange(1, len(model.vocab.bin_code), device=model.device)
     value = type(plain.value)(*(part[real][:, None] for part in plain.value))
     own = model.vocab_tensors.bin_code[bins] == torch.as_tensor(steps["code"].copy(), device=model.device)[:, None]
-    fresh = (value.log_probability(bins, bins < 0, model.vocab_tensors).exp() * own).sum(0)
+    new_values = (value.log_probability(bins, bins < 0, model.vocab_tensors).exp() * own).sum(0)
     for drawn, expected in (
         (steps["gap"], plain.gap[real].softmax(-1).sum(0)),
         (steps["code"], plain.code[real].softmax(-1).sum(0)),
-        (steps["bin"][(steps["bin"] > 0) & ~steps["repeat"]] - 1, fresh),
+        (steps["bin"][(steps["bin"] > 0) & ~steps["repeat"]] - 1, new_values),
     ):
         expected = expected.double().cpu().numpy()
         counts, usable = np.bincount(drawn, minlength=len(expected)), expected > 5
@@ -120,7 +120,7 @@ def test_a_compiled_step_samples_like_the_plain_one(model):
 
 
 def test_one_patient_can_end_at_once_while_another_runs_three_contexts(model):
-    prompts = toy_prompts(2).followed_by(head(written(model, 1, 3), 3)[np.array([0, 0])])
+    prompts = toy_prompts(2).followed_by(head(sampled(model, 1, 3), 3)[np.array([0, 0])])
     prompts.steps["code"][[1, 2, 3, 5, 6, 7]], prompts.steps["gap"][[1, 5]] = model.vocab.first_event, SAME_INSTANT
     prompts.steps["code"][3] = last = model.vocab.codes - 1
     model.vocab_tensors.may_wait[last], model.vocab_tensors.follow_from[last], model.vocab_tensors.may_end[last] = (
@@ -128,8 +128,8 @@ def test_one_patient_can_end_at_once_while_another_runs_three_contexts(model):
         last + 1,
         True,
     )
-    rules = SamplingParams(max_steps=3 * CONTEXT, avoid=np.arange(last + 1) == last)
-    (shard,) = sample(model, [Prompts(prompts)], rules, seed=0)
+    params = SamplingParams(max_steps=3 * CONTEXT, avoid=np.arange(last + 1) == last)
+    (shard,) = sample(model, [Prompts(prompts)], params, seed=0)
     assert shard.timelines.records["steps"].tolist() == [0, 3 * CONTEXT]
     assert shard.status.tolist() == [ENDED, CAPPED]
 
@@ -146,5 +146,5 @@ def test_every_request_comes_back_once_with_its_own_steps(model, monkeypatch):
 
 
 def test_one_seed_gives_one_sample(model):
-    first, again, other = (written(model, 20, 30, seed, SamplingParams()).steps for seed in (1, 1, 2))
+    first, again, other = (sampled(model, 20, 30, seed, SamplingParams()).steps for seed in (1, 1, 2))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
