@@ -27,8 +27,10 @@ def events_from(hours):
     """Make events from (subject, hours or None, code[, value])."""
 
     def make(*rows):
-        rows = [(s, None if h is None else hours(h), code, *(value or [None])) for s, h, code, *value in rows]
-        return sort_events(pl.DataFrame(rows, SCHEMA, orient="row"))
+        events = []
+        for subject, hour, code, *value in rows:
+            events.append((subject, None if hour is None else hours(hour), code, value[0] if value else None))
+        return sort_events(pl.DataFrame(events, SCHEMA, orient="row"))
 
     return make
 
