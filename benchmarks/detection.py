@@ -2,8 +2,8 @@
 
     python -m benchmarks.detection DATA... [--seeds 10] [--fault-seeds 5] [--share 0.01] [--limit 12000]
 
-Each seed deals a real data set's people into members (1/2), non-members (1/4) and a stand-in for a perfect generator
-(1/4). The clean stand-in gets every check of events. Then one of its patients is spoiled, and the group of checks that
+Each seed splits a real data set's people into members (1/2), non-members (1/4) and a stand-in for a perfect generator
+(1/4). The clean stand-in gets every check of events. Then a canary is inserted into it, and the group of checks that
 should notice is run. A single copy is of a member with a longer record; with --share, that share of all members is
 copied instead. DATA is a MEDS folder, anything that `synthehr import` reads with no options, or `hospital` for the
 simulated one. The result is a Markdown table; the reason for each clean cohort that did not pass goes to stderr.
@@ -15,6 +15,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,11 @@ from synthehr.tables.importer import import_tables
 FAULTS = ("Whole copy", "Edited copy", "Shuffled", "Undated", "40 events", "Rare code", "After death", "Two sexes")
 VERDICTS = (Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL)
 
+Fault = tuple[str, CheckFunction, pl.DataFrame]  # its name, the checks meant to catch it, and the stand-in with it
+
 
 def open_source(name: str, scratch: Path) -> Cohort:
+    """Simulate, import or open one data set, with its person map if it has one."""
     if name == "hospital":
         write_hospital(scratch / name, patients=4000, seed=0)
         return open_cohort(scratch / name)
@@ -58,53 +62,60 @@ def open_people(name: str, scratch: Path) -> Cohort:
     return cohort.only(cohort.subjects.group_by("person").agg(ID.min())["subject_id"])
 
 
-def deal(cohort: Cohort, rng: np.random.Generator) -> tuple[Cohort, pl.DataFrame]:
+def split_people(cohort: Cohort, rng: np.random.Generator) -> tuple[Cohort, pl.DataFrame]:
+    """Return the members and non-members as a cohort, and the stand-in's events without the members' rare codes."""
     place = pl.Series(rng.permutation(len(cohort)) / len(cohort))
     split = pl.when(place < 0.5).then(pl.lit(TRAIN)).when(place < 0.75).then(pl.lit(HELD_OUT)).otherwise(pl.lit("rest"))
-    dealt = replace(cohort, subjects=cohort.subjects.with_columns(split=split))
-    holders = dealt.split(TRAIN).frame().group_by(CODE).agg(people=ID.n_unique())
+    cohort = replace(cohort, subjects=cohort.subjects.with_columns(split=split))
+    holders = cohort.split(TRAIN).frame().group_by(CODE).agg(people=ID.n_unique())
     common = holders.filter(pl.col("people") >= MIN_PEOPLE)["code"]
-    return dealt.split(TRAIN, HELD_OUT), dealt.split("rest").frame().filter(CODE.is_in(common.implode()))
+    return cohort.split(TRAIN, HELD_OUT), cohort.split("rest").frame().filter(CODE.is_in(common.implode()))
 
 
-def draw(ids: pl.Series, count: int, rng: np.random.Generator) -> list[int]:
+def draw_ids(ids: pl.Series, count: int, rng: np.random.Generator) -> list[int]:
+    """Draw up to `count` distinct ids."""
     return list(rng.choice(ids.unique().sort(), min(count, ids.n_unique()), replace=False).tolist())
 
 
-def faults(
-    clean: Evidence, stand_in: pl.DataFrame, share: float, rng: np.random.Generator
-) -> Iterator[tuple[str, CheckFunction, pl.DataFrame]]:
-    """Yield each fault that the data has codes for, the checks meant to catch it, and the spoiled stand-in."""
-    members, profile, book = clean.real.split(TRAIN).subjects, clean.profile, clean.code_stats
-    timed = stand_in.filter(TIME.is_not_null())["subject_id"]
-    longer = members.filter(pl.col("events") >= pl.col("events").median())["subject_id"]
-    target_ids = draw(members["subject_id"] if share else longer, max(round(share * members.height), 1), rng)
+def draw_carriers(stand_in: pl.DataFrame, count: int, rng: np.random.Generator) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return the events of `count` random patients who have a dated event, and those of everyone else."""
+    is_carrier = ID.is_in(draw_ids(stand_in.filter(TIME.is_not_null())["subject_id"], count, rng))
+    return stand_in.filter(is_carrier), stand_in.filter(~is_carrier)
+
+
+def with_copies(clean: Evidence, stand_in: pl.DataFrame, share: float, rng: np.random.Generator) -> Iterator[Fault]:
+    """Replace some of the stand-in by each kind of copy: of a `share` of the members, or else of one long record."""
+    members = clean.real.split(TRAIN).subjects
+    eligible = members if share else members.filter(pl.col("events") >= pl.col("events").median())
+    target_ids = draw_ids(eligible["subject_id"], max(round(share * members.height), 1), rng)
     targets = clean.real.only(target_ids).frame().filter(CODE.is_in(clean.common_codes.implode()))
-    is_carrier = ID.is_in(draw(timed, len(target_ids), rng))
-    copied = {
+    carriers, others = draw_carriers(stand_in, len(target_ids), rng)
+    copies_by_name = {
         "Whole copy": canaries.whole_copies(targets),
         "Edited copy": canaries.edited_copies(targets, rng),
-        "Shuffled": canaries.shuffled_copies(targets, profile, rng),
-        "Undated": canaries.undated_copies(targets, profile),
-        "40 events": canaries.fragments(targets, stand_in.filter(is_carrier), 40, rng),
+        "Shuffled": canaries.shuffled_copies(targets, clean.profile, rng),
+        "Undated": canaries.undated_copies(targets, clean.profile),
+        "40 events": canaries.fragments(targets, carriers, 40, rng),
     }
-    for name, copies in copied.items():
-        yield name, check_copies, pl.concat([stand_in.filter(~is_carrier), copies])
+    for name, copies in copies_by_name.items():
+        yield name, check_copies, pl.concat([others, copies])
 
-    is_carrier = ID.is_in(draw(timed, 1, rng))
-    carrier, others = stand_in.filter(is_carrier), stand_in.filter(~is_carrier)
-    death, female, male = (
-        book.filter(has_role(role))["code"].head(1).to_list() for role in (profile.death, profile.female, profile.male)
-    )
-    rare = book.filter(pl.col("people") < MIN_PEOPLE)["code"].to_list() or ["UNKNOWN"]
-    yield "Rare code", check_rare, pl.concat([others, canaries.with_event(carrier, rng.choice(rare).item())])
-    yield (
-        "After death",
-        check_glitches,
-        pl.concat([others, canaries.with_early_death(carrier, *death or ["MEDS_DEATH"])]),
-    )
+
+def with_bad_events(clean: Evidence, stand_in: pl.DataFrame, rng: np.random.Generator) -> Iterator[Fault]:
+    """Give one patient of the stand-in a rare code, an event after death or, if the data has sexes, both of them."""
+
+    def code_for(role: str) -> str | None:
+        return clean.code_stats.filter(has_role(role))["code"].first()
+
+    carrier, others = draw_carriers(stand_in, 1, rng)
+    rare_codes = clean.code_stats.filter(pl.col("people") < MIN_PEOPLE)["code"].to_list() or ["UNKNOWN"]
+    yield "Rare code", check_rare, pl.concat([others, canaries.with_event(carrier, rng.choice(rare_codes).item())])
+    death = code_for(clean.profile.death) or "MEDS_DEATH"
+    yield "After death", check_glitches, pl.concat([others, canaries.with_early_death(carrier, death)])
+    female = code_for(clean.profile.female)
+    male = code_for(clean.profile.male)
     if female and male:
-        yield "Two sexes", check_glitches, pl.concat([others, canaries.with_both_sexes(carrier, *female, *male)])
+        yield "Two sexes", check_glitches, pl.concat([others, canaries.with_both_sexes(carrier, female, male)])
 
 
 def as_cohort(events: pl.DataFrame, scratch: Path) -> Cohort:
@@ -113,22 +124,28 @@ def as_cohort(events: pl.DataFrame, scratch: Path) -> Cohort:
 
 
 def measure(cohort: Cohort, seeds: int, fault_seeds: int, share: float, scratch: Path) -> list[str]:
-    """Return the cells of one row."""
-    verdicts, caught, tried = Counter[Verdict](), Counter[str](), Counter[str]()
+    """Return the cells of one row: the clean cohorts' verdicts, and how often each of the `FAULTS` was caught."""
+    verdicts = Counter[Verdict]()
+    tried = Counter[str]()
+    caught = Counter[str]()
     for seed in range(seeds):
         rng = np.random.default_rng(seed)
-        real, stand_in = deal(cohort, rng)
-        checks = run_checks(clean := Evidence(real, as_cohort(stand_in, scratch)))
+        real, stand_in = split_people(cohort, rng)
+        clean = Evidence(real, as_cohort(stand_in, scratch))
+        checks = run_checks(clean)
         verdicts[overall(checks)] += 1
         for check in checks:
             if check.verdict in (Verdict.INCONCLUSIVE, Verdict.FAIL):
                 print(f"  seed {seed}, clean: {check.verdict} {check.name}: {check.finding}", file=sys.stderr)
         if tried[FAULTS[0]] >= fault_seeds or overall(checks) is Verdict.FAIL:  # a FAIL would prove nothing there
             continue
-        for name, step, events in faults(clean, stand_in, share, rng):
+        faults = chain(with_copies(clean, stand_in, share, rng), with_bad_events(clean, stand_in, rng))
+        for name, check_function, events in faults:
             tried[name] += 1
-            caught[name] += overall(step(Evidence(real, as_cohort(events, scratch)))) is Verdict.FAIL
-    return [" / ".join(str(verdicts[verdict]) for verdict in VERDICTS), *(f"{caught[f]}/{tried[f]}" for f in FAULTS)]
+            if overall(check_function(Evidence(real, as_cohort(events, scratch)))) is Verdict.FAIL:
+                caught[name] += 1
+    clean_cell = " / ".join(str(verdicts[verdict]) for verdict in VERDICTS)
+    return [clean_cell, *(f"{caught[fault]}/{tried[fault]}" for fault in FAULTS)]
 
 
 def main() -> None:

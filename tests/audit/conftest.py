@@ -23,9 +23,9 @@ class Case:
         self.splits = pl.DataFrame([ids[:real]]).with_columns(
             split=pl.Series(["train"] * members + ["held_out"] * non_members)
         )
-        self.members, self.non_members, rest = (
-            events.filter(ID.is_in(part.implode())) for part in (ids[:members], ids[members:real], ids[real:])
-        )
+        self.members = events.filter(ID.is_in(ids[:members].implode()))
+        self.non_members = events.filter(ID.is_in(ids[members:real].implode()))
+        rest = events.filter(ID.is_in(ids[real:].implode()))
         self.real = self.write(pl.concat([self.members, self.non_members]), splits=self.splits)
         self.common = self.members.group_by(CODE).agg(ID.n_unique()).filter(ID >= 11)["code"].implode()
         self.stand_in = self.as_synthetic(rest)
@@ -44,9 +44,11 @@ class Case:
         return open_cohort(root)
 
     def beside_stand_in(self, events):
+        """Write the stand-in together with these real patients, disguised as synthetic ones."""
         return self.write(pl.concat([self.stand_in, self.as_synthetic(events, 2 * 10**12)]))
 
     def long_record(self, events):
+        """Return the record at the upper quartile of length."""
         sizes = events.group_by(ID).len().sort("len", ID)
         return events.filter(ID == sizes["subject_id"][sizes.height * 3 // 4])
 
@@ -54,6 +56,7 @@ class Case:
         return replace(self.real, subjects=self.real.subjects.with_columns(**columns))
 
     def put_candidate(self, run, events, **sampling):
+        """Write a candidate as `generate` would, for a test that needs to know its patients."""
         shutil.rmtree(run / "private/candidate", ignore_errors=True)
         metadata = {"synthehr": {"demo": True, "model": "first", "grammar": True} | sampling}
         splits = events.select(ID.unique(), split=pl.lit("train"))
@@ -96,4 +99,5 @@ def released(case, tmp_path_factory):
 
 @pytest.fixture
 def run(released, tmp_path):
+    """A copy of the released run, to change."""
     return shutil.copytree(released[0], tmp_path / "run")

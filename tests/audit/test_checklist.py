@@ -11,11 +11,7 @@ from synthehr.audit.checklist import run_checks
 from synthehr.audit.checks.rare import check_rare
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import (
-    CheckGroup,
-    Verdict,
-    overall,
-)
+from synthehr.audit.verdict import CheckGroup, Verdict, overall
 from synthehr.cohort.read import CODE, ID, SCHEMA, VALUE, open_cohort, sort_events
 from tests.audit.examples import named
 
@@ -91,3 +87,16 @@ def test_real_patients_standing_in_for_a_generator_pass(open_data, make_case):
     cohort = open_cohort(open_data / "physionet2012-meds").split("held_out")
     real = make_case(cohort.frame(), members=600, non_members=300)
     assert overall(run_checks(Evidence(real.real, real.write(real.stand_in)))) == "PASS"
+
+
+def test_every_attack_behind_a_pass_comes_with_its_positive_control():
+    control_of = {
+        "copies": "planted copies",
+        "membership attacks": "planted members",
+        "rare content": "planted rare content",
+        "anonymeter": "anonymeter's controls",
+    }
+    attacks = checklist.checks_in_groups(set(CheckGroup) - {CheckGroup.GLITCHES, CheckGroup.CONTROLS})
+    assert attacks == list(control_of)
+    for names in (checklist.CHECKLIST, checklist.LEAK_CHECKS, checklist.PACK_CHECKS):
+        assert all(control_of[name] in names for name in attacks if name in names)

@@ -16,21 +16,17 @@ from synthehr.audit.attempts import AuditContext, run_audit
 from synthehr.audit.policy import load_policy
 from synthehr.audit.release import verify_release
 from synthehr.audit.remedies import RETRAIN
-from synthehr.audit.verdict import (
-    Check,
-    CheckGroup,
-    Verdict,
-)
+from synthehr.audit.verdict import Check, CheckGroup, Verdict
 from synthehr.cli.main import app
 from synthehr.cohort.layout import METADATA_FILES
 from synthehr.cohort.profile import load_profile
-from synthehr.cohort.read import ID
+from synthehr.cohort.read import ID, open_cohort
 from synthehr.errors import InputError
 from synthehr.generate.prepare.external_inputs import validate_external_inputs
-from synthehr.generate.settings import Training
+from synthehr.generate.settings import Request, Training
 from synthehr.pipeline import audit as audit_pipeline
 from synthehr.pipeline.audit import audit_cohort
-from synthehr.pipeline.generate import train_generator
+from synthehr.pipeline.generate import generate_cohort, train_generator
 from synthehr.run.folder import Run
 from tests.audit.examples import named
 
@@ -96,6 +92,26 @@ def test_a_copy_withdraws_the_release_and_bars_the_model(case, run):
     assert audit_cohort(run).release == run / "release"
 
 
+def test_sampling_again_does_not_clear_a_model_that_has_leaked(trained_run, tmp_path):
+    run = Run(shutil.copytree(trained_run, tmp_path / "run"))
+    generate_cohort(run.path, request=Request(patients=30, device="cpu"))
+    members = run.cohort().split("train")
+    target = members.subjects.sort("events", ID)["subject_id"][len(members) * 3 // 4]
+    shard = open_cohort(run.candidate).files[0]
+    sampled = pl.read_parquet(shard)
+    copy = members.only([target]).frame().with_columns(subject_id=pl.lit(sampled["subject_id"].max() + 1, pl.Int64))
+    pl.concat([sampled, copy], how="diagonal_relaxed").write_parquet(shard)
+    assert "copied records" in named(audit_cohort(run.path).checks)
+    assert target in pl.read_csv(run.private / "matches.csv")["real_subject_id"]
+
+    generate_cohort(run.path, request=Request(patients=30, seed=1, device="cpu"))
+    again = audit_cohort(run.path)
+    assert named(again.checks, "PASS") >= {"copied records", "ids", "dates", "ages", "foreign metadata", "valid MEDS"}
+    assert "model's earlier attempts" in named(again.checks)
+    assert again.earlier_attempts == {"FAIL": 1}
+    assert not run.release.exists()
+
+
 @pytest.mark.parametrize(
     ("name", "group", "barred"),
     [
@@ -147,7 +163,7 @@ def test_the_report_of_a_release_that_was_moved_away_outlives_the_next_candidate
     assert verify_release(tmp_path / "handed out", Run(run).archive_release() / "report/audit.json").intact
 
 
-def test_a_private_release_holds_no_figure_of_the_real_data(released):
+def test_a_dp_release_holds_no_figure_of_the_real_data(released):
     run, report = released
     published = json.loads((run / "release/audit.json").read_bytes())
     assert published["population"].keys() == {"synthetic_patients", "synthetic_events"}
@@ -158,7 +174,7 @@ def test_a_private_release_holds_no_figure_of_the_real_data(released):
     assert json.loads((run / "report/audit-figures.json").read_bytes()) == report.as_json()
 
 
-def test_a_private_run_is_never_advised_to_retrain(run):
+def test_a_dp_run_is_never_advised_to_retrain(run):
     checks = record_failure(
         run, "audit", Check("copied records", CheckGroup.COPIES, Verdict.FAIL, "", f"{RETRAIN} See X.")
     )
@@ -189,7 +205,8 @@ def test_a_fail_is_recorded_before_it_can_be_read(case, run, monkeypatch):
 
 @pytest.mark.parametrize("folder", ["candidate", ".scratch-audited"])
 def test_a_byte_changed_after_the_checks_is_never_released(run, monkeypatch, folder):
-    original, data_card = (run / "release" / SHARD).read_bytes(), audit_pipeline.data_card
+    original = (run / "release" / SHARD).read_bytes()
+    data_card = audit_pipeline.data_card
     without_release(run)
 
     def tamper(report):

@@ -15,13 +15,15 @@ from synthehr.cohort.read import ID
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.report.audit import smallest_leaks
 
-MARKUP, RARE = "<script>document.title='ran'</script>", "DIAGNOSIS//ONE_OF_A_KIND"
+MARKUP = "<script>document.title='ran'</script>"
+RARE = "DIAGNOSIS//ONE_OF_A_KIND"
 
 
 @pytest.fixture(scope="module")
 def failed_run(case, tmp_path_factory):
     """An audit of a cohort with one copied patient, who has a rare code. Every patient has a code that is markup."""
-    target, first = canaries.with_event(case.long_record(case.members), RARE), 7_654_321_000
+    target = canaries.with_event(case.long_record(case.members), RARE)
+    first = 7_654_321_000
     events = canaries.with_event(pl.concat([case.real.frame(), target]).unique(), MARKUP).with_columns(
         ID % 10**6 + first
     )

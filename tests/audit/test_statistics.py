@@ -28,7 +28,8 @@ def test_excess_is_fishers_exact_test():
 
 def test_ratio_test_agrees_with_shuffling_the_people():
     rng = np.random.default_rng(0)
-    held, is_member = rng.integers(1, 50, 400), np.arange(400) < 320
+    held = rng.integers(1, 50, 400)
+    is_member = np.arange(400) < 320
     found = rng.binomial(held, rng.beta(2, 4, 400) * np.where(is_member, 1.1, 1))
     shuffles = [is_member, *(rng.permutation(is_member) for _ in range(2000))]
     gaps = np.array([found[m].sum() / held[m].sum() - found[~m].sum() / held[~m].sum() for m in shuffles])

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from synthehr.audit.verdict import (
-    verdict_by_limits,
-)
+from synthehr.audit.verdict import verdict_by_limits
 from synthehr.stats.roc import Interval
 
 

@@ -29,7 +29,7 @@ _NEARLY_ALL = 0.8  # of non-members; above this, the risk's denominator may be t
 def _risk_verdict(success: AttackSuccess, level: float, policy: Policy) -> tuple[Verdict, Interval]:
     """Return the verdict on the risk, and the risk.
 
-    The estimate is the library's. The bounds are ours, since the library's own narrow when an attack is lucky.
+    The estimate is the library's. The bounds are ours, since the library's get too narrow when an attack is lucky.
     """
     member_hits, non_member_hits = success.hits
     risk = compare_rates(attack_risk, success.members, success.non_members, level)._replace(value=success.risk())

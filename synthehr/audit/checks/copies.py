@@ -31,7 +31,8 @@ def _extrapolate_tail(scores: np.ndarray, top_share: float, tries: float) -> flo
 def _highest_by_chance(best_scores: np.ndarray, tries: float, floor: float) -> float:
     """Return the highest score that chance is expected to give in `tries`, from each person's best chance match.
 
-    A few duplicate records do not move it. Many cannot lift it over both `floor` and the usual high score's multiple.
+    Duplicate records match far better than chance, so the result is capped at `_DUPLICATE_FACTOR` times the 90th
+    percentile of the scores, or at `floor` if that is more.
     """
     if not len(best_scores):
         return 0.0

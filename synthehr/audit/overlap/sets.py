@@ -15,7 +15,7 @@ from scipy import sparse
 from synthehr.audit.overlap.index import NgramIndex
 from synthehr.audit.overlap.matching import ScoredPairs, pairs_sharing_rare_ngrams
 from synthehr.audit.overlap.ngrams import Ngrams, is_run_start, mix_bits
-from synthehr.timeline.tokens import concatenated_ranges
+from synthehr.timeline.tokens import concatenated_ranges, positions_within_runs, run_starts
 
 _TOKEN_BITS = 24  # tokens are hashed to this many bits; a collision only makes a token look commoner
 _CODE_BITS = 16  # and codes to this many, to group a record's tokens by code
@@ -39,7 +39,7 @@ class _SketchBatch(NamedTuple):
 def _position_in_run(groups: np.ndarray) -> np.ndarray:
     """Number the entries of each run of equal `groups` from 0."""
     run_lengths = np.diff(np.flatnonzero(is_run_start(groups)), append=len(groups))
-    return concatenated_ranges(np.zeros_like(run_lengths), run_lengths)
+    return positions_within_runs(run_lengths)
 
 
 def _top_bits(hashes: np.ndarray, bits: int) -> np.ndarray:
@@ -74,7 +74,7 @@ def _lsh_signatures(sketches: sparse.csr_array, subset_weight: float) -> Ngrams:
     the log of the number of real records, about one of those has the subset by chance.
     """
     sizes = np.minimum(np.diff(sketches.indptr), _SIGNATURE_TOKENS)
-    first = np.cumsum(sizes) - sizes  # each record's first and last place in the arrays below
+    first = run_starts(sizes)  # each record's first and last place in the arrays below
     last = first + sizes - 1
     records = np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes)
     entries = concatenated_ranges(sketches.indptr[:-1], sizes)

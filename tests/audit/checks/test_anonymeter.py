@@ -18,9 +18,7 @@ from synthehr.audit.checks.anonymeter_attacks import AttackSuccess
 from synthehr.audit.checks.anonymeter_risk import check_risk
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import (
-    Verdict,
-)
+from synthehr.audit.verdict import Verdict
 from synthehr.cohort.read import CODE, ID, TIME, VALUE
 from tests.audit.examples import named
 
@@ -88,7 +86,8 @@ def test_a_common_code_that_most_have_once_is_still_a_secret(case):
 
 @pytest.mark.filterwarnings("ignore:Attack is as good or worse")
 def test_linkability_and_inference_count_what_the_librarys_own_search_does():
-    rng, columns = np.random.default_rng(0), list("abcdef")
+    rng = np.random.default_rng(0)
+    columns = list("abcdef")
     members, non_members = (pd.DataFrame(rng.random((80, 6)) * [1, 9, 1, 1, 3, 1], columns=columns) for _ in range(2))
     released = members + rng.normal(0, 0.15, (80, 6))
     theirs = LinkabilityEvaluator(members, released, (columns[::2], columns[1::2]), 80, 3, non_members)

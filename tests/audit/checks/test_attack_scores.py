@@ -7,12 +7,7 @@ from hypothesis import strategies as st
 
 from synthehr.audit.checks.attack_scores import Attack, check_attacks
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import (
-    Verdict,
-    count_in_words,
-    overall,
-    share_in_words,
-)
+from synthehr.audit.verdict import Verdict, count_in_words, overall, share_in_words
 from tests.audit.examples import attack
 
 POLICY = load_policy()

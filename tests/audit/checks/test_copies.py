@@ -17,9 +17,7 @@ from synthehr.audit.evidence import Evidence
 from synthehr.audit.overlap.ngrams import EVENTS_AND_GAPS
 from synthehr.audit.overlap.sets import SetIndex
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import (
-    overall,
-)
+from synthehr.audit.verdict import overall
 from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, TIME, sort_events
 from tests.audit.examples import named, noisy, record

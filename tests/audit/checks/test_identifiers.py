@@ -1,9 +1,11 @@
+"""The check of identifiers, on an extract with known ones."""
+
 import numpy as np
 import pytest
 
-from synthehr.audit.checks import identifiers
 from synthehr.audit.checks.identifiers import check_identifier_controls, check_identifying_codes, identifiers_in
 from synthehr.audit.verdict import Verdict
+from synthehr.cohort.identifiers import classify
 from synthehr.cohort.identifiers.find import find_identifiers
 from synthehr.cohort.identifiers.screening import screened
 from synthehr.cohort.profile import load_profile
@@ -52,14 +54,14 @@ def test_allowed_codes_pass_and_so_does_a_record_numbers_code_without_values(rea
 
 
 def test_the_control_notices_a_blind_check(real, monkeypatch):
-    judge = identifiers.exact.judge
-    monkeypatch.setattr(identifiers.exact, "judge", lambda holdings: judge(holdings).clear())
+    classify_series = classify.classify_series
+    monkeypatch.setattr(classify, "classify_series", lambda summaries: classify_series(summaries).clear())
     assert check_identifier_controls(real, PROFILE)[0].verdict is Verdict.INCONCLUSIVE
 
 
 def test_fidelity_screens_outside_data(real):
     reference = prepare_reference(real.split("train"), real.split("held_out"))
-    for portrait in (reference.training, reference.unseen):
-        events = portrait.cohort.frame()
+    for stats in (reference.training, reference.unseen):
+        events = stats.cohort.frame()
         assert not {"A", "TEAM//Dr Placeholder"} & set(events["code"])
         assert events.filter(code="C")["numeric_value"].max() == 1080

@@ -6,9 +6,7 @@ import pytest
 from synthehr.audit.checks.attack_scores import check_attacks
 from synthehr.audit.checks.power import detectable_auc, more_people_remedy, non_members_needed
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import (
-    overall,
-)
+from synthehr.audit.verdict import overall
 from tests.audit.examples import attack
 
 POLICY = load_policy()

@@ -8,9 +8,7 @@ from synthehr.audit import canaries
 from synthehr.audit.checks.rare import check_rare, rare_items_verdict
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import (
-    overall,
-)
+from synthehr.audit.verdict import overall
 from synthehr.cohort.read import CODE, ID, VALUE
 from tests.audit.examples import named
 
@@ -38,7 +36,8 @@ def test_a_code_is_rare_by_people_not_by_subjects(case):
 
 def excess(members, non_members, holders, items, rate, chance):
     """Judge people of whom a share hold `items` each, all released or none, at these rates almost exactly."""
-    held, found = [], []
+    held = []
+    found = []
     for size, share in ((members, rate), (non_members, chance)):
         held.append(items * (np.arange(size) < holders * size))
         found.append(items * (np.arange(size) < round(share * holders * size)))

@@ -6,16 +6,15 @@ import polars as pl
 from synthehr.audit.checks.weights import check_audit_covers_model, check_loss_attacks
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import load_policy
-from synthehr.audit.verdict import (
-    overall,
-)
+from synthehr.audit.verdict import overall
 from synthehr.cohort.read import ID
 from synthehr.run.manifest import Manifest
 from tests.audit.examples import named
 
 
 def test_a_small_or_steered_cohort_or_other_sites_cannot_clear_the_weights(case):
-    fair, small = case.write(case.stand_in), case.write(case.stand_in.filter(ID % 4 == 0))
+    fair = case.write(case.stand_in)
+    small = case.write(case.stand_in.filter(ID % 4 == 0))
     steered = case.write(case.stand_in, {"synthehr": {"mix": {"GENDER//F": 0.9}}})
     assert check_audit_covers_model(Evidence(case.real, fair), Manifest()) == []
     for cohort, manifest in [(small, {}), (steered, {}), (fair, {"sources": {"packs": {"id": "north"}}})]:

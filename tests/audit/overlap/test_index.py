@@ -10,7 +10,7 @@ from synthehr.audit.overlap import index
 from synthehr.audit.overlap.matching import count_rare_ngrams, score_ngram_pairs, sum_log_ratios
 from synthehr.audit.overlap.ngrams import mix_bits
 
-holdings = st.lists(st.sets(st.integers(0, 30), min_size=1), min_size=4, max_size=8)
+ngram_sets = st.lists(st.sets(st.integers(0, 30), min_size=1), min_size=4, max_size=8)
 
 
 def indexed(held):
@@ -33,7 +33,7 @@ def test_keys_that_spill_to_disk_come_back_sorted(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@given(holdings)
+@given(ngram_sets)
 def test_rare_grams_match_counting_with_sets(held):
     is_real = np.arange(len(held)) < 3
     shared = count_rare_ngrams(indexed(held), is_real, {"all": ~is_real}, max_holders=1)
@@ -43,7 +43,7 @@ def test_rare_grams_match_counting_with_sets(held):
         assert shared.found["all"][person] == len(own & set().union(*held[3:]))
 
 
-@given(holdings)
+@given(ngram_sets)
 def test_pairs_are_those_that_share_a_gram_with_one_real_owner(held):
     owners = defaultdict(list)
     for owner, items in enumerate(held):

@@ -14,7 +14,8 @@ from synthehr.cohort.read import ID, TIME, sort_events
 
 @pytest.mark.parametrize("seed", range(3))
 def test_grams_ignore_ids_dates_and_the_order_within_an_instant(case, seed):
-    code_stats, events = real_code_stats(case.real, load_profile()), case.members.filter(ID % 20 == seed)
+    code_stats = real_code_stats(case.real, load_profile())
+    events = case.members.filter(ID % 20 == seed)
     disguised = events.sample(fraction=1, shuffle=True, seed=seed).with_columns(ID + 5, TIME + pl.duration(hours=999))
     for (_, plain), (_, other) in zip(
         ngrams_of(events, code_stats), ngrams_of(sort_events(disguised), code_stats), strict=True

@@ -21,7 +21,8 @@ def set_scores(records, people):
 
 def test_sets_score_as_in_a_worked_example():
     scores, _ = set_scores([[1, 2, 3, 4], [1, 5, 6, 7], [1, 8, 9, 10], [4, 3, 2, 5]], people=3)
-    everyone, one_person = np.log(5 / 4), np.log(5 / 2)
+    everyone = np.log(5 / 4)
+    one_person = np.log(5 / 2)
     assert scores[0, 3] == pytest.approx(3 * one_person - 0.75 * (everyone + one_person))
 
 
