@@ -137,10 +137,10 @@ def test_a_sex_constraint_that_summaries_miss_holds_where_every_site_sees_it(tmp
     assert [event_entry(each, "PREGNANT").never_in_sexes for each in tokenizers] == [(), (1,), ()]
 
 
-@pytest.mark.parametrize("odd_one", [0, 20, 39])
-def test_a_summary_does_not_show_the_sign_of_one_persons_zero(odd_one):
+@pytest.mark.parametrize("negative", [1, 39, 40])
+def test_a_summary_does_not_show_the_sign_of_anyones_zero(negative):
     values = np.zeros(40, np.float32)
-    values[odd_one] = -0.0
+    values[:negative] = -0.0
     table = pl.DataFrame({"person": np.arange(40), "family": 1, "value": values, "amount": np.ones(40, np.int64)})
     [(_, low, high, _)] = summarise_values(lambda: iter([table]), SmallCellSuppression())[1].cells
     assert json.dumps([low, high]) == "[0.0, 0.0]"
