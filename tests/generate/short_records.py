@@ -12,14 +12,14 @@ CONDITION = "ASTHMA"
 
 
 def write_short_records(folder, patients):
-    """Write MEDS patients aged 30 to 88. Half are women, a third have CONDITION and a fifth die."""
+    """Write MEDS patients aged 30 to 88. Half are women, a third have CONDITION and two fifths die."""
 
     def record(n):
         age = 30 + n % 59
         events = [(None, f"GENDER//{'FM'[n % 2]}"), (-24 * 366 * age, "MEDS_BIRTH"), (0, "VISIT"), (1, "LAB", n % 7)]
         if n % 3 == 0:
             events.append((2, CONDITION))
-        if n % 5 == 0:
+        if n % 5 < 2:
             events.append((3, "MEDS_DEATH"))
         return events
 
@@ -28,8 +28,8 @@ def write_short_records(folder, patients):
 
 
 def train_on_short_records(folder):
-    """Write 400 short records to `folder / "meds"`, train briefly on them, and return the run's path."""
-    data = write_short_records(folder / "meds", 400)
+    """Write 600 short records to `folder / "meds"`, train briefly on them, and return the run's path."""
+    data = write_short_records(folder / "meds", 600)
     training = Training(data=data, condition_on=[CONDITION], size=1, train_minutes=0.02)
     train_generator(folder / "run", training, device="cpu")
     return folder / "run"
