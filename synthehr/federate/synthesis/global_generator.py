@@ -95,6 +95,6 @@ def train_global_generator(
     log.info(f"Training the Global Generator on {len(train):,} synthetic patients, for up to {minutes:g} minutes.")
     person_of_record = np.arange(len(train))  # every synthetic record is a person of its own
     data = TrainingData(train, person_of_record, tuning)
-    checkpoint, _, result = fit_generator(model, shared, data, minutes, seed, continued=size is None)
-    log.info(f"Trained for {result.seconds:.0f} s.")
-    return replace(checkpoint, patients=real_patients)
+    fitted = fit_generator(model, shared, data, minutes, seed, continued=size is None)
+    log.info(f"Trained for {fitted.result.seconds:.0f} s.")
+    return replace(fitted.checkpoint, patients=real_patients)

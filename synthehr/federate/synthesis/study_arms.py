@@ -92,8 +92,8 @@ class ArmTrainer:
         model = Generator(vocab_arrays_of(tokenizer), config_of_size(self.size)).to_device(self.device)
         data = open_training_data(folder, site)
         will_be_sent = arm in CONTRIBUTING_SITES
-        generator, _, _ = fit_generator(model, tokenizer, data, self.minutes, self.seed, shared=will_be_sent)
-        return TrainedArm(generator, site.split(TRAIN))
+        fitted = fit_generator(model, tokenizer, data, self.minutes, self.seed, shared=will_be_sent)
+        return TrainedArm(fitted.checkpoint, site.split(TRAIN))
 
     def _train_global(self, generators: Mapping[str, Checkpoint]) -> TrainedArm:
         """Distil the sites' generators, and sample from the result as many patients as they were trained on."""
@@ -109,9 +109,9 @@ class ArmTrainer:
         model = resize_embeddings(global_arm.generator, extension.tokenizer)
         data = open_training_data(folder, site)
         minutes = _MIXED_SHARE_OF_MINUTES * self.minutes
-        generator, _, _ = fit_generator(model, extension.tokenizer, data, minutes, self.seed, continued=True)
+        fitted = fit_generator(model, extension.tokenizer, data, minutes, self.seed, continued=True)
         real_and_synthetic = chain(site.split(TRAIN).batches(), global_arm.cohort.batches())
-        return TrainedArm(generator, self._write_cohort(arm, real_and_synthetic))
+        return TrainedArm(fitted.checkpoint, self._write_cohort(arm, real_and_synthetic))
 
     def _write_cohort(self, arm: str, batches: Iterable[pl.DataFrame]) -> Cohort:
         """Write batches as one cohort, numbering subjects anew so that real and synthetic ids cannot collide."""

@@ -13,7 +13,7 @@ from synthehr.federate.synthesis.study_score import DownstreamScores, TaskMetric
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.predict.cases import find_cases
 from synthehr.predict.encoded_task import EncodedTask, unanswerable_reason
-from synthehr.predict.estimates import NUMBER, RISK
+from synthehr.predict.estimates import SCORED_COLUMN
 from synthehr.predict.evaluation.baselines import BOOSTING, Baselines
 from synthehr.predict.evaluation.evaluate import scorable_cases
 from synthehr.predict.futures import SimulationConfig
@@ -26,9 +26,7 @@ from synthehr.stats.metrics import number_metrics, probability_metrics
 from synthehr.timeline.tokenizer import Tokenizer
 
 PredictionsByTask = dict[str, pl.Series]  # one arm's, with a row for each case; a task that it cannot learn is absent
-# By a task's kind of answer:
-_METRIC_NAMES = {"probability": "auroc", "class": "top_1", "number": "mae"}
-_PREDICTION_COLUMNS = {"probability": RISK, "class": "classes", "number": NUMBER}
+_METRIC_NAMES = {"probability": "auroc", "class": "top_1", "number": "mae"}  # by a task's kind of answer
 
 
 def choose_study_tasks(
@@ -79,7 +77,7 @@ class HeldOutTasks:
         encoded_tasks = [EncodedTask.of(task, tokenizer) for task in tasks]
         predictor = futures_predictor(checkpoint, simulation, simulation.estimator_for(encoded_tasks))
         tables = predict_cases(self.cohort, encoded_tasks, self.cases, tokenizer, predictor)
-        return {task.name: tables[task.name][_PREDICTION_COLUMNS[task.answer]] for task in tasks}
+        return {task.name: tables[task.name][SCORED_COLUMN[task.answer]] for task in tasks}
 
     def predict_by_boosting(self, training: Cohort, shared: Tokenizer) -> PredictionsByTask:
         """Predict by gradient boosting, fitted to `training` for each task."""

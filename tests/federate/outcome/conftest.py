@@ -22,6 +22,7 @@ def visits(hospital, shared_tokenizer):
 
 @pytest.fixture(scope="session")
 def plan_for(shared_tokenizer):
+    """Make a plan for the task of `visits`, from a number of sites and the options of `Federation`."""
     return lambda sites, **options: FederatedPlan(
         load_task("ed-admission"), Federation(**options), sites, shared_tokenizer
     )
@@ -29,11 +30,11 @@ def plan_for(shared_tokenizer):
 
 @pytest.fixture(scope="session")
 def split_visits(visits):
-    """Deal the training visits to sites, in these proportions."""
+    """Split the training visits between sites, in these proportions."""
 
-    def deal(*shares):
-        lot = pl.col("person") % sum(shares)
+    def split(*shares):
+        remainder = pl.col("person") % sum(shares)
         ends = [sum(shares[:site]) for site in range(len(shares) + 1)]
-        return [visits.split("train").where(lot.is_between(*ends[i : i + 2], "left")) for i in range(len(shares))]
+        return [visits.split("train").where(remainder.is_between(*ends[i : i + 2], "left")) for i in range(len(shares))]
 
-    return deal
+    return split

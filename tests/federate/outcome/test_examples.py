@@ -14,6 +14,7 @@ from synthehr.timeline.grammar import vocab_arrays_of
 
 
 def pooled_step_by_step(steps, vocab):
+    """Return one timeline's row of features, by plain loops over its steps."""
     layout = FeatureLayout.from_vocab(vocab)
     steps = [step for step in steps if step["code"] > 1 and not vocab.is_control(step["code"])]
     slots = {code: slot for slot, code in enumerate(layout.valued_codes)}

@@ -41,8 +41,8 @@ def coordinator_of(plan, sites, kind="", silent=()):
     return Coordinator(grid, plan)
 
 
-def final_weights(plan, parts, *losses):
-    coordinator = coordinator_of(plan, [SiteClient(plan, part) for part in parts], *losses)
+def final_weights(plan, parts, *lost_messages):
+    coordinator = coordinator_of(plan, [SiteClient(plan, part) for part in parts], *lost_messages)
     return list(coordinator.run_rounds(GlobalModel(plan.build_classifier().weights())))[-1].weights
 
 
@@ -52,7 +52,7 @@ def train_request(plan, number):
 
 
 @pytest.fixture(scope="module")
-def common(split_visits):
+def common_sites(split_visits):
     """Three unequal sites, with only the features that none of them withholds."""
     parts = split_visits(4, 2, 1)
     kept = np.all([abs(part.without_rare_features().features).sum(0) > 0 for part in parts], axis=0)
@@ -60,14 +60,19 @@ def common(split_visits):
 
 
 @pytest.mark.parametrize(("network", "secure"), [("lstm", False), ("transformer", True)])
-def test_one_full_batch_round_equals_one_central_step(plan_for, common, network, secure):
+def test_one_full_batch_round_equals_one_central_step(plan_for, common_sites, network, secure):
     plan = plan_for(3, network=network, secure=secure, rounds=1, local_steps=1, batch_share=1, learning_rate=0.5)
     start = plan.build_classifier().weights()
     start += np.random.default_rng(0).normal(0, 0.05, len(start)).astype(np.float32)
-    *_, federated = coordinator_of(plan, [SiteClient(plan, part) for part in common]).run_rounds(GlobalModel(start))
+    *_, federated = coordinator_of(plan, [SiteClient(plan, part) for part in common_sites]).run_rounds(
+        GlobalModel(start)
+    )
 
-    model, labels = plan.build_classifier(start), torch.tensor(np.concatenate([part.labels for part in common])).float()
-    inputs = torch.cat([part.dense_features(np.arange(len(part))) for part in common])
+    model, labels = (
+        plan.build_classifier(start),
+        torch.tensor(np.concatenate([part.labels for part in common_sites])).float(),
+    )
+    inputs = torch.cat([part.dense_features(np.arange(len(part))) for part in common_sites])
     model.centre.data = inputs[:, : plan.layout.summary_width].mean(0)
     before = model.weights()
     binary_cross_entropy_with_logits(model(inputs), labels).backward()
@@ -79,17 +84,17 @@ def test_one_full_batch_round_equals_one_central_step(plan_for, common, network,
 @pytest.mark.parametrize(
     ("stage", "counted"), [(protocol.SETUP, 2), (protocol.SHARE_KEYS, 2), (protocol.COLLECT, 2), (protocol.UNMASK, 3)]
 )
-def test_a_secure_round_survives_a_dropout_at_any_stage(plan_for, common, stage, counted):
+def test_a_secure_round_survives_a_dropout_at_any_stage(plan_for, common_sites, stage, counted):
     options = {"rounds": 1, "local_steps": 2}
-    secure = final_weights(plan_for(3, **options), common, stage, [4])
+    secure = final_weights(plan_for(3, **options), common_sites, stage, [4])
     assert secure == pytest.approx(
-        final_weights(plan_for(counted, secure=False, **options), common[:counted]), abs=1e-5
+        final_weights(plan_for(counted, secure=False, **options), common_sites[:counted]), abs=1e-5
     )
 
 
-def test_a_round_without_a_quorum_ends_the_run(plan_for, common):
+def test_a_round_without_a_quorum_ends_the_run(plan_for, common_sites):
     with pytest.raises(InputError, match="fewer than 2 sites"):
-        final_weights(plan_for(3, **QUICK), common, protocol.COLLECT, [3, 4])
+        final_weights(plan_for(3, **QUICK), common_sites, protocol.COLLECT, [3, 4])
 
 
 def test_robust_rules_withstand_one_poisoned_site_in_five(plan_for, split_visits, visits):
@@ -107,21 +112,22 @@ def test_robust_rules_withstand_one_poisoned_site_in_five(plan_for, split_visits
 
 
 @pytest.mark.parametrize("spoil", [lambda weights: weights * np.nan, lambda weights: weights[1:]])
-def test_a_malformed_update_is_left_out(plan_for, common, spoil):
+def test_a_malformed_update_is_left_out(plan_for, common_sites, spoil):
     class Broken(SiteClient):
         def compute_update(self, content):
-            return (update := super().compute_update(content))._replace(weights=spoil(update.weights))
+            update = super().compute_update(content)
+            return update._replace(weights=spoil(update.weights))
 
     plan = plan_for(3, secure=False, **QUICK)
-    sites = [SiteClient(plan, common[0]), SiteClient(plan, common[1]), Broken(plan, common[2])]
+    sites = [SiteClient(plan, common_sites[0]), SiteClient(plan, common_sites[1]), Broken(plan, common_sites[2])]
     *_, last = coordinator_of(plan, sites).run_rounds(GlobalModel(plan.build_classifier().weights()))
-    assert np.array_equal(last.weights, final_weights(plan, common[:2]))
+    assert np.array_equal(last.weights, final_weights(plan, common_sites[:2]))
 
 
-def test_fedprox_keeps_sites_nearer_the_shared_model(plan_for, common):
+def test_fedprox_keeps_sites_nearer_the_shared_model(plan_for, common_sites):
     def moved(**options):
         plan = plan_for(3, secure=False, rounds=1, local_steps=8, **options)
-        return float(plan.build_classifier(final_weights(plan, common)).direct.weight.detach().norm())
+        return float(plan.build_classifier(final_weights(plan, common_sites)).direct.weight.detach().norm())
 
     assert moved(rule="fedprox", mu=1) < 0.7 * moved(rule="fedavg", mu=1)
 
@@ -152,28 +158,28 @@ def test_what_cannot_work_is_refused(options, sites, message):
         Federation(**options).quorum(sites)
 
 
-def test_a_site_under_secure_aggregation_sends_no_open_update(plan_for, common):
+def test_a_site_under_secure_aggregation_sends_no_open_update(plan_for, common_sites):
     plan = plan_for(3, **QUICK)
     with pytest.raises(TooFewAnswers):
-        coordinator_of(plan, [SiteClient(plan, common[2])]).ask_sites(
+        coordinator_of(plan, [SiteClient(plan, common_sites[2])]).ask_sites(
             protocol.TRAIN, train_request(plan, 0), min_answers=1
         )
 
 
-def test_a_site_stops_when_the_coordinator_runs_another_plan(plan_for, common):
+def test_a_site_stops_when_the_coordinator_runs_another_plan(plan_for, common_sites):
     agreed, other = plan_for(3, secure=False, **QUICK), plan_for(3, secure=False)
     with pytest.raises(InputError, match="another plan"):
-        coordinator_of(other, [SiteClient(agreed, common[2])]).ask_sites(
+        coordinator_of(other, [SiteClient(agreed, common_sites[2])]).ask_sites(
             protocol.TRAIN, train_request(other, 0), min_answers=1
         )
 
 
-def test_no_request_or_restart_makes_a_site_overspend(plan_for, common, tmp_path):
+def test_no_request_or_restart_makes_a_site_overspend(plan_for, common_sites, tmp_path):
     plan = plan_for(3, secure=False, epsilon=3, rounds=2, local_steps=1)
 
     def answer(number):
         """Start the site afresh and ask it for one round."""
-        site = SiteClient(plan, common[2], tmp_path / "ledger")
+        site = SiteClient(plan, common_sites[2], tmp_path / "ledger")
         replies = coordinator_of(plan, [site]).ask_sites(protocol.TRAIN, train_request(plan, number), min_answers=0)
         sent = [
             (protocol.read_vector(r.content).tobytes(), r.content["metrics"]["num-examples"]) for r in replies.values()
@@ -185,13 +191,13 @@ def test_no_request_or_restart_makes_a_site_overspend(plan_for, common, tmp_path
     assert first[1] < second[1] <= 3
     assert [answer(number) for number in (1, 3, -1)] == [([], second[1])] * 3
     with pytest.raises(InputError, match="other terms"):
-        SiteClient(plan_for(3, secure=False, epsilon=3, rounds=4, local_steps=1), common[2], tmp_path / "ledger")
+        SiteClient(plan_for(3, secure=False, epsilon=3, rounds=4, local_steps=1), common_sites[2], tmp_path / "ledger")
 
 
 @pytest.mark.parametrize("secure", [False, True])
-def test_a_malformed_request_is_refused_and_spends_nothing(plan_for, common, secure):
+def test_a_malformed_request_is_refused_and_spends_nothing(plan_for, common_sites, secure):
     plan = plan_for(3, secure=secure, epsilon=3, rounds=2, local_steps=1)
-    site, weights = SiteClient(plan, common[2]), plan.build_classifier().weights()
+    site, weights = SiteClient(plan, common_sites[2]), plan.build_classifier().weights()
     numbers = [0.5, 1.0, True, float("nan"), float("inf"), -1, "1", b"1", [1]]
     configs = [{"server-round": number, "examples": 1000} for number in numbers]
     configs += [{"server-round": 1, "examples": number} for number in numbers] + [{"examples": 1000}]
@@ -211,9 +217,9 @@ def test_a_malformed_request_is_refused_and_spends_nothing(plan_for, common, sec
 
 
 @given(st.lists(st.integers(-1, 4) | st.floats(0, 3) | st.booleans(), max_size=12))
-def test_no_sequence_of_round_numbers_buys_more_rounds_than_the_plan_has(plan_for, common, numbers):
+def test_no_sequence_of_round_numbers_buys_more_rounds_than_the_plan_has(plan_for, common_sites, numbers):
     plan = plan_for(3, secure=False, **QUICK)
-    site, taken = SiteClient(plan, common[2]), []
+    site, taken = SiteClient(plan, common_sites[2]), []
     site.trainer.run_round = lambda weights, round: taken.append(round.number) or ModelUpdate(weights, 1)
     for number in numbers:
         with suppress(RequestRefused):
@@ -221,19 +227,19 @@ def test_no_sequence_of_round_numbers_buys_more_rounds_than_the_plan_has(plan_fo
     assert [str(number) for number in taken] == [str(number) for number in range(3) if number in taken]
 
 
-def test_a_diverged_round_is_refused_and_never_drawn_again(plan_for, common, tmp_path, monkeypatch):
+def test_a_diverged_round_is_refused_and_never_drawn_again(plan_for, common_sites, tmp_path, monkeypatch):
     plan, rounds = plan_for(3, secure=False, epsilon=3, rounds=2, local_steps=1), []
     monkeypatch.setattr(
         LocalTrainer, "_run_local_sgd", lambda self, round: rounds.append(self.model.base.data.fill_(np.nan))
     )
     for _ in range(2):
-        site = SiteClient(plan, common[2], tmp_path / "ledger")
+        site = SiteClient(plan, common_sites[2], tmp_path / "ledger")
         with pytest.raises(RequestRefused, match="diverged"):
             site.compute_update(RecordDict(train_request(plan, 1)[2]))
     assert len(rounds) == site.rounds_trained == 1
 
 
-def test_a_diverged_outcome_model_is_neither_chosen_nor_saved(plan_for, common, tmp_path, monkeypatch):
+def test_a_diverged_outcome_model_is_neither_chosen_nor_saved(plan_for, common_sites, tmp_path, monkeypatch):
     plan = plan_for(3, **QUICK)
     start = plan.build_classifier().weights()
     with pytest.raises(InputError, match="diverged"):
@@ -241,13 +247,13 @@ def test_a_diverged_outcome_model_is_neither_chosen_nor_saved(plan_for, common, 
     assert not list(tmp_path.iterdir())
     monkeypatch.setattr(LocalTrainer, "_run_local_sgd", lambda self, round: self.model.base.data.fill_(np.nan))
     with pytest.raises(InputError, match="diverged"):
-        train_centralised(plan, start, common[2], common[1])
+        train_centralised(plan, start, common_sites[2], common_sites[1])
 
 
-def test_megabytes_count_both_directions(plan_for, common, visits):
+def test_megabytes_count_both_directions(plan_for, common_sites, visits):
     plan = plan_for(3, secure=False, **QUICK)
     start = plan.build_classifier().weights()
     _, curve, megabytes = train_federated(
-        plan, start, [SiteClient(plan, part) for part in common], visits.split("tuning")
+        plan, start, [SiteClient(plan, part) for part in common_sites], visits.split("tuning")
     )
     assert len(curve) == 2 and 1 < megabytes * 1e6 / (3 * 3 * 2 * start.nbytes) < 1.1

@@ -16,6 +16,7 @@ from synthehr.federate.outcome.secure_aggregation import (
 
 
 def exchange_keys(sites, threshold):
+    """Run the first two stages. Return the clients, their public keys, and the shares addressed to each."""
     clients = {site: SecureAggregationClient(site, threshold) for site in sites}
     keys = {site: client.public_keys() for site, client in clients.items()}
     shares = {site: client.share_keys(keys) for site, client in clients.items()}
@@ -26,7 +27,8 @@ def exchange_keys(sites, threshold):
 @settings(max_examples=8)
 @given(st.integers(3, 6), st.sampled_from([1e-6, 1, 1e4, 1e9]), st.data())
 def test_the_secure_sum_is_the_plain_sum_whoever_drops_out(count, scale, data):
-    sites, threshold = data.draw(st.permutations([2**63 + 7 * n for n in range(count)])), count // 2 + 1
+    sites = data.draw(st.permutations([2**63 + 7 * n for n in range(count)]))
+    threshold = count // 2 + 1
     sending = sites[: data.draw(st.integers(threshold, count))]
     answering = sending[-data.draw(st.integers(threshold, len(sending))) :]
     vectors = dict(zip(sending, np.random.default_rng(count).normal(0, scale, (len(sending), 50)), strict=True))
@@ -71,3 +73,18 @@ def test_a_site_never_sends_a_vector_alone_or_twice():
     for site, inbox in ((2, {}), (3, inboxes[3])):
         with pytest.raises(RequestRefused):
             clients[site].mask_vector(inbox, np.ones(3))
+
+
+@pytest.mark.parametrize(("altered", "copied_from"), [(2, 5), (3, 4)])
+def test_a_site_refuses_a_list_of_keys_that_alters_its_own_or_repeats_one(altered, copied_from):
+    clients = {site: SecureAggregationClient(site, 2) for site in (2, 3, 4, 5)}
+    keys = {site: clients[site].public_keys() for site in (2, 3, 4)}
+    keys[altered] = clients[copied_from].public_keys()
+    with pytest.raises(RequestRefused, match="altered"):
+        clients[2].share_keys(keys)
+
+
+def test_a_site_refuses_its_own_shares_sent_back_as_anothers():
+    clients, _, inboxes = exchange_keys([2, 3, 4], 2)
+    with pytest.raises(RequestRefused, match="another site"):
+        clients[2].mask_vector(inboxes[2] | {3: inboxes[3][2]}, np.ones(3))

@@ -19,6 +19,7 @@ from synthehr.federate.outcome.evaluate import check_classifier_membership, trai
 from synthehr.federate.outcome.examples import OutcomeExamples
 from synthehr.federate.outcome.initialise import outcome_task, plan_from_files
 from synthehr.federate.outcome.plan import Federation, load_classifier, save_classifier
+from synthehr.federate.outcome.simulation.result import ArmResult
 from synthehr.federate.outcome.simulation.sites import assign_sites
 from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.pipeline.federate.score import score_outcomes
@@ -73,10 +74,9 @@ def test_an_excluded_code_is_not_in_the_saved_models_vocabulary(study):
 
 
 def test_a_damaged_model_is_refused(study, tmp_path):
-    for name in ("plan.json", "model.safetensors"):
-        (tmp_path / name).write_bytes(
-            (study[0] / "private/fedavg" / name).read_bytes()[: -100 if "m" in name else None]
-        )
+    saved = study[0] / "private/fedavg"
+    (tmp_path / "plan.json").write_bytes((saved / "plan.json").read_bytes())
+    (tmp_path / "model.safetensors").write_bytes((saved / "model.safetensors").read_bytes()[:-100])
     with pytest.raises(InputError, match="damaged"):
         load_classifier(tmp_path)
 
@@ -107,10 +107,8 @@ def test_the_attack_catches_a_model_that_memorises(plan_for, visits):
 
 
 def test_a_transformer_starts_from_a_generator(trained_run):
-    task, generator = (
-        load_task("ed-admission"),
-        load_checkpoint(trained_run / "private/model", torch.device("cpu")).model,
-    )
+    task = load_task("ed-admission")
+    generator = load_checkpoint(trained_run / "private/model", torch.device("cpu")).model
     plan, start = plan_from_files(None, trained_run, task, Federation(network="transformer"), 3)
     model = plan.build_classifier(start)
     assert all(map(torch.equal, model.sequence.parameters(), generator.transformer.parameters()))
@@ -133,3 +131,11 @@ def test_an_unclear_outcome_is_refused(options):
 def test_a_misspelt_outcome_is_refused(hospital, tmp_path):
     with pytest.raises(InputError, match="spelling"):
         simulate_outcomes(hospital, outcome_task(code=["MEDS_DAETH"], after="24h"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("curve", "expected"),
+    [([0.7, 0.8, 0.79, 0.797, 0.8], 4), ([0.8, 0.9, 0.8], 1), ([0.6, 0.8], 2), ([None, None], None)],
+)
+def test_an_arm_has_converged_once_its_auc_stays_near_the_last(curve, expected):
+    assert ArmResult("arm", None, [], None, curve).rounds_to_converge == expected

@@ -8,15 +8,18 @@ import pytest
 import torch
 
 from synthehr.audit.checks.sites import check_sites
+from synthehr.audit.release import verify_release
 from synthehr.audit.verdict import Verdict
 from synthehr.cohort.read import CODE, ID, TRAIN, open_cohort, sort_events
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
+from synthehr.federate.synthesis import pack_audit
+from synthehr.federate.synthesis.site_verdict import SiteVerdictMessage
 from synthehr.generate.pack import read_label, read_pack
 from synthehr.generate.settings import Training
 from synthehr.generate.train import train_and_calibrate
 from synthehr.generate.train.warm_start import resize_embeddings
-from synthehr.messages import write_message
+from synthehr.messages import read_message, write_message
 from synthehr.model.corpus import build_corpus
 from synthehr.model.optimise import ValidationScore
 from synthehr.model.windows import read_windows
@@ -37,41 +40,62 @@ from synthehr.timeline.tokenizer import load_tokenizer
 CPU = torch.device("cpu")
 
 
-def read(path):
+def read_json(path):
     return json.loads(path.read_text())
 
 
-def sites_check(run):
-    return next(check for check in read(run / "report/audit.json")["checks"] if check["name"] == "contributing sites")
+def checks_not_passed(report):
+    return {check.name: check for check in report.checks if check.verdict is not Verdict.PASS}
 
 
-def test_a_global_cohort_is_inconclusive_until_every_site_has_passed_it(exchange):
+def test_a_global_cohort_is_released_only_while_every_site_passes_it(exchange, tmp_path):
     north, south = exchange.north, exchange.south
     run = south.folder / "joint"
+    north_verdict = south.folder / "north-verdict.json"
     south.run("generate --data data --run joint --generator global --patients 700")
     assert "COMMON_IN_NORTH" in open_cohort(run / "private/candidate").frame()["code"]
-    # The generators had seconds to learn, so their glitches are not what is tested here.
-    (south.folder / "policy.toml").write_text("max_glitch_excess = 1.0")
     for site in (north, south):
         shutil.copytree(run / "private/candidate", site.folder / "cohort")
     exchange.at_both_sites("federate clear cohort --out {0}-verdict.json")
     north.send("north-verdict.json", south)
 
+    # With one site's PASS missing, that alone holds the release back.
     south.run("federate accept south-verdict.json --run joint")
-    report = audit_cohort(run, policy=south.folder / "policy.toml")
+    report = audit_cohort(run)
     assert report.verdict is Verdict.INCONCLUSIVE and not (run / "release").exists()
-    assert sites_check(run)["finding"].endswith(": north.")
+    assert list(checks_not_passed(report)) == ["contributing sites"]
+    assert checks_not_passed(report)["contributing sites"].finding.endswith(": north.")
 
-    south.run("federate accept north-verdict.json --run joint")
-    report = audit_cohort(run, policy=south.folder / "policy.toml")
-    assert sites_check(run)["verdict"] == "PASS"
-    assert [
-        check.name for check in report.checks if check.verdict is not Verdict.PASS and check.group != "controls"
-    ] == []
+    # With both, every check and control passes under the default policy.
+    assert accept_clearances([north_verdict], run) == []
+    report = audit_cohort(run)
+    assert report.verdict is Verdict.PASS and checks_not_passed(report) == {}
+    assert "contributing sites" in {check.name for check in report.checks}
+    assert verify_release(run / "release").problems == []
+    assert open_cohort(run / "release").frame().equals(open_cohort(north.folder / "cohort").frame())
 
+    # A later FAIL from a site bars the model and withdraws the release, without another audit.
+    failed_run = shutil.copytree(run, tmp_path / "failed")
+    passed = read_message(north_verdict, SiteVerdictMessage, "clearance")
+    write_message(tmp_path / "fail.json", replace(passed, verdict=Verdict.FAIL))
+    accept_clearances([tmp_path / "fail.json"], failed_run)
+    assert passed.model in Run(failed_run).manifest().barred
+    assert not (failed_run / "release").exists()
+
+    # A PASS does not carry over to another sample.
     south.run("generate --run joint --patients 50 --seed 1")
     with pytest.raises(InputError, match=r"site north .* not about the present candidate"):
-        accept_clearances([south.folder / "north-verdict.json"], run)
+        accept_clearances([north_verdict], run)
+
+
+def test_pack_audits_a_sample_ten_times_the_training_split(exchange, tmp_path, monkeypatch):
+    def report_size(run, folder, request):
+        raise InputError(f"asked for {request.patients} patients")
+
+    run = shutil.copytree(exchange.north.folder / "synthehr-run", tmp_path / "run")
+    monkeypatch.setattr(pack_audit, "write_synthetic", report_size)
+    with pytest.raises(InputError, match="asked for 7000 patients"):
+        pack_generator(tmp_path / "pack", run)
 
 
 def test_what_leaves_a_site_holds_no_patient_and_no_rare_code(exchange):
@@ -87,7 +111,7 @@ def test_what_leaves_a_site_holds_no_patient_and_no_rare_code(exchange):
     assert list(knows.values()) == [True, True, False, False]
     (own,) = read_label(coordinator / "south-pack").contributions
     assert own.verdict is Verdict.PASS and {"calibrated loss", "copied records"} <= {c["name"] for c in own.checks}
-    assert read(coordinator / "global/config.json")["patients"] == 2 * 693  # 700, down to a multiple of 11
+    assert read_json(coordinator / "global/config.json")["patients"] == 2 * 693  # 700, down to a multiple of 11
 
 
 def flip_a_bit(path):
@@ -115,7 +139,8 @@ def relabel(pack, **changes):
 )
 def test_a_bad_pack_is_refused_by_name(exchange, tmp_path, spoil, message):
     coordinator = exchange.coordinator.folder
-    spoil(pack := shutil.copytree(coordinator / "south-pack", tmp_path / "south-pack"))
+    pack = shutil.copytree(coordinator / "south-pack", tmp_path / "south-pack")
+    spoil(pack)
     with pytest.raises(InputError, match=message):
         distil([coordinator / "north-pack", pack], coordinator / "shared.json", tmp_path / "global")
     assert not (tmp_path / "global").exists()
@@ -155,7 +180,7 @@ def test_an_overfitted_generator_cannot_be_packed(exchange, tmp_path, monkeypatc
 
 def test_a_site_fails_a_cohort_that_copies_its_patients_and_that_bars_the_model(exchange, tmp_path):
     run = shutil.copytree(exchange.north.folder / "synthehr-run", tmp_path / "run")
-    (pack,) = read(run / "private/manifest.json")["packed"]
+    (pack,) = read_json(run / "private/manifest.json")["packed"]
     copied = open_cohort(run / "private/real").split(TRAIN).sample(200).frame().with_columns(ID + 10**12)
     write_cohort(tmp_path / "cohort", [copied], {"synthehr": {"model": "joint", "packs": [pack]}})
     clearance, _ = clear_cohort(tmp_path / "cohort", tmp_path / "verdict.json", run)
@@ -169,7 +194,8 @@ def test_a_site_fails_a_cohort_that_copies_its_patients_and_that_bars_the_model(
 @pytest.fixture(scope="module")
 def newcomer(exchange, tmp_path_factory):
     """South's patients, some with a code that the federation has never seen."""
-    real, folder = open_cohort(exchange.south.folder / "data"), tmp_path_factory.mktemp("newcomer")
+    real = open_cohort(exchange.south.folder / "data")
+    folder = tmp_path_factory.mktemp("newcomer")
     events = real.frame()
     lasts = events.unique("subject_id", keep="last", maintain_order=True).head(50)
     events = sort_events(pl.concat([events, lasts.with_columns(code=pl.lit("A//LOCAL//CODE"))]))
@@ -178,14 +204,16 @@ def newcomer(exchange, tmp_path_factory):
 
 
 def test_adding_local_codes_changes_no_forecast_and_rare_codes_stay_out(exchange, newcomer):
-    start, own = read_pack(exchange.south.folder / "global", CPU), open_cohort(newcomer).split(TRAIN)
+    start = read_pack(exchange.south.folder / "global", CPU)
+    own = open_cohort(newcomer).split(TRAIN)
     extension = extend_with_site(start.tokenizer, own)
     assert {"A//LOCAL//CODE", "COMMON_IN_NORTH"} <= set(extension.tokenizer.names)
     (kept,) = extension.withhold_rare(own.batches())
     assert "COMMON_IN_NORTH" in own.frame()["code"] and "COMMON_IN_NORTH" not in kept["code"]
     assert kept.filter(CODE == "MEDS_BIRTH").height == len(own)
 
-    events, forecasts = kept.filter(CODE.is_in([*start.tokenizer.names, "MEDS_BIRTH"])).filter(ID == ID.max()), []
+    events = kept.filter(CODE.is_in([*start.tokenizer.names, "MEDS_BIRTH"])).filter(ID == ID.max())
+    forecasts = []
     for model, tokenizer in (
         (start.model, start.tokenizer),
         (resize_embeddings(start, extension.tokenizer), extension.tokenizer),
@@ -207,11 +235,12 @@ def test_training_mixes_cohorts_and_remembers_who_is_behind_them(exchange, newco
     train_generator(
         run, Training(newcomer, start_from=south / "global", synthetic=synthetic, train_minutes=0.005), device="cpu"
     )
-    names, manifest = load_tokenizer(run / "private/model/tokenizer.json").names, Run(run).manifest()
+    names = load_tokenizer(run / "private/model/tokenizer.json").names
+    manifest = Run(run).manifest()
     assert "A//LOCAL//CODE" in names and "SYNTHETIC_ONLY" not in names
-    assert read(run / "private/model/config.json")["patients"] == 700
-    doubts = {check.name: check.verdict for check in check_sites(manifest, {}, {})}
-    assert doubts == {"contributing sites": Verdict.INCONCLUSIVE, "synthetic training data": Verdict.INCONCLUSIVE}
+    assert read_json(run / "private/model/config.json")["patients"] == 700
+    verdicts = {check.name: check.verdict for check in check_sites(manifest, {}, {})}
+    assert verdicts == {"contributing sites": Verdict.INCONCLUSIVE, "synthetic training data": Verdict.INCONCLUSIVE}
     with pytest.raises(InputError, match="no generator of a shared tokenizer"):
         pack_generator(tmp_path / "pack", run, site="south")
 

@@ -9,6 +9,7 @@ from synthehr.errors import InputError
 from synthehr.federate.synthesis.study_arms import ARMS
 from synthehr.federate.synthesis.study_score import TaskMetric, overall_scores
 from synthehr.federate.synthesis.study_sites import split_into_sites
+from synthehr.federate.synthesis.study_tasks import choose_study_tasks
 from synthehr.generate.settings import Training
 from synthehr.pipeline.federate.study import study
 from synthehr.stats.bootstrap import Estimate
@@ -47,6 +48,19 @@ def test_sites_split_by_a_code_share_none_of_its_groups(hospital):
     assert big and small and not big & small
     with pytest.raises(InputError, match="two different codes"):
         split_into_sites(open_cohort(hospital), "GENDER//F", 0)
+
+
+def test_a_study_takes_named_tasks_and_one_task_for_each_code():
+    def names(task=(), code=(), after=None, within=None):
+        return [chosen.name for chosen in choose_study_tasks(task, code, after, within)]
+
+    assert {"drg", "hospital-mortality"} < set(names())
+    assert names(["drg"]) == ["drg"]
+    assert len(names(code=["A", "B", "A"], after="1d")) == 2
+    assert names(["drg"], ["A"], "1d") == ["drg", *names(code=["A"], after="1d")]
+    for incomplete in ({"code": ["A"]}, {"after": "1d"}, {"within": "1d"}):
+        with pytest.raises(InputError, match="go together"):
+            names(**incomplete)
 
 
 @pytest.mark.slow
