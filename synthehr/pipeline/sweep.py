@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from synthehr.audit.attempts import AuditContext, run_audit
-from synthehr.audit.checklist import CHECKLIST
+from synthehr.audit.checklist import checks_in_groups
 from synthehr.audit.evidence import Evidence
 from synthehr.audit.policy import GivenPolicy, Policy, policy_for
 from synthehr.audit.remedies import adapt_remedy
@@ -56,8 +56,7 @@ def _audit_against_tuning(run: Run, synthetic: Cohort, policy: Policy) -> list[C
     real = run.cohort().split(TRAIN, TUNING)
     real = replace(real, subjects=real.subjects.with_columns(pl.col("split").replace(TUNING, HELD_OUT)))
     evidence = Evidence(real, synthetic, run.profile(), policy, scratch=run.private)
-    names = [name for name, (group, _) in CHECKLIST.items() if group in _CHECKED_GROUPS]
-    checks = run_audit(run, context, evidence, names)
+    checks = run_audit(run, context, evidence, checks_in_groups(_CHECKED_GROUPS))
     # The audit's remedies speak of its own files and of the held-out people.
     return [replace(check, remedy="") for check in checks if check.group in _CHECKED_GROUPS]
 
