@@ -1,1 +1,1 @@
-"""MEDS cohorts: read, validate, split, write, import and simulate."""
+"""MEDS cohorts: read, validate, group into people, split, screen for identifiers, write and simulate."""

@@ -3,11 +3,10 @@
 import glob
 from pathlib import Path
 
-CODES_FILE, SPLITS_FILE, DATASET_FILE = METADATA_FILES = (
-    "metadata/codes.parquet",
-    "metadata/subject_splits.parquet",
-    "metadata/dataset.json",
-)
+CODES_FILE = "metadata/codes.parquet"
+SPLITS_FILE = "metadata/subject_splits.parquet"
+DATASET_FILE = "metadata/dataset.json"
+METADATA_FILES = (CODES_FILE, SPLITS_FILE, DATASET_FILE)  # those that the MEDS standard defines
 PEOPLE_FILE = "metadata/synthehr_people.parquet"  # subject_id, person: kept with a run's copy of the real data
 KEY_FILE = "metadata/synthehr_ids.parquet"  # subject_id, source_id: kept with an imported data set
 
@@ -29,5 +28,8 @@ def meds_files(root: Path) -> list[str]:
 
 
 def has_other_files(root: Path) -> bool:
-    present = {*files_under(root), *filter(Path.is_file, root.rglob("*"))}  # linked ones, and hidden ones
-    return bool(present - {root / name for name in meds_files(root)})
+    """Tell whether the folder holds any file besides its `meds_files`, even a hidden one or one behind a link."""
+    with_linked = set(files_under(root))
+    with_hidden = {path for path in root.rglob("*") if path.is_file()}
+    expected = {root / name for name in meds_files(root)}
+    return bool((with_linked | with_hidden) - expected)

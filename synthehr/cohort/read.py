@@ -18,19 +18,30 @@ import polars as pl
 from synthehr.cohort.layout import CODES_FILE, DATASET_FILE, PEOPLE_FILE, parquet_files
 from synthehr.errors import InputError
 
-TRAIN, TUNING, HELD_OUT = SPLITS = ("train", "tuning", "held_out")
-MAX_EVENTS_PER_SUBJECT = 1_000_000
-BATCH_EVENTS = 2_000_000
+TRAIN = "train"
+TUNING = "tuning"
+HELD_OUT = "held_out"
+SPLITS = (TRAIN, TUNING, HELD_OUT)
+
+MAX_EVENTS_PER_SUBJECT = 1_000_000  # a subject must fit in memory, and more suggests a wrong id column
+BATCH_EVENTS = 2_000_000  # larger batches take more memory, and smaller ones scan an unsorted shard more often
+
 SCHEMA = pl.Schema(
     {"subject_id": pl.Int64(), "time": pl.Datetime("us"), "code": pl.String(), "numeric_value": pl.Float32()}
 )
-ID, TIME, CODE, VALUE = (pl.col(name) for name in SCHEMA)
+ID = pl.col("subject_id")
+TIME = pl.col("time")
+CODE = pl.col("code")
+VALUE = pl.col("numeric_value")
+STATIC_TIME = np.iinfo(np.int64).min  # a null time as an integer: it sorts before every real time
+
 _SPLIT_SPELLINGS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("tuning", "val", "valid", "validation"), TUNING),
     **dict.fromkeys(("held_out", "heldout", "holdout", "test"), HELD_OUT),
 }
-_KNOWN_SPLIT = (
+# The column `split` as one of SPLITS, or null for any other name.
+_STANDARD_SPLIT = (
     pl.col("split")
     .str.strip_chars()
     .str.to_lowercase()
@@ -43,21 +54,32 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cohort:
-    """A MEDS data set on disk. Only the table of subjects is held in memory."""
+    """A MEDS data set on disk, or a selection of its subjects. Only the table of subjects is held in memory.
+
+    `subjects` has one row for each selected subject:
+
+    subject_id
+    person      equal for the subjects of one person, such as their stays. Privacy is counted by person.
+    split       one of SPLITS, or null if the source gives none
+    events      how many rows the subject has
+    files       the indices in `files` of the shards that hold those rows
+    """
 
     root: Path
     files: tuple[Path, ...]
-    subjects: pl.DataFrame  # subject_id, person, split (null if the source has none), events, files (indices)
+    subjects: pl.DataFrame
 
     def __len__(self) -> int:
         return self.subjects.height
 
     @property
     def people(self) -> int:
+        """The number of distinct people."""
         return self.subjects["person"].n_unique()
 
     @property
     def events(self) -> int:
+        """The number of events."""
         return int(self.subjects["events"].sum())
 
     @property
@@ -71,48 +93,54 @@ class Cohort:
         return asked.join(self.subjects, on="subject_id", maintain_order="left")["person"].to_numpy()
 
     def split(self, *names: str) -> "Cohort":
+        """Select the subjects that are in any of the named splits."""
         return replace(self, subjects=self.subjects.filter(pl.col("split").is_in(names)))
 
     def only(self, subject_ids: Iterable[int]) -> "Cohort":
+        """Select the subjects with these ids, in the cohort's order. Unknown ids are ignored."""
         wanted = pl.Series(subject_ids, dtype=pl.Int64)
         return replace(self, subjects=self.subjects.filter(ID.is_in(wanted.implode())))
 
     def sample(self, subjects: int, seed: int = 0) -> "Cohort":
-        """Return at most this many subjects, drawn at random."""
-        return self.only(self.subjects["subject_id"].sort().sample(min(subjects, len(self)), seed=seed))
+        """Select at most this many subjects, drawn at random."""
+        ids = self.subjects["subject_id"].sort()
+        return self.only(ids.sample(min(subjects, len(self)), seed=seed))
 
     def batches(self, events: int = BATCH_EVENTS) -> Iterator[pl.DataFrame]:
         """Yield about `events` rows at a time. A person's subjects share a batch."""
         people = self.subjects.group_by("person", maintain_order=True).agg(ID, pl.col("events").sum())
-        batch = (pl.col("events").cum_sum() - pl.col("events")) // events
-        for part in people.with_columns(batch=batch).partition_by("batch"):
-            yield self.only(part["subject_id"].explode()).frame()
+        events_before = pl.col("events").cum_sum() - pl.col("events")
+        for batch in people.with_columns(batch=events_before // events).partition_by("batch"):
+            yield self.only(batch["subject_id"].explode()).frame()
 
     def frame(self) -> pl.DataFrame:
         """Read every event at once. Use `batches` for a cohort that may not fit in memory."""
-        ids, parts = self.subjects["subject_id"], [SCHEMA.to_frame()]
+        ids = self.subjects["subject_id"]
+        parts = [SCHEMA.to_frame()]
         for index in self.subjects["files"].explode().drop_nulls().unique().sort():
             with reading(self.files[index]):
                 # The range lets the reader skip row groups.
-                scan = _scan(self.files[index]).filter(ID.is_between(ids.min(), ids.max()))
+                scan = _scan_shard(self.files[index]).filter(ID.is_between(ids.min(), ids.max()))
                 parts.append(scan.filter(ID.is_in(ids.implode())).collect())
         return sort_events(pl.concat(parts))
 
     def codes(self) -> pl.Series:
-        """Return the distinct codes in the files, sorted. They cover every split, whichever subjects are chosen."""
+        """Return the distinct codes in the files, sorted. They cover every split, whichever subjects are selected."""
         parts = [SCHEMA.to_frame().select(CODE)]
         for file in self.files:
             with reading(file):
                 if not _is_empty(file):
-                    parts.append(_scan(file).select(CODE.unique()).collect())
+                    parts.append(_scan_shard(file).select(CODE.unique()).collect())
         return pl.concat(parts)["code"].unique().sort()
 
     def metadata(self) -> dict[str, Any]:
+        """Return the content of `metadata/dataset.json`, which is empty if there is no such file."""
         path = self.root / DATASET_FILE
         with reading(path):
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
     def descriptions(self) -> dict[str, str]:
+        """Return the description of each code that has one in `metadata/codes.parquet`."""
         path = self.root / CODES_FILE
         with reading(path):
             if not path.exists() or "description" not in pl.read_parquet_schema(path):
@@ -121,8 +149,12 @@ class Cohort:
 
 
 def is_sorted(events: pl.DataFrame) -> bool:
-    ids, times = events["subject_id"].to_numpy(), events["time"].to_physical().fill_null(-(2**63)).to_numpy()
-    return bool(((ids[1:] > ids[:-1]) | (ids[1:] == ids[:-1]) & (times[1:] >= times[:-1])).all())
+    """Tell whether events are sorted by subject and time, with static rows first."""
+    ids = events["subject_id"].to_numpy()
+    times = events["time"].to_physical().fill_null(STATIC_TIME).to_numpy()
+    next_subject = ids[1:] > ids[:-1]
+    later_in_subject = (ids[1:] == ids[:-1]) & (times[1:] >= times[:-1])
+    return bool((next_subject | later_in_subject).all())
 
 
 def sort_events(events: pl.DataFrame) -> pl.DataFrame:
@@ -132,7 +164,10 @@ def sort_events(events: pl.DataFrame) -> pl.DataFrame:
 
 @contextmanager
 def reading(path: str | Path) -> Iterator[None]:
-    """Name the file when a reader fails. The library's own message may quote a record, so it is left out."""
+    """Turn a reader's failure into an InputError that names the file.
+
+    The library's own message may quote a patient's record, so it is left out.
+    """
     try:
         yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, TypeError) as error:
@@ -141,18 +176,21 @@ def reading(path: str | Path) -> Iterator[None]:
         ) from error
 
 
-def _scan(file: Path) -> pl.LazyFrame:
+def _scan_shard(file: Path) -> pl.LazyFrame:
+    """Validate a shard's columns, and return a lazy scan that converts them to SCHEMA."""
     scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
     types = scan.collect_schema()
-    subject = "patient_id" if "subject_id" not in types and "patient_id" in types else "subject_id"
-    for name in (subject, "time", "code"):
+    id_column = "patient_id" if "subject_id" not in types and "patient_id" in types else "subject_id"
+    for name in (id_column, "time", "code"):
         if name not in types:
             raise InputError(f"{file} has no `{name}` column; MEDS needs subject_id, time and code.")
-    if not types[subject].is_integer() or not isinstance(types["time"], pl.Datetime | pl.Date | pl.Null):
-        raise InputError(f"{file} needs whole numbers in `{subject}` and timestamps in `time`; try `synthehr import`.")
+    if not types[id_column].is_integer() or not isinstance(types["time"], pl.Datetime | pl.Date | pl.Null):
+        raise InputError(
+            f"{file} needs whole numbers in `{id_column}` and timestamps in `time`; try `synthehr import`."
+        )
     value = VALUE.cast(pl.Float32) if "numeric_value" in types else pl.lit(None, pl.Float32)
     return scan.select(
-        subject_id=pl.col(subject).cast(pl.Int64),
+        subject_id=pl.col(id_column).cast(pl.Int64),
         time=TIME.cast(SCHEMA["time"]),
         code=CODE.cast(pl.String),
         numeric_value=pl.when(value.is_finite()).then(value),
@@ -160,78 +198,107 @@ def _scan(file: Path) -> pl.LazyFrame:
 
 
 def _is_empty(file: Path) -> bool:
-    return not pl.scan_parquet(file, glob=False).select(pl.len()).collect().item()
+    return pl.scan_parquet(file, glob=False).select(pl.len()).collect().item() == 0
 
 
-def _census(file: Path) -> pl.DataFrame:
-    """Count each subject's events in one shard."""
+def _count_events(file: Path) -> pl.DataFrame:
+    """Return subject_id and events for one shard. Refuse rows that lack an id or a code."""
     with reading(file):
         if _is_empty(file):
             return pl.DataFrame(schema={"subject_id": pl.Int64, "events": pl.Int64})
-        counts = _scan(file).group_by(ID).agg(events=pl.len().cast(pl.Int64), blank=CODE.null_count()).collect()
-    for column, blank in (("subject_id", counts["subject_id"].has_nulls()), ("code", counts["blank"].sum())):
-        if blank:
+        by_subject = _scan_shard(file).group_by(ID)
+        counts = by_subject.agg(events=pl.len().cast(pl.Int64), null_codes=CODE.null_count()).collect()
+    has_nulls = {"subject_id": counts["subject_id"].has_nulls(), "code": counts["null_codes"].sum() > 0}
+    for column, found in has_nulls.items():
+        if found:
             raise InputError(f"{file} has rows with no `{column}`; fill them in or remove them.")
-    return counts.drop("blank")
+    return counts.drop("null_codes")
 
 
-def _listed_splits(root: Path) -> pl.DataFrame | None:
+def _index_shards(data: Path, files: tuple[Path, ...]) -> pl.DataFrame:
+    """Return a row for each subject in each shard: subject_id, events, files (the shard's index) and split.
+
+    `split` is the first part of the shard's path under `data`, which may or may not name a split.
+    """
+    return pl.concat(
+        _count_events(file).with_columns(files=pl.lit(index, pl.Int32), split=pl.lit(file.relative_to(data).parts[0]))
+        for index, file in enumerate(files)
+    )
+
+
+def _splits_in_metadata(root: Path) -> pl.DataFrame | None:
+    """Return subject_id and split as the metadata lists them, or None if it does not."""
     for name in ("subject", "patient"):
-        if (path := root / f"metadata/{name}_splits.parquet").exists():
+        path = root / f"metadata/{name}_splits.parquet"
+        if path.exists():
             with reading(path):
                 table = pl.read_parquet(path, glob=False).rename({"patient_id": "subject_id"}, strict=False)
                 return table.select(ID.cast(pl.Int64), pl.col("split").cast(pl.String))
     return None
 
 
-def one_split_each(claims: pl.DataFrame, source: Path) -> pl.DataFrame:
-    """Reduce rows of subject_id and split, however spelled, to one a subject. An unknown name counts as no split."""
-    splits = claims.select(ID, _KNOWN_SPLIT).drop_nulls().unique()
-    if torn := splits.filter(ID.is_duplicated())["subject_id"].n_unique():
-        raise InputError(f"{torn} subject(s) of {source} are in two splits; fix the splits, or train with --resplit.")
-    if unknown := claims.drop_nulls().join(splits, on="subject_id", how="anti")["subject_id"].n_unique():
+def resolve_splits(assignments: pl.DataFrame, source: Path) -> pl.DataFrame:
+    """Reduce rows of subject_id and split to one row a subject, with the split spelled as in SPLITS.
+
+    A subject in two splits is an error. One whose split has an unknown name is left out, with a warning.
+    """
+    splits = assignments.select(ID, _STANDARD_SPLIT).drop_nulls().unique()
+    in_two = splits.filter(ID.is_duplicated())["subject_id"].n_unique()
+    if in_two:
+        raise InputError(f"{in_two} subject(s) of {source} are in two splits; fix the splits, or train with --resplit.")
+    in_unknown = assignments.drop_nulls().join(splits, on="subject_id", how="anti")["subject_id"].n_unique()
+    if in_unknown:
         log.warning(
-            f"{unknown} subject(s) of {source} are in a split other than {', '.join(SPLITS)}. `train` may learn from "
-            "them; to prevent that, name their split held_out."
+            f"{in_unknown} subject(s) of {source} are in a split other than {', '.join(SPLITS)}. `train` may learn "
+            "from them; to prevent that, name their split held_out."
         )
     return splits
 
 
-def _splits(root: Path, placed: pl.DataFrame) -> pl.DataFrame:
-    """Take each subject's split from the metadata, and from the folder that holds its shard."""
-    folders = placed.select(ID, _KNOWN_SPLIT).drop_nulls()
-    listed = _listed_splits(root)
-    return one_split_each(folders if listed is None else pl.concat([folders, listed]), root)
+def _read_splits(root: Path, shard_index: pl.DataFrame) -> pl.DataFrame:
+    """Return subject_id and split, from the metadata and from the folder that holds each subject's shard."""
+    by_folder = shard_index.select(ID, _STANDARD_SPLIT).drop_nulls()
+    by_metadata = _splits_in_metadata(root)
+    return resolve_splits(by_folder if by_metadata is None else pl.concat([by_folder, by_metadata]), root)
+
+
+def _with_person(subjects: pl.DataFrame, root: Path) -> pl.DataFrame:
+    """Add `person`, as a run stored it with its copy of the data. Any other subject is its own person."""
+    path = root / PEOPLE_FILE
+    if path.exists():
+        with reading(path):
+            subjects = subjects.join(pl.read_parquet(path, glob=False), on="subject_id", how="left")
+    stored_person = pl.col("^person$")  # as a pattern, it selects nothing where the column is absent
+    return subjects.with_columns(person=pl.coalesce(stored_person, ID))
+
+
+def _find_shards(root: Path) -> tuple[Path, ...]:
+    """List the shards of a MEDS folder. Refuse a path that has none."""
+    if not root.exists():
+        raise InputError(f"{root} does not exist.")
+    if not root.is_dir():
+        raise InputError(f"{root} is a file, not a MEDS folder; convert it with `synthehr import`.")
+    files = tuple(parquet_files(root / "data"))
+    if not files:
+        raise InputError(f"{root} has no parquet files under data/; convert other formats with `synthehr import`.")
+    return files
 
 
 def open_cohort(path: str | Path, use_splits: bool = True) -> Cohort:
     """Index and validate a MEDS folder. With `use_splits` off, the source's splits are ignored."""
     root = Path(path)
-    if not root.is_dir():
-        problem = (
-            "is a file, not a MEDS folder; convert it with `synthehr import`" if root.exists() else "does not exist"
-        )
-        raise InputError(f"{root} {problem}.")
-    data = root / "data"
-    files = tuple(parquet_files(data))
-    if not files:
-        raise InputError(f"{root} has no parquet files under data/; convert other formats with `synthehr import`.")
-    placed = pl.concat(
-        _census(file).with_columns(files=pl.lit(index, pl.Int32), split=pl.lit(file.relative_to(data).parts[0]))
-        for index, file in enumerate(files)
-    )
-    subjects = placed.group_by(ID).agg(pl.col("events").sum(), "files")
+    files = _find_shards(root)
+    shard_index = _index_shards(root / "data", files)
+    subjects = shard_index.group_by(ID).agg(pl.col("events").sum(), "files")
     if subjects.is_empty():
         raise InputError(f"{root} holds no events.")
     if (subjects["events"] > MAX_EVENTS_PER_SUBJECT).any():
         raise InputError(f"A subject of {root} has over {MAX_EVENTS_PER_SUBJECT:,} events, the limit; check the ids.")
+
     if use_splits:
-        subjects = subjects.join(_splits(root, placed), on="subject_id", how="left")
+        subjects = subjects.join(_read_splits(root, shard_index), on="subject_id", how="left")
     else:
         subjects = subjects.with_columns(split=pl.lit(None, pl.String))
-    if (root / PEOPLE_FILE).exists():
-        with reading(root / PEOPLE_FILE):
-            subjects = subjects.join(pl.read_parquet(root / PEOPLE_FILE, glob=False), on="subject_id", how="left")
-    subjects = subjects.with_columns(person=pl.coalesce("^person$", ID))
+    subjects = _with_person(subjects, root)
     subjects = subjects.sort(pl.col("files").list.min(), ID)  # so that a batch touches few files
     return Cohort(root, files, subjects.select(ID, "person", "split", "events", "files"))

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from synthehr.cohort.profile import Profile, has_role
+from synthehr.cohort.profile import Profile, has_role, is_demographic
 
 
 def roles_of(codes: pl.DataFrame, profile: Profile) -> pl.DataFrame:
@@ -10,6 +10,6 @@ def roles_of(codes: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     return codes.select(
         is_birth=has_role(profile.birth),
         is_death=has_role(profile.death),
-        is_demographic=has_role(profile.birth) | has_role(profile.sex) | has_role(profile.race),
+        is_demographic=is_demographic(profile),
         sex=has_role(profile.female).cast(pl.Int32) - has_role(profile.male).cast(pl.Int32),
     )

@@ -1,4 +1,4 @@
-"""Import tables as MEDS: find them, extract events, name their codes and subjects, sort and write."""
+"""Import tables as MEDS: find them, extract events, decode their codes and subjects, sort and write."""
 
 import logging
 from collections.abc import Sequence
@@ -9,90 +9,159 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from synthehr.cohort.people.duplicates import merge_duplicates
-from synthehr.cohort.people.exclude import listed_subjects, read_id_list
+from synthehr.cohort.people.exclude import IdList, listed_subjects, read_id_list
 from synthehr.cohort.people.ids import SOURCE_ID
 from synthehr.cohort.profile import has_prefix, load_profile
 from synthehr.cohort.read import ID, open_cohort
+from synthehr.cohort.table_files import TableFile
 from synthehr.errors import InputError
 from synthehr.progress import track
-from synthehr.tables.cells import Cells
-from synthehr.tables.extract import Extraction
-from synthehr.tables.mapping import FORMATS, load_mapping
-from synthehr.tables.naming import name_codes, name_subjects
-from synthehr.tables.output import claimed, describe, write_events
-from synthehr.tables.skip_log import SkipLog, Skipped
-from synthehr.tables.source import SourceFile, find_tables, parts_of
+from synthehr.tables.cells import CellParser
+from synthehr.tables.decode import decode_codes, decode_subjects
+from synthehr.tables.extract import EventExtractor, PositionedRules
+from synthehr.tables.mapping import FORMATS, TableMapping, load_mapping
+from synthehr.tables.output import write_events, write_import_metadata
+from synthehr.tables.output_folder import claim_output
+from synthehr.tables.skip_log import SkipLog, SkippedRows
+from synthehr.tables.source import SourceFile, files_of_table, find_tables
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ImportSummary:
+    """What an import wrote, and what it left out."""
+
     out: Path
     format: str  # events, omop, synthea or mapping
     patients: int
     events: int
     codes: int
     rows: int  # read from the tables
-    skipped: tuple[Skipped, ...]
+    skipped: tuple[SkippedRows, ...]
     unused_tables: tuple[str, ...]
     excluded_codes: bool
     excluded_patients: bool
 
 
-def _choose_format(format: str | None, mapping: str | Path | None, files: Sequence[SourceFile]) -> str | Path:
+def _detect_format(files: Sequence[SourceFile]) -> str:
+    """Return the shipped format whose roster table the source has, or else `events`. A lone file is always `events`."""
+    if len(files) > 1:
+        for name in FORMATS:
+            roster = load_mapping(name).roster
+            if roster and files_of_table(roster, files):
+                return name
+    return "events"
+
+
+def _choose_mapping(format: str | None, mapping: str | Path | None, files: Sequence[SourceFile]) -> str | Path:
+    """Return the path of the user's mapping, or the name of a shipped one."""
     if format and mapping:
         raise InputError("Pass either --format or --mapping, not both.")
     if format and format not in FORMATS:
         raise InputError(f"--format must be one of {', '.join(FORMATS)}.")
     if mapping:
         return Path(mapping)
-    fits = (name for name in FORMATS if (roster := load_mapping(name).roster) and parts_of(roster, files))
-    return format or (next(fits, "events") if len(files) > 1 else "events")
+    return format or _detect_format(files)
 
 
-def _extract(files: Sequence[SourceFile], extraction: Extraction, source: Path, scratch: Path) -> set[SourceFile]:
-    """Read every table that the mapping names, and return the files used."""
-    mapping, rules = extraction.mapping, list(enumerate(extraction.mapping.rules()))
+def _files_by_table(mapping: TableMapping, files: Sequence[SourceFile], source: Path) -> dict[str, list[SourceFile]]:
+    """Return the files of each table that the mapping names, those of events first. Refuse a missing table."""
     tables = [rule.table for rule in mapping.events] + [lookup.table for lookup in mapping.lookups.values()]
-    parts = {table: dict.fromkeys(parts_of(table, files)) for table in tables}
-    for name, found in parts.items():
-        if not found and (name == mapping.roster or not mapping.lenient):
-            raise InputError(f"{source} has no table named `{name}`; check --format or --mapping.")
-    readers = {table: Cells(mapping.date_order, mapping.date_format, mapping.decimal) for table in tables}
-    queue, done = dict.fromkeys(file for rule in mapping.events for file in parts[rule.table]), 0
-    with track("Reading tables", sum(file.size for file in queue) or 1) as update:
-        for file in queue:
-            applying = [(place, rule) for place, rule in rules if file in parts[rule.table]]
-            name, wanted = applying[0][1].table, {column for _, rule in applying for column in rule.columns}
+    by_table = {table: files_of_table(table, files) for table in tables}
+    for table, found in by_table.items():
+        is_required = table == mapping.roster or not mapping.lenient
+        if is_required and not found:
+            raise InputError(f"{source} has no table named `{table}`; check --format or --mapping.")
+    return by_table
+
+
+def _rules_by_file(mapping: TableMapping, by_table: dict[str, list[SourceFile]]) -> dict[SourceFile, PositionedRules]:
+    """Return the rules that apply to each file, with the files in the order in which the mapping first needs them."""
+    rules: dict[SourceFile, PositionedRules] = {}
+    for position, rule in enumerate(mapping.rules()):
+        for file in by_table[rule.table]:
+            rules.setdefault(file, []).append((position, rule))
+    return rules
+
+
+def _restrict_rules(rules: PositionedRules, table: TableFile, lenient: bool) -> PositionedRules:
+    """Restrict each rule to the table's columns, and leave out the optional ones that do not apply."""
+    restricted = [(position, rule.restrict_to(table.columns, table.label, lenient)) for position, rule in rules]
+    return [(position, rule) for position, rule in restricted if rule is not None]
+
+
+def _warn_of_unused_columns(table: TableFile, wanted: set[str]) -> None:
+    unused = set(table.columns) - wanted - {""}
+    if unused:
+        log.warning("Columns of %s not imported: %s.", table.label, ", ".join(sorted(unused)))
+
+
+def _extract_tables(extractor: EventExtractor, by_table: dict[str, list[SourceFile]], scratch: Path) -> None:
+    """Read each file that gives events once, applying all of its rules."""
+    mapping = extractor.mapping
+    # The files of one table share a parser, so that what one shows of the date order holds for the next.
+    parsers = {name: CellParser(mapping.date_order, mapping.date_format, mapping.decimal) for name in by_table}
+    rules_by_file = _rules_by_file(mapping, by_table)
+    bytes_read = 0
+    with track("Reading tables", sum(file.size for file in rules_by_file) or 1) as update:
+        for file, rules in rules_by_file.items():
+            _, first_rule = rules[0]
+            wanted = {column for _, rule in rules for column in rule.columns}
             with file.open(wanted, mapping.encoding, scratch) as table:
-                fits = [(place, rule.fitted(table.columns, table.label, mapping.lenient)) for place, rule in applying]
-                fitted = [(place, rule) for place, rule in fits if rule]
-                if mapping.lenient and name == "*" and not done and (unused := set(table.columns) - wanted - {""}):
-                    log.warning("Columns of %s not imported: %s.", table.label, ", ".join(sorted(unused)))
-                extraction.read(table, fitted, readers[name])
-            update(done := done + file.size)
-    extraction.spill.flush()
-    if not extraction.kinds:
-        raise InputError(f"{source} has no rows to import.")
-    return {file for found in parts.values() for file in found}
+                restricted = _restrict_rules(rules, table, mapping.lenient)
+                is_first_event_table = mapping.lenient and first_rule.table == "*" and bytes_read == 0
+                if is_first_event_table:
+                    _warn_of_unused_columns(table, wanted)
+                extractor.extract(table, restricted, parsers[first_rule.table])
+            bytes_read += file.size
+            update(bytes_read)
+    extractor.sorter.flush()
 
 
-def _excluding(named: pl.DataFrame, excluded: pl.Expr, reason: str) -> pl.DataFrame:
-    return named.with_columns(reason=pl.when(excluded).then(pl.lit(reason)).otherwise("reason"))
+def _mark_skipped(decoded: pl.DataFrame, condition: pl.Expr, reason: str) -> pl.DataFrame:
+    """Set the skip_reason of the decoded subjects, or codes, that meet a condition."""
+    return decoded.with_columns(skip_reason=pl.when(condition).then(pl.lit(reason)).otherwise("skip_reason"))
 
 
-def _with_repeats(
-    listed: pl.Series, extraction: Extraction, subjects: pl.DataFrame, codes: pl.DataFrame, draft: Path
+def _with_duplicates(
+    listed: pl.Series, extractor: EventExtractor, subjects: pl.DataFrame, codes: pl.DataFrame, draft: Path
 ) -> pl.Series:
-    """Add the other ids of the listed people, found in a draft import, since they cannot be traced later."""
+    """Add to the listed subject ids those of the same people, by their records.
+
+    These are found in a trial import at `draft`. Once the listed records are gone, nothing could lead to them.
+    """
     draft.mkdir()
-    written, _ = write_events(draft, extraction, subjects, codes, extraction.ledger.draft(draft))
+    written, _ = write_events(draft, extractor, subjects, codes, extractor.skip_log.for_draft(draft))
     if written.is_empty():
         return listed
     people = merge_duplicates(open_cohort(draft, use_splits=False), load_profile()).subjects
-    repeats = people.filter(ID.is_in(listed.implode()).any().over("person"))["subject_id"]
-    return pl.concat([listed, repeats]).unique()
+    same_people = people.filter(ID.is_in(listed.implode()).any().over("person"))
+    return pl.concat([listed, same_people["subject_id"]]).unique()
+
+
+def _exclude_patients(
+    opt_outs: IdList, extractor: EventExtractor, subjects: pl.DataFrame, codes: pl.DataFrame, scratch: Path
+) -> pl.DataFrame:
+    """Return `subjects` with everyone who opted out marked as skipped."""
+    listed, column_read = listed_subjects(opt_outs, subjects.select(SOURCE_ID, ID).drop_nulls())
+    excluded = _with_duplicates(listed, extractor, subjects, codes, scratch / "draft")
+    log.info(f"Opt-outs: read {column_read}, and dropped {len(excluded):,} patient(s).")
+    return _mark_skipped(subjects, ID.is_in(excluded.implode()), "excluded patient")
+
+
+def _exclude_codes(codes: pl.DataFrame, prefixes: Sequence[str]) -> pl.DataFrame:
+    """Mark the codes with these prefixes as skipped. A misspelt prefix would let them through, so it is refused."""
+    for prefix in prefixes:
+        if codes.filter(has_prefix([prefix])).is_empty():
+            raise InputError(f"--exclude-code {prefix} matches no code; check its spelling and letter case.")
+    return _mark_skipped(codes, has_prefix(prefixes), "excluded code")
+
+
+def _warn_of_skipped_rows(skipped: Sequence[SkippedRows]) -> None:
+    for entry in skipped:
+        rows = f"{entry.rows:,} row(s) {entry.fate}"
+        log.warning(f"{entry.table}: {rows}: {entry.reason} (first: row {entry.first_row:,}).")
 
 
 def import_tables(
@@ -111,49 +180,57 @@ def import_tables(
     """Convert a table, or a folder or zip of tables, into a MEDS folder at `out`.
 
     With neither `format` nor `mapping`, the tables' names decide between OMOP, Synthea and event tables.
+    `exclude_code` lists prefixes of codes to leave out, and `exclude_patients` is a file of the ids of those who opted
+    out. The last four options override the mapping's keys of the same names.
     """
-    source, out = Path(source), Path(out).resolve()
+    source = Path(source)
+    out = Path(out).resolve()
     if source.resolve().is_relative_to(out):
         raise InputError("--out cannot be the source or hold it; name a new folder.")
-    files = find_tables(source, [out, *([Path(exclude_patients).resolve()] if exclude_patients else [])])
-    chosen = _choose_format(format, mapping, files)
-    rules = load_mapping(chosen, date_order=date_order, date_format=date_format, decimal=decimal, encoding=encoding)
-    id_columns = {name for rule in rules.rules() for name in rule.subject}
-    opted_out = read_id_list(exclude_patients, rules.encoding, id_columns) if exclude_patients else None
+    not_tables = [out, Path(exclude_patients).resolve()] if exclude_patients else [out]
+    files = find_tables(source, not_tables)
+    chosen = _choose_mapping(format, mapping, files)
+    table_mapping = load_mapping(
+        chosen, date_order=date_order, date_format=date_format, decimal=decimal, encoding=encoding
+    )
+    opt_outs = None
+    if exclude_patients:
+        id_columns = {name for rule in table_mapping.rules() for name in rule.subject}
+        opt_outs = read_id_list(exclude_patients, table_mapping.encoding, id_columns)
     prefixes = [exclude_code] if isinstance(exclude_code, str) else exclude_code
-    exclusions = {"excluded_codes": bool(prefixes), "excluded_patients": opted_out is not None}
+    exclusions = {"excluded_codes": bool(prefixes), "excluded_patients": opt_outs is not None}
 
-    with claimed(out) as root, TemporaryDirectory(dir=root) as folder:
-        scratch, ledger = Path(folder), SkipLog(root)
-        extraction = Extraction(rules, ledger, scratch)
-        used = _extract(files, extraction, source, scratch)
-        subjects, codes = name_subjects(extraction, source), name_codes(extraction, files, scratch)
-        if opted_out is not None:
-            listed, read = listed_subjects(opted_out, subjects.select(SOURCE_ID, ID).drop_nulls())
-            listed = _with_repeats(listed, extraction, subjects, codes, scratch / "draft")
-            log.info(f"Opt-outs: read {read}, and dropped {len(listed):,} patient(s).")
-            subjects = _excluding(subjects, ID.is_in(listed.implode()), "excluded patient")
-        for prefix in prefixes:  # a misspelt prefix would let the protected codes through
-            if codes.filter(has_prefix([prefix])).is_empty():
-                raise InputError(f"--exclude-code {prefix} matches no code; check its spelling and letter case.")
-        codes = _excluding(codes, has_prefix(prefixes), "excluded code")
-        subjects, codes = write_events(root, extraction, subjects, codes, ledger)
+    with claim_output(out) as root, TemporaryDirectory(dir=root) as folder:
+        scratch = Path(folder)
+        skip_log = SkipLog(root)
+        extractor = EventExtractor(table_mapping, skip_log, scratch)
+        by_table = _files_by_table(table_mapping, files, source)
+        _extract_tables(extractor, by_table, scratch)
+        if not extractor.kinds:
+            raise InputError(f"{source} has no rows to import.")
+
+        subjects = decode_subjects(extractor, source)
+        codes = decode_codes(extractor, files, scratch)
+        if opt_outs is not None:
+            subjects = _exclude_patients(opt_outs, extractor, subjects, codes, scratch)
+        codes = _exclude_codes(codes, prefixes)
+
+        subjects, codes = write_events(root, extractor, subjects, codes, skip_log)
         if subjects.is_empty():
-            reasons = ", ".join(dict.fromkeys(entry.reason for entry in ledger.summary())) or "no rule applies"
+            reasons = ", ".join(dict.fromkeys(entry.reason for entry in skip_log.summary())) or "no rule applies"
             raise InputError(f"No row of {source} gave an event ({reasons}).")
-        describe(root, subjects, codes, exclusions)
+        write_import_metadata(root, subjects, codes, exclusions)
 
-    for entry in ledger.summary():
-        rows = f"{entry.rows:,} row(s) {entry.fate}"
-        log.warning(f"{entry.table}: {rows}: {entry.reason} (first: row {entry.first_row:,}).")
+    _warn_of_skipped_rows(skip_log.summary())
+    used = {file for found in by_table.values() for file in found}
     return ImportSummary(
         out=out,
         format="mapping" if mapping else str(chosen),
         patients=subjects.height,
         events=int(codes["events"].sum()),
         codes=codes["code"].n_unique(),
-        rows=extraction.rows,
-        skipped=ledger.summary(),
+        rows=extractor.rows,
+        skipped=skip_log.summary(),
         unused_tables=tuple(str(file.name) for file in files if file not in used),
         **exclusions,
     )

@@ -1,97 +1,86 @@
-"""Mappings: TOML files that say how the rows of tables become events."""
+"""Mappings: TOML files that say how the rows of tables become events. The fields of these models are their keys."""
 
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import polars as pl
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from synthehr.cohort.table_files import check_encoding, column_name
+from synthehr.cohort.table_files import cell_text, column_name
+from synthehr.cohort.unpack import validate_encoding
 from synthehr.configuration import as_input_error, read_toml
 from synthehr.errors import InputError
+from synthehr.tables.templates import (
+    fill_templates,
+    normalise_template,
+    template_columns,
+    template_fields,
+    template_of_column,
+)
 
-FORMATS = ("events", "omop", "synthea")
-_FIELD = re.compile(r"\{([^{}:]+)(?::([^{}:]+))?\}")
+FORMATS = ("events", "omop", "synthea")  # the mappings that ship beside this file
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
+    """Let a user write one item where a list is expected."""
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _template(text: str) -> str:
-    if not text.strip() or re.search("[{}]", _FIELD.sub("", text)):
-        raise ValueError("write text with column names in braces, such as LAB//{test}")
-    return _FIELD.sub(
-        lambda field: "{" + column_name(field[1]) + (f":{field[2]}" if field[2] else "") + "}", text.strip()
-    )
-
-
 def _column_or_template(text: str) -> str:
-    return _template(text if "{" in text else f"{{{text}}}")
+    """Read text with braces as a template, and any other as the name of a column."""
+    return normalise_template(text if "{" in text else template_of_column(text))
 
 
 Column = Annotated[str, AfterValidator(column_name)]
-Template = Annotated[str, AfterValidator(_template)]
-Cell = Annotated[str, AfterValidator(_column_or_template)]
-Columns = Annotated[tuple[Column, ...], BeforeValidator(_listed)]
-Templates = Annotated[tuple[Template, ...], BeforeValidator(_listed)]
-Cells = Annotated[tuple[Cell, ...], BeforeValidator(_listed)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Template = Annotated[str, AfterValidator(normalise_template)]
+ColumnOrTemplate = Annotated[str, AfterValidator(_column_or_template)]
+Columns = Annotated[tuple[Column, ...], BeforeValidator(_as_list)]
+Templates = Annotated[tuple[Template, ...], BeforeValidator(_as_list)]
+ColumnsOrTemplates = Annotated[tuple[ColumnOrTemplate, ...], BeforeValidator(_as_list)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
-def fields(templates: Sequence[str]) -> list[tuple[str, str]]:
-    """Return the (column, lookup) pairs that templates mention; the lookup is empty for a plain column."""
-    return list(dict.fromkeys(field for template in templates for field in _FIELD.findall(template)))
-
-
-def columns_of(templates: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(column for column, _ in fields(templates)))
-
-
-def fill(templates: Sequence[str], cell: Callable[[str, str], pl.Expr]) -> pl.Expr:
-    """Return the first template whose every field has a value, or else null."""
-    choices = []
-    for template in templates:
-        pieces = _FIELD.split(template)  # text, column, lookup, text, ...
-        parts = [pl.lit(pieces[0])]
-        for column, lookup, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-            parts += [cell(column, lookup or ""), pl.lit(after)]
-        choices.append(pl.concat_str(parts))
-    return pl.coalesce(*choices, pl.lit(None, pl.String))
-
-
-class _Strict(BaseModel):
+class _MappingModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
-class Lookup(_Strict):
+class Lookup(_MappingModel):
+    """A table that translates a cell: the `text` of the first row whose `key` column equals it."""
+
     table: str
     key: Column
-    text: Cells
+    text: ColumnsOrTemplates
 
 
-class Rule(_Strict):
-    """One event for each row of a table. In a list, the first choice that a row can fill is used."""
+class EventRule(_MappingModel):
+    """An `[[events]]` block: one event for each row of a table.
+
+    Where a key has a list, the first choice that a row can fill is used.
+    """
 
     table: str = "*"
     subject: Columns = ()
-    time: Cells = ()  # none: the event is static
+    time: ColumnsOrTemplates = ()  # none: the event is static
     code: Templates = ()
     value: Column | None = None
     values: dict[Column, Templates] = {}  # one column per measurement: each column's code
-    description: Cells = ()
+    description: ColumnsOrTemplates = ()
     split: Column | None = None
     where: dict[Column, Texts] = {}
     unless: dict[Column, Texts] = {}
     optional: bool = False  # a row with no time or code has no such event, and is not reported
     static_if_untimed: bool = False
-    needs_value: bool = False
+    needs_value: bool = False  # a row with a blank value has no such event, as under `values`
 
     @model_validator(mode="after")
-    def _gives_something(self) -> Self:
-        if bool(self.code or self.value) == bool(self.values) and (self.values or not self.split):
+    def _validate_outputs(self) -> Self:
+        """Require that the block gives one code, or a code for each of several columns, or else only a split."""
+        is_long = bool(self.code or self.value)
+        is_wide = bool(self.values)
+        gives_nothing = not (is_long or is_wide or self.split)
+        if (is_long and is_wide) or gives_nothing:
             raise ValueError("give either `code` (and perhaps `value`) or `values`")
         if self.value and not self.code:
             raise ValueError("`value` needs a `code`")
@@ -99,29 +88,61 @@ class Rule(_Strict):
 
     @property
     def columns(self) -> list[str]:
-        named = [*self.subject, *columns_of(self.time + self.code + self.description), self.value, self.split]
-        return list(dict.fromkeys(filter(None, [*named, *self.where, *self.unless])))
+        """The distinct columns that the rule reads, apart from those under `values`."""
+        in_templates = template_columns(self.time + self.code + self.description)
+        names = [*self.subject, *in_templates, self.value, self.split, *self.where, *self.unless]
+        return list(dict.fromkeys(name for name in names if name))
 
-    def fitted(self, present: Collection[str], label: str, lenient: bool) -> "Rule | None":
-        """Return the rule as it applies to a table with these columns; None if it is optional and does not."""
-        kept: dict[str, Any] = {"subject": tuple(name for name in self.subject if name in present)[:1]}
-        for key in ("time", "code", "description"):
-            kept[key] = tuple(t for t in getattr(self, key) if set(columns_of([t])) <= set(present))
-        kept |= {key: name if (name := getattr(self, key)) in present else None for key in ("value", "split")}
-        needed = [*self.where, *self.unless, *(() if kept["subject"] else self.subject[:1])]
-        for key in ("time", "code"):
-            needed += [] if kept[key] else columns_of(getattr(self, key)[-1:])
-        if not lenient:
-            needed += [name for name in self.columns if name not in self.subject]
-        if not (missing := [name for name in needed if name not in present]):
-            return self.model_copy(update=kept)
-        if lenient and self.optional and kept["subject"]:
+    def restrict_to(self, present: Collection[str], label: str, lenient: bool) -> "EventRule | None":
+        """Return the rule without the choices that a table with the `present` columns cannot fill.
+
+        A column that the rule needs and the table lacks is an error, which names the table by `label`. But in a
+        `lenient` mapping, an optional rule then gives None, provided that the table has an id column.
+        """
+        restricted = self.model_copy(
+            update={
+                "subject": tuple(name for name in self.subject if name in present)[:1],
+                "time": _fillable(self.time, present),
+                "code": _fillable(self.code, present),
+                "description": _fillable(self.description, present),
+                "value": self.value if self.value in present else None,
+                "split": self.split if self.split in present else None,
+            }
+        )
+        missing = [name for name in self._needed_columns(restricted, lenient) if name not in present]
+        if not missing:
+            return restricted
+        if lenient and self.optional and restricted.subject:
             return None
         advice = "name it so, or describe the table with --mapping" if lenient else "check the mapping"
         raise InputError(f"{label} has no `{missing[0]}` column; {advice}.")
 
+    def _needed_columns(self, restricted: "EventRule", lenient: bool) -> list[str]:
+        """List the columns whose absence is an error, given what is left of the rule for a table.
 
-class Mapping(_Strict):
+        Those are the columns of its filters, and one choice for an id, a time or a code that has none left. A mapping
+        that is not lenient needs every column, apart from the other choices of id.
+        """
+        needed = [*self.where, *self.unless]
+        if not restricted.subject:
+            needed += self.subject[:1]
+        if not restricted.time:
+            needed += template_columns(self.time[-1:])
+        if not restricted.code:
+            needed += template_columns(self.code[-1:])
+        if not lenient:
+            needed += [name for name in self.columns if name not in self.subject]
+        return needed
+
+
+def _fillable(templates: Sequence[str], present: Collection[str]) -> tuple[str, ...]:
+    """Keep the templates that mention only `present` columns."""
+    return tuple(template for template in templates if set(template_columns([template])).issubset(present))
+
+
+class TableMapping(_MappingModel):
+    """A whole mapping file."""
+
     format_version: Literal[1] = 1
     subject: Columns = ("subject_id", "patient_id")
     encoding: str = "utf-8"
@@ -132,38 +153,54 @@ class Mapping(_Strict):
     lenient: bool = False  # tables other than the roster may be absent, and so may columns that a rule can do without
     roster: str | None = None  # the table that lists every patient; rows about anyone else are skipped
     lookups: dict[str, Lookup] = {}
-    events: Annotated[tuple[Rule, ...], Field(min_length=1)]
+    events: Annotated[tuple[EventRule, ...], Field(min_length=1)]
 
     @model_validator(mode="after")
-    def _names_exist(self) -> Self:
+    def _validate_references(self) -> Self:
+        """Require that the roster, and every lookup that a template names, exist."""
         if self.roster and self.roster not in {rule.table for rule in self.events}:
             raise ValueError("the roster must be the `table` of some [[events]]")
         for rule in self.rules():
-            if unknown := [
-                name for _, name in fields(rule.code + rule.description) if name and name not in self.lookups
-            ]:
-                raise ValueError(f"there is no [lookups.{unknown[0]}]")
-            if any(name for _, name in fields(rule.time)):
+            for _, lookup in template_fields(rule.code + rule.description):
+                if lookup and lookup not in self.lookups:
+                    raise ValueError(f"there is no [lookups.{lookup}]")
+            if any(lookup for _, lookup in template_fields(rule.time)):
                 raise ValueError("a `time` cannot use a lookup")
         return self
 
-    def rules(self) -> list[Rule]:
-        """Return one rule for each kind of event, in the order that events of one instant take."""
+    def rules(self) -> list[EventRule]:
+        """Return one rule for each kind of event, in the order that events of one instant take.
+
+        A block with `values` gives a rule for each of those columns. A block with no `subject` gets the mapping's.
+        """
         rules = []
-        for rule in self.events:
-            wide = [{"code": code, "value": name, "needs_value": True} for name, code in rule.values.items()]
-            rules += [
-                rule.model_copy(update={"subject": rule.subject or self.subject, **each}) for each in wide or [{}]
-            ]
+        for block in self.events:
+            rule = block.model_copy(update={"subject": block.subject or self.subject})
+            if not block.values:
+                rules.append(rule)
+            for column, code in block.values.items():
+                rules.append(rule.model_copy(update={"code": code, "value": column, "needs_value": True}))
         return rules
 
+    def cell(self, column: str) -> pl.Expr:
+        """Read a column as text. In a `numbered` one, `12.0` is `12` and 0 is null."""
+        if any(fnmatchcase(column, pattern) for pattern in self.numbered):
+            return cell_text(column).str.replace(r"\.0+$", "").replace(["0", "NA"], None)
+        return cell_text(column)
 
-def load_mapping(source: str | Path, **overrides: str | None) -> Mapping:
+    def fill_without_lookups(self, templates: Sequence[str]) -> pl.Expr:
+        """Fill in the first template that a row can, from the row's own cells."""
+        return fill_templates(templates, lambda column, _lookup: self.cell(column))
+
+
+def load_mapping(source: str | Path, **overrides: str | None) -> TableMapping:
     """Load a shipped mapping by name, or a user's by path. Overrides that are not None replace its settings."""
-    settings = read_toml(source if isinstance(source, Path) else Path(__file__).with_name(f"{source}.toml"))
+    is_users = isinstance(source, Path)
+    settings = read_toml(source if is_users else Path(__file__).with_name(f"{source}.toml"))
+    settings |= {key: value for key, value in overrides.items() if value}
     try:
-        mapping = Mapping.model_validate(settings | {key: value for key, value in overrides.items() if value})
+        mapping = TableMapping.model_validate(settings)
     except ValidationError as error:
-        raise as_input_error(error, source if isinstance(source, Path) else "The options") from error
-    check_encoding(mapping.encoding)
+        raise as_input_error(error, source if is_users else "The options") from error
+    validate_encoding(mapping.encoding)
     return mapping

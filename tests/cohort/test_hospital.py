@@ -12,7 +12,9 @@ from synthehr.cohort.profile import has_role, load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, open_cohort
 from synthehr.conventions import MIN_PEOPLE
 
-ADMISSION, DISCHARGE, DEATH = "^HOSPITAL_ADMISSION", "^HOSPITAL_DISCHARGE", "^MEDS_DEATH"
+ADMISSION = "^HOSPITAL_ADMISSION"
+DISCHARGE = "^HOSPITAL_DISCHARGE"
+DEATH = "^MEDS_DEATH"
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +61,9 @@ def test_conditions_raise_labs_by_the_stated_amount(events, diagnosis, lab, rise
 
 
 def test_shares_rare_codes_and_codes_of_one_sex(events):
-    assert events.filter(CODE.str.starts_with(truth.DIABETES)).height / 4000 == pytest.approx(0.15, abs=0.02)
+    diabetic = events.filter(CODE.str.starts_with(truth.DIABETES)).height
+    assert truth.DIABETES_SHARE == 0.15
+    assert diabetic / 4000 == pytest.approx(truth.DIABETES_SHARE, abs=0.02)
     assert all(0 < events.filter(CODE == code).height < MIN_PEOPLE for code in truth.RARE_CODES)
     sexes = events.filter(has_role("^GENDER")).select(ID, sex=CODE)
     seen = events.filter(CODE.is_in(list(truth.ONE_SEX_CODES))).join(sexes, on="subject_id").select(CODE, "sex")
@@ -98,7 +102,8 @@ def test_outcomes_are_common_and_predictable_from_the_past(events, task):
     if task == "ED return":  # of those sent home
         events = events.filter(~(has_role(at) & has_role(ADMISSION).shift(-1)))
     x, outcome = cases(events.with_columns(dead=has_role(DEATH).any().over(ID, TIME)), at, until)
-    y, half = outcome.select(label.fill_null(False)).to_series().to_numpy(), len(x) // 2
+    y = outcome.select(label.fill_null(False)).to_series().to_numpy()
+    half = len(x) // 2
     model = LogisticRegression(C=0.1).fit(x[:half], y[:half])
     assert 0.05 <= y.mean() <= 0.8
     assert roc_auc_score(y[half:], model.decision_function(x[half:])) > 0.75
@@ -107,7 +112,8 @@ def test_outcomes_are_common_and_predictable_from_the_past(events, task):
 @pytest.mark.parametrize(("until", "target"), [("^SOFA", VALUE), ("^ICU_DIS", DELAY.dt.total_minutes().log())])
 def test_sofa_and_icu_length_of_stay_are_predictable(events, until, target):
     x, outcome = cases(events, "^ICU_ADM", until)
-    y, half = outcome.select(target).to_series().to_numpy(), len(x) // 2
+    y = outcome.select(target).to_series().to_numpy()
+    half = len(x) // 2
     assert r2_score(y[half:], Ridge(10).fit(x[:half], y[:half]).predict(x[half:])) > 0.4
 
 

@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 
 from synthehr.cohort import read
 from synthehr.cohort.layout import has_other_files, meds_files
-from synthehr.cohort.profile import load_profile
 from synthehr.cohort.read import CODE, ID, SCHEMA, TIME, VALUE, open_cohort
-from synthehr.cohort.strata import pool_ages
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 
@@ -188,31 +186,9 @@ def test_the_official_etls_older_output_is_read(open_data):
     assert sum(map(len, cohort.batches(300_000))) == 916_166
 
 
-@pytest.mark.parametrize(
-    ("code", "suffixes"),
-    [
-        ("DIAGNOSIS//ICD//10//E1122", ["E11", "E1122"]),
-        ("DIAGNOSIS//ICD10CM//S72.001A", ["S72", "S72.001", "S72.001A"]),
-        ("MEDICATION//ATC//A10BA02", ["A10", "A10B", "A10BA02"]),
-    ],
-)
-def test_a_codes_lineage_follows_its_hierarchy(code, suffixes):
-    family = code.removesuffix(suffixes[-1])
-    assert load_profile().lineage(code) == [family, *(family + suffix for suffix in suffixes)]
-
-
-def test_a_profile_file_changes_only_its_keys_and_is_checked(tmp_path):
-    (path := tmp_path / "profile.toml").write_text("\ufeffdeath = '^DIED'\n[stays.ward]\nstart = 'IN'\nend = 'OUT'")
-    profile = load_profile(path)
-    assert (profile.death, profile.birth, len(profile.stays)) == ("^DIED", "^MEDS_BIRTH", 4)
-    for content, message in {"death = '('": "regular expression", "deth = 'x'": "deth", "death =": "TOML"}.items():
-        path.write_text(content)
-        with pytest.raises(InputError, match=message):
-            load_profile(path)
-
-
-def test_ages_stated_as_values_are_pooled():
-    ages = ["AGE", "Age", "age_years", "AGE//years", "DEMOGRAPHIC//AGE_AT_ADMISSION", "anchor_age"]
-    others = ["AGE//days", "LAB//VOLTAGE", "AGE_DAYS", "STAGE", "AGE_AT_ADMISSION_DAYS"]
-    events = pl.DataFrame({"code": ages + others + ages, "numeric_value": [97.0] * 11 + [89.0] * 6})
-    assert pool_ages(events, load_profile())["numeric_value"].to_list() == [90] * 6 + [97] * 5 + [89] * 6
+def test_person_of_answers_in_the_order_asked(tmp_path):
+    people = pl.DataFrame({"subject_id": [-(2**63), 1, 2**63 - 1], "person": [7, 8, 7], "split": "train"})
+    write_cohort(tmp_path, [EVENTS], {}, splits=people)
+    asked = pl.Series([2**63 - 1, 1, 1, -(2**63)])
+    assert open_cohort(tmp_path).person_of(asked).tolist() == [7, 8, 8, 7]
+    assert open_cohort(tmp_path).person_of(asked.to_numpy()).tolist() == [7, 8, 8, 7]

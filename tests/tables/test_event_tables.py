@@ -13,11 +13,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from synthehr.cohort import table_files
+from synthehr.cohort import unpack
 from synthehr.cohort.layout import KEY_FILE
 from synthehr.cohort.read import ID, SCHEMA, TIME, open_cohort
 from synthehr.errors import InputError
-from synthehr.tables import extract, spill
+from synthehr.tables import external_sort, extract
 from synthehr.tables.importer import import_tables
 
 HEADER = "subject_id,time,code,numeric_value\n"
@@ -139,7 +139,8 @@ def test_text_ids_get_a_key_and_exclusions_leave_no_trace(imported, tmp_path):
     table = "subject_id,time,code,description\n007,,A,Aa\n7,,A,Aa\n7,,HIV//1,Secret\nout,,B,Secret\n"
     (tmp_path / "out.txt").write_text("out\n")
     summary, rows = imported(table, exclude_code=["HI"], exclude_patients=tmp_path / "out.txt")
-    cohort, key = open_cohort(summary.out), dict(pl.read_parquet(summary.out / KEY_FILE).iter_rows())
+    cohort = open_cohort(summary.out)
+    key = dict(pl.read_parquet(summary.out / KEY_FILE).iter_rows())
     assert [(key[row[0]], row[2]) for row in rows] == [("007", "A"), ("7", "A")] and len(key) == 2
     assert cohort.descriptions() == {"A": "Aa"}
     assert [(s.reason, s.rows) for s in summary.skipped] == [("excluded code", 1), ("excluded patient", 1)]
@@ -174,7 +175,8 @@ def test_a_patient_in_no_known_split_does_not_become_a_member(imported):
 
 
 def test_a_meds_folder_keeps_its_events_and_splits(hospital, tmp_path):
-    before, after = open_cohort(hospital), open_cohort(import_tables(hospital, tmp_path / "again").out)
+    before = open_cohort(hospital)
+    after = open_cohort(import_tables(hospital, tmp_path / "again").out)
     assert after.split("tuning").frame().equals(before.split("tuning").frame()) and after.events == before.events
 
 
@@ -226,9 +228,9 @@ LARGE = (HEADER + "1,,A,\n" * 200_000).encode()
 @pytest.mark.parametrize(
     ("module", "limit", "files"),
     [
-        (table_files, "FREE_EXPANSION", {"e.zip": zipped({"e.csv": LARGE})}),
-        (table_files, "FREE_EXPANSION", {"e.csv.gz": gzip.compress(LARGE)}),
-        (spill, "MAX_EVENTS_PER_SUBJECT", TABLE),
+        (unpack, "FREE_EXPANSION", {"e.zip": zipped({"e.csv": LARGE})}),
+        (unpack, "FREE_EXPANSION", {"e.csv.gz": gzip.compress(LARGE)}),
+        (external_sort, "MAX_EVENTS_PER_SUBJECT", TABLE),
         (extract, "MAX_CODES", TABLE),
     ],
     ids=["zip", "gzip", "events", "codes"],
@@ -257,12 +259,13 @@ def test_a_zip_members_name_is_never_a_place_to_write(imported, tmp_path):
     )
 )
 def test_any_events_survive_a_trip_through_csv_files_and_tiny_batches(tmp_path_factory, rows):
-    events, folder = pl.DataFrame(rows, schema=SCHEMA, orient="row"), tmp_path_factory.mktemp("trip")
+    events = pl.DataFrame(rows, schema=SCHEMA, orient="row")
+    folder = tmp_path_factory.mktemp("trip")
     events[:5].write_csv(folder / "0.csv")
     events[5:].with_columns(pl.format(" {}", ID).alias("subject_id")).write_csv(folder / "1.csv")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spill, "RUN_EVENTS", 1)
-        patch.setattr(spill, "BATCH_EVENTS", 3)
+        patch.setattr(external_sort, "RUN_EVENTS", 1)
+        patch.setattr(external_sort, "BATCH_EVENTS", 3)
         cohort = open_cohort(import_tables(folder, folder / "meds").out)
     assert cohort.frame().equals(events.sort(ID, TIME, maintain_order=True))
     assert cohort.subjects["files"].list.len().max() == 1

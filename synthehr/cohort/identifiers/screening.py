@@ -1,22 +1,25 @@
 """What to withhold from a cohort and what to pool, and a view of the cohort with that done."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import polars as pl
 from pydantic import BaseModel, ConfigDict
 
-from synthehr.cohort.identifiers.spelling import families
+from synthehr.cohort.identifiers.spelling import code_families
 from synthehr.cohort.read import CODE, ID, VALUE, Cohort
 
-POOLED_VALUES, POOLED_CODES = "ages over 89 as values", "ages over 89 in the code"
+# The changes other than withholding a code, in the words of logs and reports.
+POOLED_VALUES = "ages over 89 as values"
+POOLED_CODES = "ages over 89 in the code"
 IN_DESCRIPTION = "an identifier in the description"
-_MOST_NAMED = 8  # codes or families in one line of the log
+_MAX_LISTED = 8  # codes or families in one line of the log
 
 
 class Reason(StrEnum):
-    """Why a code is withheld."""
+    """Why a code is withheld. A run's manifest stores these texts."""
 
     NAME = "a person's name in the code"
     CONTACT = "a phone number, or an e-mail or web address, in the code"
@@ -24,7 +27,7 @@ class Reason(StrEnum):
     DATE = "a calendar date in the code"
     NUMBER = "a record number or a postcode in the code"
     AGE = "a number that tracks age in the code"
-    SUSPECT = "what may be a date, a record number or a postcode in the code"  # a private search cannot tell which
+    SUSPECT = "what may be a date, a record number or a postcode in the code"  # the DP vote cannot tell which
     DATE_VALUES = "calendar dates or years as values"
     NUMBER_VALUES = "record numbers or postcodes as values"
     AGE_VALUES = "values that track age in no known unit"
@@ -37,7 +40,7 @@ class Reason(StrEnum):
 
 
 class Screening(BaseModel):
-    """The changes that take the identifiers out of a cohort. It names them, so keep it private."""
+    """The changes that take the identifiers out of a cohort. It names them, so it must stay in private/."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     withheld: dict[str, Reason] = {}
@@ -77,36 +80,44 @@ class Screening(BaseModel):
         return sorted(withheld | {reason for reason, codes in changes.items() if codes})
 
     def log_lines(self) -> list[str]:
-        """Tell the steward what was changed and why. A code that is itself an identifier is named by its family."""
+        """Say what was changed and why. A code that is itself an identifier is named only by its family."""
         lines = []
         for reason in Reason:
-            if codes := [code for code, why in self.withheld.items() if why is reason]:
-                names = codes if reason.in_values else _by_family(codes)
+            codes = [code for code, why in self.withheld.items() if why is reason]
+            if codes:
+                names = codes if reason.in_values else _counted_families(codes)
                 lines.append(f"Withheld for {reason}: {_listed(names)}.")
-        if kept := sorted({new for code, new in self.renamed.items() if code in self.withheld}):
-            lines.append(f"The events of some withheld codes stay, without values, as {_listed(kept)}.")
+        replacements = sorted({new for code, new in self.renamed.items() if code in self.withheld})
+        if replacements:
+            lines.append(f"The events of some withheld codes stay, without values, as {_listed(replacements)}.")
         if self.capped:
             caps = [f"{code} at {cap:,.0f}" for code, cap in self.capped.items()]
             lines.append(f"Pooled {POOLED_VALUES}: {_listed(caps)}.")
         if pooled := self.pooled:
             lines.append(f"Pooled {POOLED_CODES}, as {_listed(sorted(set(pooled.values())))}.")
         if self.dropped_descriptions:
-            lines.append(f"Dropped descriptions that hold an identifier: {_listed(list(self.dropped_descriptions))}.")
+            lines.append(f"Dropped descriptions that hold an identifier: {_listed(self.dropped_descriptions)}.")
         if lines:
             lines.append("To keep a code or a family of codes as it is, train with --allow-code CODE.")
         if self.allowed:
-            lines.append(f"Allowed, and so not screened: {_listed(_by_family(list(self.allowed), count=False))}.")
+            lines.append(f"Allowed, and so not screened: {_listed(list(_family_sizes(self.allowed)))}.")
         return lines
 
 
-def _by_family(codes: list[str], count: bool = True) -> list[str]:
-    sizes = Counter(family or "other" for family in families(codes)).most_common()
-    return [f"{family} ({size:,} code{'s' * (size > 1)})" if count else family for family, size in sizes]
+def _family_sizes(codes: Sequence[str]) -> dict[str, int]:
+    """Count the codes of each family, largest first. Families that may not be named count as `other`."""
+    return dict(Counter(family or "other" for family in code_families(codes)).most_common())
 
 
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+def _counted_families(codes: Sequence[str]) -> list[str]:
+    """Describe codes without naming them, as in `ATTENDING (2 codes)`."""
+    return [f"{family} ({size:,} {'code' if size == 1 else 'codes'})" for family, size in _family_sizes(codes).items()]
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Join the first few names with commas, and count the rest."""
+    more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,6 @@ def screened(cohort: Cohort, screening: Screening) -> Cohort:
     view = ScreenedCohort(cohort.root, cohort.files, cohort.subjects, (*earlier, screening))
     if not screening.removed or not len(cohort):
         return view
-    left = pl.concat(events.group_by(ID).agg(events=pl.len().cast(pl.Int64)) for events in view.batches())
-    subjects = cohort.subjects.drop("events").join(left, on="subject_id", maintain_order="left")
-    return ScreenedCohort(cohort.root, cohort.files, subjects.select(cohort.subjects.columns), view.screenings)
+    events_left = pl.concat(events.group_by(ID).agg(events=pl.len().cast(pl.Int64)) for events in view.batches())
+    subjects = cohort.subjects.drop("events").join(events_left, on="subject_id", maintain_order="left")
+    return replace(view, subjects=subjects.select(cohort.subjects.columns))

@@ -14,9 +14,11 @@ from synthehr.errors import InputError
 
 @dataclass(frozen=True)
 class SplitCohort:
+    """A cohort that is ready to learn from, and how it was split."""
+
     cohort: Cohort  # grouped into people, without those who opted out, and split
-    shares: SplitShares  # pass them to a later intake of the same data, and no one changes split
-    used_shares: bool  # whether the source lacked a split, so that the shares mattered
+    shares: SplitShares  # pass them to a later call on the same data, and no one changes split
+    used_shares: bool  # whether the source lacked a split, so that people were assigned to it by `shares`
 
 
 def group_and_split(
@@ -32,17 +34,23 @@ def group_and_split(
 ) -> SplitCohort:
     """Open a MEDS folder, group its subjects into people, drop those who opted out, and split the rest.
 
-    `encoding` is that of the person map and the opt-out list. With `dp`, nothing about one person follows from
-    the others: the shares are constants, and subjects are merged only on the evidence of their own records.
+    `encoding` is that of the person map and the opt-out list. With `dp` (differential privacy), nothing about one
+    person follows from the others: the shares are constants, and subjects merge only on the evidence of their own
+    records.
     """
     cohort = open_cohort(data, use_splits=not resplit)
-    mapped = read_person_map(person_map, cohort, encoding) if person_map else None
-    cohort = merge_duplicates(mapped.group(cohort) if mapped else cohort, profile, dp=dp)
+    user_map = None
+    if person_map:
+        user_map = read_person_map(person_map, cohort, encoding)
+        cohort = user_map.group(cohort)
+    cohort = merge_duplicates(cohort, profile, dp=dp)
     if exclude_patients:
-        cohort = without_patients(cohort, exclude_patients, encoding, mapped)
-    used_shares = not {TUNING, HELD_OUT} <= set(cohort.subjects["split"])
-    keys = mapped.keys if mapped else None
-    shares = shares or (DP_SHARES if dp else default_shares(cohort, keys))
+        cohort = without_patients(cohort, exclude_patients, encoding, user_map)
+
+    used_shares = not {TUNING, HELD_OUT}.issubset(cohort.subjects["split"])
+    keys = user_map.keys if user_map else None
+    if shares is None:
+        shares = DP_SHARES if dp else default_shares(cohort, keys)
     cohort = split_people(cohort, shares, keys)
     for name in (TRAIN, TUNING):
         if not len(cohort.split(name)):

@@ -1,4 +1,9 @@
-"""Read a cohort once, and keep the little that tells whether two subjects are one person."""
+"""Read a cohort once, and keep a small signature of each record, from which duplicates can be found.
+
+A shingle is a hash of a few consecutive events, with their codes, values and the gaps before them. A record's
+signature is its shingles with the lowest hashes, so similar records keep the same ones (bottom-k MinHash). No hash
+depends on the date, so a copy that was shifted in time has the same signature.
+"""
 
 from dataclasses import dataclass
 
@@ -6,116 +11,166 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from synthehr.cohort.hashing import hash_texts, scramble
+from synthehr.cohort.hashing import hash_texts, mix64
 from synthehr.cohort.profile import Profile
 from synthehr.cohort.read import CODE, ID, TIME, VALUE, Cohort
 from synthehr.cohort.roles import roles_of
 
-PIECE_EVENTS = 3  # longer pieces match less often by chance, and fewer of them survive an edit
-MOST_PIECES = 64  # kept of a record; more would measure a likeness more finely, and take more memory
-_BATCH_EVENTS = 500_000  # under 2**24, since a row's or a subject's place fills the top 24 bits of a sort key
+SHINGLE_EVENTS = 3  # longer shingles match less often by chance, and fewer of them survive an edit
+MAX_SHINGLES = 64  # kept of a record; more would measure similarity more finely, and take more memory
+
+# A sort key is a group's number in the top 24 bits, and a hash in the other 40.
 _HASH_BITS = np.uint64(40)
 _HASH_MASK = np.uint64(2**40 - 1)
+_SIGNATURE_BATCH_EVENTS = 500_000  # under 2**24, so that the number of a subject or an instant fits in a sort key
+# The two lowest bits of a shingle are flags, which thus pass through the sort with it.
+_MEASURED_BIT = 0b01
+_TIMED_BIT = 0b10
+_FLAG_BITS = np.uint64(2)
 
 
 @dataclass(frozen=True)
-class Sketch:
-    """Subjects are numbered by their row in `subjects`.
+class Signatures:
+    """What is kept of a cohort's records. `subject` is a subject's row number in `subjects`.
 
-    `record` is a hash of all events but the birth, which a shift in time does not change. `values` counts the distinct
-    values, and `gaps` the distinct gaps between events. A piece is a hash of a few consecutive events; those with the
-    lowest hashes are kept, so like records keep the same ones. It is `measured` if its events have distinct values, and
-    `timed` if a gap comes before any of them.
+    `subjects` has these columns:
+
+    subject_id
+    sex                             1 female, -1 male, 0 unknown
+    birth, death, start             dates; `start` is that of the first event that is not demographic
+    record_hash                     a hash of all events but the birth
+    distinct_values, distinct_gaps  counts that say how detailed the record is
+
+    `shingles` has up to MAX_SHINGLES rows a subject:
+
+    subject, shingle
+    measured                        its events all have values, and no two are equal
+    timed                           time passes before at least one of its events
     """
 
-    subjects: pl.DataFrame  # subject_id, sex (1, -1 or 0 for unknown), birth, death, start, record, values, gaps
-    pieces: pl.DataFrame  # subject, piece, measured, timed
-    codes: sparse.csr_array  # [subjects, codes]: who holds which
+    subjects: pl.DataFrame
+    shingles: pl.DataFrame
+    has_code: sparse.csr_array  # [subjects, codes]
 
 
-def _keys(groups: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Return numbers that sort by group and then by hash."""
+def _sort_keys(groups: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Pack group numbers and hashes into 64-bit keys that sort by group and then by hash."""
     return (groups.astype(np.uint64) << _HASH_BITS) | (hashes & _HASH_MASK)
 
 
-def _count_distinct(owner: np.ndarray, numbers: np.ndarray, subjects: int) -> np.ndarray:
-    distinct = pl.Series(_keys(owner, scramble(numbers))).unique().to_numpy()
-    return np.bincount((distinct >> _HASH_BITS).astype(np.int64), minlength=subjects)
+def _count_distinct(subject: np.ndarray, numbers: np.ndarray, subjects: int) -> np.ndarray:
+    """Count each subject's distinct numbers. `subject` and `numbers` are [rows], and the result is [subjects]."""
+    distinct_keys = pl.Series(_sort_keys(subject, mix64(numbers))).unique().to_numpy()
+    return np.bincount((distinct_keys >> _HASH_BITS).astype(np.int64), minlength=subjects)
 
 
-def _lowest_pieces(owner: np.ndarray, hashes: np.ndarray, values: np.ndarray, gaps: np.ndarray) -> pl.DataFrame:
-    starts = np.flatnonzero(owner[: 1 - PIECE_EVENTS] == owner[PIECE_EVENTS - 1 :])
-    piece = np.zeros(len(starts), np.uint64)
+def _since_group_start(groups: np.ndarray, counter: np.ndarray) -> np.ndarray:
+    """Subtract from `counter` its value at the first row of each group. `groups` must be sorted."""
+    return counter - counter[np.searchsorted(groups, groups)]
+
+
+def _lowest_shingles(subject: np.ndarray, hashes: np.ndarray, values: np.ndarray, gaps: np.ndarray) -> pl.DataFrame:
+    """Hash every run of SHINGLE_EVENTS events, and return each subject's lowest as `Signatures.shingles`.
+
+    The arguments are [events], sorted by subject and time.
+    """
+    reach = SHINGLE_EVENTS - 1
+    starts = np.flatnonzero(subject[:-reach] == subject[reach:])  # of the runs that stay within one subject
+    shingle = np.zeros(len(starts), np.uint64)
     measured = ~np.isnan(values[starts])
     timed = np.zeros(len(starts), bool)
-    for step in range(PIECE_EVENTS):
-        timed |= gaps[starts + step] > 0
-        piece = scramble(piece + hashes[starts + step])
-        for earlier in range(step):
-            measured &= np.abs(values[starts + step] - values[starts + earlier]) > 0
-    for flag in (timed, measured):  # the lowest bits carry them through the sort
-        piece = (piece << np.uint64(1)) | flag
-    keys = pl.Series(_keys(owner[starts], piece)).sort().unique(maintain_order=True).to_numpy()
-    subject = (keys >> _HASH_BITS).astype(np.int32)
-    kept = np.arange(len(keys)) - np.searchsorted(subject, subject) < MOST_PIECES
-    pieces = pl.DataFrame({"subject": subject[kept], "piece": keys[kept] & _HASH_MASK})
-    return pieces.with_columns(measured=pl.col("piece") % 2 == 1, timed=pl.col("piece") % 4 >= 2)
+    for offset in range(SHINGLE_EVENTS):
+        rows = starts + offset
+        shingle = mix64(shingle + hashes[rows])
+        timed |= gaps[rows] > 0
+        for earlier in range(offset):
+            measured &= np.abs(values[rows] - values[starts + earlier]) > 0  # false if either is NaN
+    shingle <<= _FLAG_BITS
+    shingle[measured] |= np.uint64(_MEASURED_BIT)
+    shingle[timed] |= np.uint64(_TIMED_BIT)
+
+    keys = pl.Series(_sort_keys(subject[starts], shingle)).sort().unique(maintain_order=True).to_numpy()
+    key_subject = (keys >> _HASH_BITS).astype(np.int32)
+    kept = _since_group_start(key_subject, np.arange(len(keys))) < MAX_SHINGLES
+    shingles = pl.DataFrame({"subject": key_subject[kept], "shingle": keys[kept] & _HASH_MASK})
+    return shingles.with_columns(
+        measured=(pl.col("shingle") & _MEASURED_BIT) != 0,
+        timed=(pl.col("shingle") & _TIMED_BIT) != 0,
+    )
 
 
-def _records(events: pl.DataFrame, subjects: int) -> tuple[dict[str, np.ndarray], pl.DataFrame]:
-    """Return each subject's record and counts, and the pieces. `events` has subject, time, code (a hash) and value."""
-    owner = events["subject"].to_numpy()
+def _hash_records(events: pl.DataFrame, subjects: int) -> tuple[dict[str, np.ndarray], pl.DataFrame]:
+    """Return the columns record_hash, distinct_values and distinct_gaps, each [subjects], and the shingles.
+
+    `events` has subject, time, code_hash and numeric_value, and is sorted by subject and time.
+    """
+    subject = events["subject"].to_numpy()
     values = events["numeric_value"].to_numpy()
-    seconds = events["time"].dt.epoch("s")
-    same_subject = np.diff(owner, prepend=-1) == 0
-    gaps = (seconds.diff().fill_null(0).to_numpy() * same_subject).astype(np.uint64)
-    instant = np.cumsum(~same_subject | seconds.ne_missing(seconds.shift()).to_numpy())
+    has_value = ~np.isnan(values)
     value_bits = events["numeric_value"].fill_null(np.inf).to_numpy().view(np.uint32).astype(np.uint64)
-    valued = ~np.isnan(values)
-    counts = {
-        "values": _count_distinct(owner[valued], value_bits[valued], subjects),
-        "gaps": _count_distinct(owner[gaps > 0], gaps[gaps > 0], subjects),
+
+    seconds = events["time"].dt.epoch("s")
+    starts_subject = np.diff(subject, prepend=-1) != 0
+    gaps = np.where(starts_subject, 0, seconds.diff().fill_null(0).to_numpy()).astype(np.uint64)  # before each event
+    has_gap = gaps > 0
+    starts_instant = starts_subject | seconds.ne_missing(seconds.shift()).to_numpy()
+    instant = np.cumsum(starts_instant)
+
+    # The order within an instant is an accident of the export, so sort each instant by its events' hashes. The gap
+    # stays with the instant's first row.
+    content_hashes = mix64(events["code_hash"].to_numpy() + value_bits)
+    order = np.argsort(_sort_keys(instant, content_hashes), kind="stable")
+    event_hashes = mix64(content_hashes[order] + gaps)
+
+    instant_in_record = _since_group_start(subject, instant).astype(np.uint64)
+    record_hash = np.zeros(subjects, np.uint64)
+    np.add.at(record_hash, subject, mix64(event_hashes + instant_in_record))
+    columns = {
+        "record_hash": record_hash,
+        "distinct_values": _count_distinct(subject[has_value], value_bits[has_value], subjects),
+        "distinct_gaps": _count_distinct(subject[has_gap], gaps[has_gap], subjects),
     }
-
-    # The order within an instant is an accident of the export, so the hashes decide it.
-    contents = scramble(events["code"].to_numpy() + value_bits)
-    order = np.argsort(_keys(instant, contents), kind="stable")
-    hashes = scramble(contents[order] + gaps)
-    record = np.zeros(subjects, np.uint64)
-    np.add.at(record, owner, scramble(hashes + (instant - instant[np.searchsorted(owner, owner)]).astype(np.uint64)))
-    return {"record": record, **counts}, _lowest_pieces(owner, hashes, values[order], gaps)
+    return columns, _lowest_shingles(subject, event_hashes, values[order], gaps)
 
 
-def _sketch_batch(events: pl.DataFrame, profile: Profile, numbers: dict[str, int]) -> Sketch:
-    """`numbers` gives each code its column, and grows by the codes that are new in this batch."""
-    names = events.select(CODE.unique())
-    book = names.select(
-        code=pl.Series(hash_texts(names["code"])),
-        number=pl.Series([numbers.setdefault(name, len(numbers)) for name in names["code"]], dtype=pl.Int32),
-    ).hstack(roles_of(names, profile))
-    rows = book[events["code"].cast(pl.Enum(names["code"])).to_physical()]
-    events = events.select(ID, TIME, VALUE, subject=ID.rle_id().cast(pl.Int32)).hstack(rows)
+def _with_code_columns(events: pl.DataFrame, profile: Profile, code_numbers: dict[str, int]) -> pl.DataFrame:
+    """Replace each event's code by its code_hash, its code_number and its `roles_of`, and add `subject`.
+
+    Codes that `code_numbers` lacks are added to it.
+    """
+    codes = events.select(CODE.unique())
+    numbers = [code_numbers.setdefault(code, len(code_numbers)) for code in codes["code"]]
+    per_code = pl.DataFrame({"code_hash": hash_texts(codes["code"]), "code_number": pl.Series(numbers, dtype=pl.Int32)})
+    per_code = per_code.hstack(roles_of(codes, profile))
+    code_row = events["code"].cast(pl.Enum(codes["code"])).to_physical()
+    return events.select(ID, TIME, VALUE, subject=ID.rle_id().cast(pl.Int32)).hstack(per_code[code_row])
+
+
+def _batch_signatures(events: pl.DataFrame, profile: Profile, code_numbers: dict[str, int]) -> Signatures:
+    """Compute the signatures of one batch. `code_numbers` gives each code its column, and grows by the new ones."""
+    events = _with_code_columns(events, profile, code_numbers)
     subjects = events.group_by(ID, maintain_order=True).agg(
         sex=pl.col("sex").sum().sign(),
         birth=TIME.filter("is_birth").min().dt.date(),
         death=TIME.filter("is_death").max().dt.date(),
         start=TIME.filter(~pl.col("is_demographic")).min().dt.date(),
     )
-    columns, pieces = _records(events.filter(~pl.col("is_birth")), subjects.height)
-    cells = events["subject"].to_numpy(), events["number"].to_numpy()
-    codes = sparse.csr_array((np.ones(events.height, bool), cells), shape=(subjects.height, len(numbers)))
-    return Sketch(subjects.with_columns(**columns), pieces, codes.copy())  # the copy frees the room of repeated codes
+    columns, shingles = _hash_records(events.filter(~pl.col("is_birth")), subjects.height)
+    entries = (events["subject"].to_numpy(), events["code_number"].to_numpy())
+    has_code = sparse.csr_array((np.ones(events.height, bool), entries), shape=(subjects.height, len(code_numbers)))
+    has_code = has_code.copy()  # frees the room that repeated codes took
+    return Signatures(subjects.with_columns(**columns), shingles, has_code)
 
 
-def sketch_cohort(cohort: Cohort, profile: Profile) -> Sketch:
-    """Sketch every subject of a cohort that has at least one."""
-    numbers: dict[str, int] = {}
-    parts = [_sketch_batch(events, profile, numbers) for events in cohort.batches(_BATCH_EVENTS)]
-    pieces = []
-    done = 0
+def compute_signatures(cohort: Cohort, profile: Profile) -> Signatures:
+    """Compute the signature of every subject. The cohort must not be empty."""
+    code_numbers: dict[str, int] = {}
+    parts = [_batch_signatures(events, profile, code_numbers) for events in cohort.batches(_SIGNATURE_BATCH_EVENTS)]
+    shingles = []
+    subjects_before = 0
     for part in parts:
-        part.codes.resize(part.subjects.height, len(numbers))
-        pieces.append(part.pieces.with_columns(pl.col("subject") + done))
-        done += part.subjects.height
-    codes = sparse.vstack([part.codes for part in parts], format="csr")
-    return Sketch(pl.concat(part.subjects for part in parts), pl.concat(pieces), sparse.csr_array(codes))
+        part.has_code.resize(part.subjects.height, len(code_numbers))  # later batches brought more codes
+        shingles.append(part.shingles.with_columns(pl.col("subject") + subjects_before))
+        subjects_before += part.subjects.height
+    has_code = sparse.vstack([part.has_code for part in parts], format="csr")
+    return Signatures(pl.concat(part.subjects for part in parts), pl.concat(shingles), sparse.csr_array(has_code))

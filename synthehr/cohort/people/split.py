@@ -1,4 +1,4 @@
-"""Deal people into train, tuning and held_out, each by a hash of their own id.
+"""Assign people to train, tuning and held_out, each by a hash of their own id.
 
 Given the shares, no one's split depends on who else is in the data. Differential privacy needs that.
 """
@@ -16,14 +16,15 @@ from synthehr.cohort.read import HELD_OUT, ID, TRAIN, TUNING, Cohort
 from synthehr.errors import InputError
 
 WANTED_HELD_OUT = 500  # more makes the audit's bounds tighter, and leaves fewer people to learn from
-_LEAST_SHARE = 0.1
-_MOST_SHARE = 1 / 3
+_MIN_SHARE = 0.1
+_MAX_SHARE = 1 / 3
+_FLOAT_BITS = 53  # the bits that a float64 holds exactly
 _SPLIT = pl.col("split")
-_LOT = pl.col("lot")
+_UNIFORM = pl.col("uniform")
 
 
 class SplitShares(BaseModel):
-    """The chance that a person is dealt into each split that the source lacks."""
+    """The chance that a person is assigned to each split that the source lacks."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     held_out: Annotated[float, Field(gt=0)]
@@ -39,55 +40,68 @@ class SplitShares(BaseModel):
 DP_SHARES = SplitShares(held_out=0.2, tuning=0.1)  # constants, since a share that followed a count would reveal it
 
 
-def draw_lots(cohort: Cohort, purpose: str, keys: pl.DataFrame | None = None) -> pl.DataFrame:
-    """Return person and lot: a number from 0 up to 1, hashed from the id that the source knows the person by.
-
-    That is their key in a person map (`keys`, with subject_id and key), or else their own id. Of several, the first in
-    alphabetical order is used. subject_id would not do, because an import numbers text ids by their rank.
-    """
-    named = cohort.subjects.select(ID, "person").join(source_ids(cohort), on="subject_id")
-    if keys is not None:
-        named = named.join(keys, on="subject_id", how="left").with_columns(source_id=pl.coalesce("key", SOURCE_ID))
-    people = named.group_by("person").agg(SOURCE_ID.min()).sort("person")
-    top_bits = hash_texts(people["source_id"], purpose) >> 11  # as many as a float holds
-    return people.select("person", lot=pl.Series(top_bits / 2**53))
-
-
 def hash_uniforms(cohort: Cohort, purpose: str, keys: pl.DataFrame | None = None) -> pl.DataFrame:
-    """Return person and uniform: a number in [0, 1) that is hashed from the person's id."""
-    return draw_lots(cohort, purpose, keys).rename({"lot": "uniform"})
+    """Return person and uniform: a number in [0, 1), hashed from the id that the source knows the person by.
+
+    That id is their key in a person map (`keys`, with subject_id and key), or else their source id. Of several, the
+    first in alphabetical order is used. subject_id would not do, because an import numbers text ids by their rank,
+    which depends on who else is there. Different values of `purpose` give independent numbers.
+    """
+    subjects = cohort.subjects.select(ID, "person").join(source_ids(cohort), on="subject_id")
+    if keys is not None:
+        subjects = subjects.join(keys, on="subject_id", how="left")
+        subjects = subjects.with_columns(source_id=pl.coalesce("key", SOURCE_ID))
+    people = subjects.group_by("person").agg(SOURCE_ID.min()).sort("person")
+    top_bits = hash_texts(people["source_id"], purpose) >> (64 - _FLOAT_BITS)
+    return people.select("person", uniform=pl.Series(top_bits / 2**_FLOAT_BITS))
 
 
-def _undealt(cohort: Cohort, keys: pl.DataFrame | None) -> pl.DataFrame:
-    """Return person, lot and the source's split, which is train for someone whom it does not place."""
+def draw_lots(cohort: Cohort, purpose: str) -> pl.DataFrame:
+    """Return `hash_uniforms`, with the number in a column named lot."""
+    return hash_uniforms(cohort, purpose).rename({"uniform": "lot"})
+
+
+def _source_splits(cohort: Cohort, keys: pl.DataFrame | None) -> pl.DataFrame:
+    """Return person, uniform and split: the source's split, or train for a person to whom it gives none."""
     people = cohort.subjects.group_by("person").agg(_SPLIT.drop_nulls().unique())
-    if torn := people.filter(_SPLIT.list.len() > 1).height:
-        raise InputError(f"{torn} person(s) have subjects in two splits; train with --resplit.")
-    return people.with_columns(_SPLIT.list.first().fill_null(TRAIN)).join(draw_lots(cohort, "split", keys), on="person")
+    in_two = people.filter(_SPLIT.list.len() > 1).height
+    if in_two:
+        raise InputError(f"{in_two} person(s) have subjects in two splits; train with --resplit.")
+    people = people.with_columns(_SPLIT.list.first().fill_null(TRAIN))
+    return people.join(hash_uniforms(cohort, "split", keys), on="person")
+
+
+def _round_share(share: float) -> float:
+    """Round a share up to a whole percentage, and clip it to the allowed range.
+
+    Thanks to the rounding, a few people more or fewer seldom change a share.
+    """
+    rounded = math.ceil(100 * share) / 100
+    return min(max(rounded, _MIN_SHARE), _MAX_SHARE)
 
 
 def default_shares(cohort: Cohort, keys: pl.DataFrame | None = None) -> SplitShares:
     """Hold out WANTED_HELD_OUT people if a third of the cohort allows it, and at least a tenth. Tune on a tenth."""
-    lots = _undealt(cohort, keys).filter(split=TRAIN)["lot"].to_numpy()
-    aim = WANTED_HELD_OUT + 3 * math.sqrt(WANTED_HELD_OUT)  # the count that is dealt scatters about its mean
-    highest = lots.max(initial=0)
-
-    def rounded(share: float) -> float:
-        """Round up to a whole percentage, so that a few people more or fewer seldom change a share."""
-        return min(max(math.ceil(100 * share) / 100, _LEAST_SHARE), _MOST_SHARE)
-
-    # In a tiny cohort a tenth may catch no one, so the tuning share reaches at least the highest lot.
-    return SplitShares(held_out=rounded(aim / max(len(lots), 1)), tuning=rounded(1 - highest))
+    uniforms = _source_splits(cohort, keys).filter(split=TRAIN)["uniform"].to_numpy()
+    # The number held out scatters about its mean, so aim three standard deviations higher.
+    target = WANTED_HELD_OUT + 3 * math.sqrt(WANTED_HELD_OUT)
+    held_out = target / max(len(uniforms), 1)
+    # In a tiny cohort a tenth may catch no one, so the tuning share reaches at least the highest person.
+    tuning = 1 - uniforms.max(initial=0)
+    return SplitShares(held_out=_round_share(held_out), tuning=_round_share(tuning))
 
 
 def split_people(cohort: Cohort, shares: SplitShares, keys: pl.DataFrame | None = None) -> Cohort:
-    """Keep the source's splits, and deal those that it lacks from its training people.
+    """Keep the source's splits, and fill those that it lacks from its training people.
 
-    The lowest lots are held out and the highest tune, so a change in one share moves only the people that it must.
+    People with the lowest `hash_uniforms` are held out and those with the highest go to tuning, so a change in one
+    share moves only the people that it must.
     """
-    people = _undealt(cohort, keys)
-    for name, drawn in ((HELD_OUT, shares.held_out > _LOT), (TUNING, 1 - shares.tuning <= _LOT)):
+    people = _source_splits(cohort, keys)
+    is_drawn = {HELD_OUT: _UNIFORM < shares.held_out, TUNING: _UNIFORM >= 1 - shares.tuning}
+    for name in (HELD_OUT, TUNING):
         if name not in people["split"]:
-            people = people.with_columns(split=pl.when((_SPLIT == TRAIN) & drawn).then(pl.lit(name)).otherwise(_SPLIT))
+            moves = (_SPLIT == TRAIN) & is_drawn[name]
+            people = people.with_columns(split=pl.when(moves).then(pl.lit(name)).otherwise(_SPLIT))
     subjects = cohort.subjects.drop("split").join(people, on="person", maintain_order="left")
     return replace(cohort, subjects=subjects.select(cohort.subjects.columns))

@@ -17,7 +17,8 @@ AGES = {"years": (1, 90), "months": (12, 1080), "days": (DAYS_A_YEAR, 32_873), "
 
 
 def dates(extract):
-    visit, birth = extract.visit, extract.birth
+    visit = extract.visit
+    birth = extract.birth
     return {
         "year": as_number(visit, "%Y"),
         "year of birth": as_number(birth, "%Y"),
@@ -31,7 +32,8 @@ def dates(extract):
 
 
 def numbers(extract):
-    rng, people = extract.rng, extract.people
+    rng = extract.rng
+    people = extract.people
     return {
         "serial": 6_200_001 + np.arange(people),
         "random": rng.integers(10**8, 10**9, people),
@@ -40,7 +42,8 @@ def numbers(extract):
 
 
 def measurements(extract):
-    rng, people = extract.rng, extract.people
+    rng = extract.rng
+    people = extract.people
     return {
         "height": extract.whole(170, 10),
         "pulse": extract.whole(80, 12),
@@ -67,10 +70,12 @@ def disguised(extract, columns, **options):
 
 @pytest.mark.parametrize("holders", [11, 600])
 @pytest.mark.parametrize("time", ["visit", None])
-def test_values_are_judged_by_what_they_track_and_how_they_spread(tmp_path, holders, time):
-    extract, options = Extract(600), {"holders": holders, "time": time}
+def test_values_are_classified_by_what_they_track_and_how_they_spread(tmp_path, holders, time):
+    extract = Extract(600)
+    options = {"holders": holders, "time": time}
     ages = disguised(extract, {unit: np.floor(extract.age * size) for unit, (size, _) in AGES.items()}, **options)
-    dated, numbered = disguised(extract, dates(extract), **options), disguised(extract, numbers(extract), **options)
+    dated = disguised(extract, dates(extract), **options)
+    numbered = disguised(extract, numbers(extract), **options)
     disguised(extract, measurements(extract), **options)
     screening = find_identifiers(extract.write(tmp_path), PROFILE)
     assert screening.capped == {code: AGES[unit][1] for code, unit in ages.items()}
@@ -79,7 +84,7 @@ def test_values_are_judged_by_what_they_track_and_how_they_spread(tmp_path, hold
     )
 
 
-def test_numbers_inside_codes_are_judged_like_values(tmp_path):
+def test_numbers_inside_codes_are_classified_like_values(tmp_path):
     extract = Extract(400)
     extract.add(inside("A//", extract.age)).add(inside("B//", as_number(extract.visit, "%Y")))
     extract.add(inside("C//", numbers(extract)["postcode"])).add(inside("D//P", numbers(extract)["serial"]))
@@ -90,7 +95,7 @@ def test_numbers_inside_codes_are_judged_like_values(tmp_path):
     assert set(left) == {code for code in cohort.codes() if code[0] in "EMV" or "DIAG" in code} | young | {"A//90"}
 
 
-def test_without_births_ages_are_known_by_name_by_size_by_one_another_or_by_their_pace(tmp_path):
+def test_without_births_ages_are_known_by_name_by_size_by_one_another_or_by_their_growth(tmp_path):
     named = Extract(200, births=False)
     named.add("PT_AGE", np.floor(named.age * DAYS_A_YEAR)).add("YOB", as_number(named.birth, "%Y"))
     named.add("A", np.floor(named.age * 12)).add("PULSE", named.whole(80, 12))
@@ -183,13 +188,13 @@ def test_an_allowed_code_is_left_alone_and_a_misspelt_one_is_refused(tmp_path):
         find_identifiers(cohort, PROFILE, ["ZI"])
 
 
-def test_the_sample_of_holders_does_not_depend_on_the_batches(tmp_path, monkeypatch):
+def test_the_sample_of_people_does_not_depend_on_the_batches(tmp_path, monkeypatch):
     extract = Extract(900)
     cohort = extract.add("A", extract.age).add("B", extract.age, holders=20).write(tmp_path)
     spelling = read_cohort_spelling(cohort, PROFILE, ())
     samples = []
     for size in (500, 10_000):
-        monkeypatch.setattr(summaries, "_BATCH_EVENTS", size)
+        monkeypatch.setattr(summaries, "_SUMMARY_BATCH_EVENTS", size)
         samples.append(
             summaries.sample_summaries(summaries.batches_with_people(cohort), spelling).sort("name", "person")
         )
@@ -207,31 +212,32 @@ def test_open_data_has_no_identifier(open_data, name):
 
 
 @pytest.fixture
-def gate(monkeypatch):
-    """A gate for about ε = 8, with seeded noise."""
+def mechanism(monkeypatch):
+    """A mechanism for about ε = 8, with seeded noise."""
     monkeypatch.setattr(counts, "secret_rng", lambda: np.random.default_rng(0))
     return counts.GaussianMechanism(0.6, {QUERY: BUDGET_SHARE, "codes": 0.08}, 2.5e-6)
 
 
-def test_no_identifier_is_left_for_a_private_vocabulary_and_measurements_are(tmp_path, gate):
+def test_no_identifier_is_left_for_a_dp_vocabulary_and_measurements_are(tmp_path, mechanism):
     extract = Extract(600)
-    suspects, ages = {}, {}
+    suspects = {}
+    ages = {}
     for holders in (30, 60, 120, 600):
         suspects |= disguised(extract, dates(extract) | numbers(extract), holders=holders)
         ages |= disguised(extract, {"days": np.floor(extract.age * DAYS_A_YEAR)}, holders=holders)
     for name, values in measurements(extract).items():
         extract.add(name, values)
     cohort = extract.write(tmp_path)
-    screening = find_identifiers_dp(cohort, PROFILE, gate)
-    named = {name for _, name in select_common_codes(screened(cohort, screening), PROFILE, gate)}
+    screening = find_identifiers_dp(cohort, PROFILE, mechanism)
+    named = {name for _, name in select_common_codes(screened(cohort, screening), PROFILE, mechanism)}
     assert named >= measurements(extract).keys()
     assert not named & suspects.keys()
     assert screening.capped.keys() <= ages.keys()
     assert {screening.capped.get(code) for code in named & ages.keys()} == {32_873}
 
 
-class Recorder:
-    """A gate that keeps the votes and hears none."""
+class RecordingMechanism:
+    """A mechanism that keeps the votes, and answers 0 for every count."""
 
     def count(self, query, rows, keys):
         self.votes = {row for table in rows for row in table.iter_rows()}
@@ -241,11 +247,12 @@ class Recorder:
         return 1.0
 
 
-def test_a_private_search_learns_of_other_people_only_through_the_gate(tmp_path):
+def test_a_dp_search_learns_of_other_people_only_through_the_mechanism(tmp_path):
     extract = Extract(40)
     disguised(extract, dates(extract) | numbers(extract) | measurements(extract))
     cohort = extract.add(inside("A//", extract.age)).add("TEAM//Dr Placeholder").write(tmp_path)
-    everyone, few = Recorder(), Recorder()
+    everyone = RecordingMechanism()
+    few = RecordingMechanism()
     screenings = [
         find_identifiers_dp(cohort, PROFILE, everyone),
         find_identifiers_dp(cohort.only([3, 7]), PROFILE, few),

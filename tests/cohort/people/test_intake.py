@@ -18,8 +18,8 @@ from synthehr.tables.importer import import_tables
 PROFILE = load_profile()
 
 
-def take_table(ids, people=None, **options):
-    """Import one event for each id, and return the intake's shares and each id's split."""
+def import_and_split(ids, people=None, **options):
+    """Import one event for each id, and return the shares and each id's split."""
     with TemporaryDirectory() as name:
         folder = Path(name)
         pl.DataFrame({"subject_id": ids, "time": None, "code": "A"}).write_csv(folder / "events.csv")
@@ -38,20 +38,20 @@ def take_table(ids, people=None, **options):
     dp=st.booleans(),
     data=st.data(),
 )
-def test_removing_a_person_changes_no_one_elses_split(odd, mapped, private, data):
+def test_removing_a_person_changes_no_one_elses_split(odd, mapped, dp, data):
     ids = list(dict.fromkeys([*odd, *map(str, range(100, 220))]))
     people = {name: f"p{place % 70}" for place, name in enumerate(ids)}
-    shares, before = take_table(ids, people if mapped else None, dp=private)
+    shares, before = import_and_split(ids, people if mapped else None, dp=dp)
     leaving = data.draw(st.sampled_from(odd))
     rest = [name for name in ids if (people[name] != people[leaving] if mapped else name != leaving)]
-    _, after = take_table(rest, people if mapped else None, dp=private, shares=None if private else shares)
+    _, after = import_and_split(rest, people if mapped else None, dp=dp, shares=None if dp else shares)
     assert after == {name: before[name] for name in rest}
 
 
 def test_a_mapped_person_keeps_their_split_when_their_first_stay_is_gone():
     people = {str(stay): f"p{stay % 60}" for stay in range(120)}
-    _, before = take_table(list(people), people, dp=True)
-    shares, after = take_table(list(people)[60:], people, dp=True)
+    _, before = import_and_split(list(people), people, dp=True)
+    shares, after = import_and_split(list(people)[60:], people, dp=True)
     assert after.items() <= before.items() and shares == DP_SHARES
 
 

@@ -1,104 +1,16 @@
 import gzip
 from dataclasses import replace
-from pathlib import Path
 
 import polars as pl
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from synthehr.cohort.layout import KEY_FILE
 from synthehr.cohort.people.exclude import without_patients
 from synthehr.cohort.people.person_map import apply_person_map, read_person_map
-from synthehr.cohort.people.split import DP_SHARES, SplitShares, default_shares, draw_lots, split_people
-from synthehr.cohort.read import ID, SPLITS, Cohort, open_cohort
+from synthehr.cohort.read import open_cohort
 from synthehr.errors import InputError
 from synthehr.tables.importer import import_tables
-
-
-def cohort_of(subjects, per_person=1, split=None):
-    table = pl.select(subject_id=pl.int_range(subjects)).with_columns(
-        person=ID // per_person, split=pl.lit(split, pl.String), events=1, files=[0]
-    )
-    return Cohort(Path("nowhere"), (), table)
-
-
-def sizes(cohort):
-    return [cohort.split(name).people for name in SPLITS]
-
-
-def ids(cohort):
-    return sorted(cohort.subjects["subject_id"])
-
-
-@pytest.fixture
-def file(tmp_path):
-    def write(content, name="list.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
-@pytest.mark.parametrize(
-    ("people", "held_out"), [(20_000, 0.1), (3000, 0.19), (1800, 0.32), (1000, 1 / 3), (90, 1 / 3)]
-)
-def test_500_people_are_held_out_where_a_third_of_the_cohort_allows(people, held_out):
-    cohort = cohort_of(people)
-    assert default_shares(cohort) == SplitShares(held_out=held_out, tuning=0.1)
-    _, tuning, held = sizes(split_people(cohort, default_shares(cohort)))
-    assert held >= 500 or people < 1800
-    for count, share in ((held, held_out), (tuning, 0.1)):
-        assert abs(count - share * people) < 3 * (share * people) ** 0.5
-
-
-def test_a_lot_is_the_sha_256_of_the_id_on_every_machine():
-    # printf split:0 | sha256sum
-    assert draw_lots(cohort_of(1), "split")["lot"].item() == pytest.approx(0x241B94E1 / 2**32, abs=1e-9)
-
-
-@given(subjects=st.integers(1, 200), per_person=st.integers(1, 4))
-def test_a_person_is_in_one_split_whatever_the_row_order(subjects, per_person):
-    cohort = cohort_of(subjects, per_person)
-    dealt = split_people(cohort, DP_SHARES)
-    again = split_people(replace(cohort, subjects=cohort.subjects.reverse()), DP_SHARES)
-    assert sum(sizes(dealt)) == cohort.people
-    assert dealt.subjects.equals(again.subjects.reverse())
-
-
-def test_a_larger_share_takes_people_only_from_train():
-    before = split_people(cohort_of(500), SplitShares(held_out=0.1, tuning=0.1)).subjects["split"]
-    after = split_people(cohort_of(500), SplitShares(held_out=0.3, tuning=0.2)).subjects["split"]
-    assert set(before.filter(before != after)) == {"train"}
-
-
-def test_the_sources_splits_are_kept_and_a_missing_one_is_dealt_from_train():
-    cohort = split_people(cohort_of(100, split=pl.Series(["held_out"] * 5 + ["train"] * 95)), DP_SHARES)
-    assert ids(cohort.split("held_out")) == [0, 1, 2, 3, 4]
-    dealt = ids(split_people(cohort_of(100), DP_SHARES).split("tuning"))
-    assert dealt and ids(cohort.split("tuning")) == [subject for subject in dealt if subject > 4]
-    with pytest.raises(InputError, match="two splits"):
-        split_people(cohort_of(2, per_person=2, split=pl.Series(["train", "held_out"])), DP_SHARES)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "subject_id,person\n1,a\n2,a\n3,b\n",
-        "\ufeffLinks;\r\n\r\nMRN ;Subject ID\r\n a ;1.0\r\na;2\r\nb;3\r\n;\r\n",
-        "subject_id\tregion\tuniquepid\n1\tx\t007\n2\ty\t007\n3\tx\t7\n4\tx\t\n0\tx\t\n77\tx\t7",
-    ],
-)
-def test_a_person_map_groups_subjects(file, content):
-    assert apply_person_map(cohort_of(5), file(content)).subjects["person"].to_list() == [0, 1, 1, 3, 4]
-
-
-@pytest.mark.parametrize(
-    "content", ["subject_id\n1", "a,b\n1,2", "subject_id,person\n9,a", "subject_id,person\n1,a\n1,b"]
-)
-def test_an_unusable_person_map_is_refused(file, content):
-    with pytest.raises(InputError, match=r"list\.csv"):
-        apply_person_map(cohort_of(5), file(content))
+from tests.cohort.people.subjects import cohort_of, ids
 
 
 @pytest.mark.parametrize(

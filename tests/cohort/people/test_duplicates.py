@@ -27,17 +27,20 @@ def cohort_of(tmp_path):
 
 
 def merged(cohort, **options):
+    """Return the subject ids of each person who has several."""
     people = merge_duplicates(cohort, PROFILE, **options).subjects.group_by("person").agg(ID.sort())
     return sorted(subjects for subjects in people["subject_id"].to_list() if len(subjects) > 1)
 
 
-def again(subject, new_id, events=PATIENTS):
+def copy_of(subject, new_id, events=PATIENTS):
+    """Return a subject's events under a new id."""
     return events.filter(subject == ID).with_columns(subject_id=new_id)
 
 
 def edited(events):
     """Lose a twentieth of the events, nudge a twentieth of the values, and start the clock 49 minutes later."""
-    row, clinical = pl.int_range(pl.len()), TIME.is_not_null() & (CODE != "MEDS_BIRTH")
+    row = pl.int_range(pl.len())
+    clinical = TIME.is_not_null() & (CODE != "MEDS_BIRTH")
     events = events.filter(~clinical | (row % 20 != 7))
     return events.with_columns(
         time=pl.when(clinical).then(TIME + timedelta(minutes=49)).otherwise(TIME),
@@ -45,29 +48,29 @@ def edited(events):
     )
 
 
-@pytest.mark.parametrize("private", [False, True])
-def test_a_record_held_twice_is_one_person_even_if_shifted_reordered_or_edited(cohort_of, private):
-    shifted = again(LONG[1], 1002).reverse().with_columns(TIME + timedelta(days=1000))
-    cohort = cohort_of(PATIENTS, again(LONG[0], 1001), shifted, edited(again(LONG[2], 1003)))
-    assert merged(cohort, dp=private) == [[LONG[0], 1001], [LONG[1], 1002], [LONG[2], 1003]]
+@pytest.mark.parametrize("dp", [False, True])
+def test_a_record_held_twice_is_one_person_even_if_shifted_reordered_or_edited(cohort_of, dp):
+    shifted = copy_of(LONG[1], 1002).reverse().with_columns(TIME + timedelta(days=1000))
+    cohort = cohort_of(PATIENTS, copy_of(LONG[0], 1001), shifted, edited(copy_of(LONG[2], 1003)))
+    assert merged(cohort, dp=dp) == [[LONG[0], 1001], [LONG[1], 1002], [LONG[2], 1003]]
 
 
 def test_a_record_held_very_often_and_an_edited_one_without_values_are_found(cohort_of):
     claims = PATIENTS.with_columns(numeric_value=None)
-    copies = [again(LONG[0], 2000 + number, claims) for number in range(60)]
-    lacking_one = again(LONG[1], 1001, claims).filter(pl.int_range(pl.len()) != 40)
+    copies = [copy_of(LONG[0], 2000 + number, claims) for number in range(60)]
+    lacking_one = copy_of(LONG[1], 1001, claims).filter(pl.int_range(pl.len()) != 40)
     assert merged(cohort_of(claims, *copies, lacking_one)) == [[LONG[0], *range(2000, 2060)], [LONG[1], 1001]]
 
 
-def test_under_privacy_two_records_merge_or_not_whoever_else_is_there(cohort_of):
-    crowd = [edited(again(LONG[0], 2000 + number)).slice(0, 70 + number) for number in range(60)]
+def test_under_dp_two_records_merge_or_not_whoever_else_is_there(cohort_of):
+    crowd = [edited(copy_of(LONG[0], 2000 + number)).slice(0, 70 + number) for number in range(60)]
     cohort = cohort_of(PATIENTS, *crowd)
     assert merged(cohort.only([2030, 2031]), dp=True) == [[2030, 2031]]
     assert any({2030, 2031} <= set(person) for person in merged(cohort, dp=True))
 
 
 def test_a_merged_person_goes_whole_to_the_split_that_is_kept_back_unless_no_one_may_move(cohort_of):
-    cohort = cohort_of(PATIENTS, again(LONG[0], 1001), again(LONG[0], 1002))
+    cohort = cohort_of(PATIENTS, copy_of(LONG[0], 1001), copy_of(LONG[0], 1002))
     split = pl.when(ID == 1002).then(pl.lit("held_out")).otherwise(pl.lit("train"))
     cohort = replace(cohort, subjects=cohort.subjects.with_columns(split=split))
     assert sorted(merge_duplicates(cohort, PROFILE).split("held_out").subjects["subject_id"]) == [LONG[0], 1001, 1002]
@@ -125,17 +128,17 @@ def test_codes_that_go_with_an_age_or_a_birth_merge_no_one(cohort_of, grain, peo
 
 
 @pytest.mark.parametrize(("grain", "expected"), [(1, [[7, 5000]]), (365, [])])
-def test_a_short_record_is_a_repeat_only_if_an_exact_birth_rules_out_chance(cohort_of, grain, expected):
+def test_a_short_record_is_a_duplicate_only_if_an_exact_birth_rules_out_chance(cohort_of, grain, expected):
     days, sexes = population(grain)
     events = registry(days, sexes, [f"DIAGNOSIS//{subject % 2000}" for subject in range(len(days))])
-    assert merged(cohort_of(events, again(7, 5000, events))) == expected
+    assert merged(cohort_of(events, copy_of(7, 5000, events))) == expected
 
 
-def test_a_short_record_that_no_one_else_has_any_piece_of_is_a_repeat(cohort_of):
+def test_a_short_record_that_no_one_else_has_any_shingle_of_is_a_duplicate(cohort_of):
     events = registry(*population(365), [None] * 3000)
     body = [(7, NOW, code, value) for code, value in (("WEIGHT", 71.3), ("HEIGHT", 168), ("BMI", 25.3))]
     events = pl.concat([events, pl.DataFrame(body, SCHEMA, orient="row")])
-    assert merged(cohort_of(events, again(7, 5000, events))) == [[7, 5000]]
+    assert merged(cohort_of(events, copy_of(7, 5000, events))) == [[7, 5000]]
 
 
 def with_order_sets(events, holders, then_labs):
@@ -152,16 +155,16 @@ def with_order_sets(events, holders, then_labs):
 
 @pytest.mark.parametrize("then_labs", [False, True])
 @pytest.mark.parametrize("holders", [2, 20, 100])
-def test_an_order_set_merges_no_strangers_and_hides_no_repeat(cohort_of, holders, then_labs):
+def test_an_order_set_merges_no_strangers_and_hides_no_duplicate(cohort_of, holders, then_labs):
     events = registry(400 + 100 * np.arange(200), ["F"] * 200, [None] * 200)
     events = pl.concat(part.cast(SCHEMA) for part in with_order_sets(events, holders, then_labs))
-    cohort = cohort_of(events, again(7, 5000, events))
+    cohort = cohort_of(events, copy_of(7, 5000, events))
     assert merged(cohort) == merged(cohort, dp=True) == [[7, 5000]]
 
 
 def test_a_long_record_held_twice_is_one_person_even_with_a_mistyped_birth(cohort_of):
     mistyped = pl.when(CODE == "MEDS_BIRTH").then(TIME - timedelta(days=3652)).otherwise(TIME)
-    copies = pl.concat([again(LONG[0], 1001), edited(again(LONG[1], 1002))]).with_columns(time=mistyped)
+    copies = pl.concat([copy_of(LONG[0], 1001), edited(copy_of(LONG[1], 1002))]).with_columns(time=mistyped)
     assert merged(cohort_of(PATIENTS, copies)) == [[LONG[0], 1001], [LONG[1], 1002]]
 
 
