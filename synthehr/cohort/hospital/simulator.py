@@ -209,7 +209,7 @@ class HospitalSimulator:
         self._record(died, time, "MEDS_DEATH")
 
     def _follow_up(self, who: ndarray, end: ndarray) -> tuple[ndarray, ndarray]:
-        """Record a death at home, or else a clinic visit, after an episode. Return who is seen, and on which day.
+        """Record a death at home, or else a clinic visit, after an episode. Return who is seen, and a time that day.
 
         Survivors are seen after more than 30 days, so no readmission is hidden by the end of a record.
         """

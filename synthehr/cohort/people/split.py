@@ -56,11 +56,6 @@ def hash_uniforms(cohort: Cohort, purpose: str, keys: pl.DataFrame | None = None
     return people.select("person", uniform=pl.Series(top_bits / 2**_FLOAT_BITS))
 
 
-def draw_lots(cohort: Cohort, purpose: str) -> pl.DataFrame:
-    """Return `hash_uniforms`, with the number in a column named lot."""
-    return hash_uniforms(cohort, purpose).rename({"uniform": "lot"})
-
-
 def _source_splits(cohort: Cohort, keys: pl.DataFrame | None) -> pl.DataFrame:
     """Return person, uniform and split: the source's split, or train for a person to whom it gives none."""
     people = cohort.subjects.group_by("person").agg(_SPLIT.drop_nulls().unique())
