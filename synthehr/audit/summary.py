@@ -61,7 +61,7 @@ def _fidelity(evidence: Evidence) -> dict[str, float | None]:
 
 def _publishable_policy(evidence: Evidence) -> dict[str, Any]:
     """Return the policy without the names of sensitive codes that few people have, or might have."""
-    if not evidence.is_computed("code_stats"):
+    if not evidence.is_computed("code_stats"):  # computing it crashed, and would again
         return evidence.policy.model_dump(exclude={"sensitive_codes"})
     common = evidence.code_stats.filter(pl.col("people") >= min_reported_count(evidence.policy))
     names = [
@@ -72,7 +72,7 @@ def _publishable_policy(evidence: Evidence) -> dict[str, Any]:
 
 def _blind_spots(evidence: Evidence) -> list[str]:
     """Return advice on what the checks could not see: unknown codes for birth or sex, sensitive codes and splits."""
-    if not evidence.is_computed("code_stats"):
+    if not evidence.is_computed("code_stats"):  # computing it crashed, and would again
         return []
     advice = [
         f"No code in the real data is known to mean {role}, so the checks that need it saw nothing. If the data "
@@ -80,11 +80,12 @@ def _blind_spots(evidence: Evidence) -> list[str]:
         for role in ("birth", "sex")
         if evidence.code_stats.filter(has_role(getattr(evidence.profile, role))).is_empty()
     ]
-    released = evidence.synthetic_codes.to_frame()
+    synthetic_codes = evidence.synthetic_codes.to_frame()
+    # Sensitive codes go by their place in the policy, since a report must not name one that may be rare.
     advice += [
         f"Sensitive code {number} of the policy is not in the candidate. If it should be, check its spelling."
         for number, prefix in enumerate(evidence.policy.sensitive_codes, start=1)
-        if released.filter(has_prefix([prefix])).is_empty()
+        if synthetic_codes.filter(has_prefix([prefix])).is_empty()
     ]
     if evidence.real.subjects["split"].has_nulls():
         advice.append("Some real subjects are in no known split. They were taken to be unseen by the generator.")

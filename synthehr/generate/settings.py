@@ -66,6 +66,7 @@ class Training:
     policy: str | Path | Policy | None = None  # the run's audits use it, and the model obeys its `min_people`
 
     def __post_init__(self) -> None:
+        """Refuse values that cannot work."""
         validate_combination({name for name, value in vars(self).items() if value not in (None, ())})
         if isinstance(self.synthetic, str | Path):
             raise InputError("`synthetic` takes a list of cohorts or packs.")
@@ -95,6 +96,7 @@ class Request:
     device: str = "auto"
 
     def __post_init__(self) -> None:
+        """Refuse values that cannot work."""
         lowest, highest = TEMPERATURE_RANGE
         if not lowest <= self.temperature <= highest:
             raise InputError(f"--temp must be a number from {lowest:g} to {highest:g}.")

@@ -13,6 +13,7 @@ def capture_graph(work: Callable[[], T], warm_up: Callable[[], object]) -> Calla
 
     A replay reads the same input tensors and returns the same output tensors, refilled; so new inputs must be copied in
     place. `warm_up` runs the same operations first, so that compilers and libraries are set up outside the graph.
+    It really runs, so where `work` changes state, give it a copy to change.
     """
     stream = torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()

@@ -193,7 +193,11 @@ class ValueDistribution(NamedTuple):
         return is_banned(self.kinds, kind)
 
     def log_probability(self, bin: Tensor, repeat: Tensor, vocab: VocabArrays[Tensor]) -> Tensor:
-        """Return the log probability of a value in `bin`, which equals the code's last value where `repeat` is set."""
+        """Return the log probability of a value in `bin`, which equals the code's last value where `repeat` is set.
+
+        A value that is no repeat gets the whole mass of its bin. For the last value's own bin that is too much,
+        since a chance tie is counted there as well.
+        """
         low = (vocab.bin_low[bin][..., None] - self.centres) / self.scales
         high = (vocab.bin_high[bin][..., None] - self.centres) / self.scales
         # This is log(sigmoid(high) - sigmoid(low)), in a form that stays accurate far out in the tails.

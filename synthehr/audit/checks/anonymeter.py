@@ -36,7 +36,7 @@ from synthehr.audit.verdict import (
 
 # The most members, and as many non-members, in an attack. More are surer and slower.
 _TARGETS = 500
-_CONTROL_TARGETS = 200  # in a positive control
+_POSITIVE_CONTROL_TARGETS = 200
 _RETRY_TARGETS = 5000  # where `_TARGETS` leave an inference unsettled
 _COLUMNS_OF_EACH_KIND = 10  # of the features `mean_N`, and of `count_N`
 # The first of these features that varies is a secret, under this name.
@@ -59,7 +59,7 @@ def _with_secret(ranks: pd.DataFrame, features: pl.DataFrame, secret: pl.Expr) -
 
 
 class _AttackPlanner:
-    """Chooses the attacks on one release, and draws their targets."""
+    """Chooses the attacks on one of the `Evidence`'s synthetic cohorts, named by `release`, and draws their targets."""
 
     def __init__(self, evidence: Evidence, release: str) -> None:
         self._evidence = evidence
@@ -98,9 +98,10 @@ class _AttackPlanner:
         return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW, remedy)
 
     def _draw_tables(self, secret: pl.Expr | None = None, *, everyone: bool = False) -> AttackTables:
-        """Draw equal numbers of members and non-members, and equal numbers of each with every value of the secret.
+        """Draw an attack's targets: for each value of the secret, as many non-members as members who have it.
 
-        With `everyone`, draw as many as there are of each instead, up to `_RETRY_TARGETS`.
+        With `everyone`, draw all who have it on each side instead, up to `_RETRY_TARGETS` in all. The weights are the
+        balanced numbers either way, so that the two sides' rates compare.
         """
         real = self._real_ranks
         released = self._released_ranks
@@ -110,7 +111,7 @@ class _AttackPlanner:
             released = _with_secret(released, self._released_features, secret)
             secret_of_person = real[SECRET].to_numpy()
         values = sorted(set(secret_of_person))
-        most_per_value = (_CONTROL_TARGETS if self._release == WITH_CANARIES else _TARGETS) // len(values)
+        most_per_value = (_POSITIVE_CONTROL_TARGETS if self._release == WITH_CANARIES else _TARGETS) // len(values)
 
         rng = np.random.default_rng(0)
         is_member = self._evidence.is_member
@@ -151,7 +152,7 @@ class _AttackPlanner:
         tables = self._draw_tables(secret)
         if len(tables.members) < min_reported_count(self._policy):
             return self._too_few_people(name)
-        if len(tables.weights) == 1:
+        if len(tables.weights) == 1:  # only one value of the secret is found on both sides
             why = "It is the same for all members, or for all non-members, so there is nothing to guess."
             return not_tested(name, CheckGroup.ANONYMETER, why)
         return partial(self._run_inference, name, secret, tables)

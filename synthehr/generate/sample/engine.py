@@ -108,6 +108,7 @@ class _PromptQueue:
         return int(np.clip(min(by_steps, by_attention), 1, self.batch))
 
     def _prefill_in_chunks(self, prompts: Prompts) -> Iterator[_PrefilledPrompts]:
+        """Prefill the prompts a chunk at a time, to bound memory, and give each row its limits from `Prompts`."""
         model = self.stepper.model
         corpus = build_corpus(prompts.timelines, model.vocab)
         count = len(prompts.timelines)
@@ -118,6 +119,7 @@ class _PromptQueue:
             max_steps = self.stepper.params.max_steps if prompts.max_steps is None else prompts.max_steps[chosen]
             rows.last_position.copy_(rows.step_state.position + torch.as_tensor(max_steps, device=model.device))
             rows.horizon.copy_(torch.as_tensor(_NO_HORIZON if prompts.horizon is None else prompts.horizon[chosen]))
+            # Keys seed a row's own random numbers, and are read only under `SamplingParams.keyed`.
             rows.key.copy_(torch.as_tensor(0 if prompts.keys is None else prompts.keys[chosen]))
             after = None if prompts.after is None else torch.as_tensor(prompts.after[chosen], device=model.device)
             yield _PrefilledPrompts(rows, after, prompts.copies)

@@ -97,7 +97,10 @@ class _PendingRequests:
 
 
 def _header_groups(plan: CohortPlan, counts: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Yield header indices for `counts` patients of each pattern, in groups that are each a random part of them all."""
+    """Yield indices into `plan.headers` for `counts` patients of each pattern, in groups that are each a random mix.
+
+    A pattern is one way of being inside or outside each stratum of --mix.
+    """
     left = counts.copy()
     while left.any():
         group_counts = rng.multivariate_hypergeometric(left, min(_HEADERS_PER_GROUP, left.sum()))

@@ -136,7 +136,9 @@ def validate_strata(request: Request, tokenizer: Tokenizer, train: Cohort) -> No
 
 
 def _headers_in_stratum(headers: Timelines, stratum: str, tokenizer: Tokenizer) -> np.ndarray:
-    if ages := age_range(stratum):
+    """Mark the headers that are in a stratum: by their age at the start, or by having one of its codes."""
+    ages = age_range(stratum)
+    if ages:
         first, beyond = ages
         return np.asarray((headers.records["age"] >= first) & (headers.records["age"] < beyond))
     matching_steps = np.isin(headers.steps["code"], stratum_codes(stratum, tokenizer))

@@ -20,8 +20,8 @@ PAST_HORIZON = 3  # its next step would come after its horizon
 CAPPED = 4  # it reached its limit of steps, or the largest clock
 
 # Columns of `Generator.code_calibration`.
-_BIAS_BEFORE_FIRST_EVENT = 0
-_BIAS_AFTER_FIRST_EVENT = 1
+_BIAS_OF_UNSEEN_CODE = 0
+_BIAS_OF_SEEN_CODE = 1
 
 
 class Rows(NamedTuple):
@@ -75,7 +75,7 @@ def receptive_field(model: Generator) -> int:
 def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, drop_controls: bool) -> Rows:
     """Run the model over the timelines of `corpus` at the indices `prompts`, and return rows that stand at their ends.
 
-    The caller must still set `horizon`, `last_position` and `key`, and draw the first gap.
+    The caller must still set `horizon`, `last_position` and `key`, and draw the first `gap` and its `arrival`.
     """
     device = model.device
     firsts = corpus.offsets[prompts]
@@ -94,11 +94,11 @@ def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, drop_controls
 
     code_seen = history.seen_at > -torch.inf
     summary = model.embedding.summarise(history, model.vocab_tensors)
-    outcome = (code_seen * model.vocab_tensors.outcome).sum(1)
+    outcome = (code_seen * model.vocab_tensors.outcome).sum(1)  # only control tokens add to it
     logit_bias = torch.where(
         code_seen,
-        model.code_calibration[outcome, :, _BIAS_AFTER_FIRST_EVENT],
-        model.code_calibration[outcome, :, _BIAS_BEFORE_FIRST_EVENT],
+        model.code_calibration[outcome, :, _BIAS_OF_SEEN_CODE],
+        model.code_calibration[outcome, :, _BIAS_OF_UNSEEN_CODE],
     )
     return Rows(
         step_state=step_state,

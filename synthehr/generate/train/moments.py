@@ -46,6 +46,7 @@ class MomentLayout:
 
     @classmethod
     def of(cls, vocab: VocabArrays) -> "MomentLayout":
+        """Number the columns for a vocabulary: five blocks of codes, then the gaps, then the two totals."""
         first_gap = BIASES_PER_CODE * vocab.codes
         has_code, later_events, first_score, mean_score, continues = np.arange(first_gap).reshape(BIASES_PER_CODE, -1)
         gap = first_gap + np.arange(vocab.gaps)

@@ -33,9 +33,9 @@ def _gap_rarity_weights(shares: np.ndarray, vocab: VocabArrays[np.ndarray]) -> n
     is_timed = np.arange(vocab.gaps) > END
     at_least_as_long = seconds >= seconds[:, None]  # [gap, other gap]
     frequency = np.where(is_timed, at_least_as_long @ (shares * is_timed), shares)
-    ends_instant = 1 - shares[SAME_INSTANT]
-    frequency[SAME_INSTANT] = ends_instant
-    return np.sqrt(ends_instant / frequency)
+    share_ending_instant = 1 - shares[SAME_INSTANT]
+    frequency[SAME_INSTANT] = share_ending_instant
+    return np.sqrt(share_ending_instant / frequency)
 
 
 def _weighted_log_loss(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
