@@ -131,7 +131,7 @@ def withdraw(archive: Path, why: str) -> None:
 
 def withdraw_current(run: Run, why: str) -> None:
     """Archive the run's current release, if it has one, and mark it as withdrawn."""
-    if not run.has_released():
+    if not run.has_current_release():
         return
     archive = run.archive_release()
     if archive:

@@ -169,7 +169,7 @@ def _release(run: Run, report: AuditReport, audited: Path) -> AuditReport:
     report = replace(report, release=run.release)
     if release.reuse_release(run, report.files):
         return _write_report(run, report, name="audit-again")
-    if run.has_released():
+    if run.has_current_release():
         run.archive_release()  # a release of other files, or one that has been altered since
     card = data_card(report)
     report = _write_report(run, replace(report, files=report.files | {DATA_CARD: release.text_hash(card)}))

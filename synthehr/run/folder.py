@@ -42,7 +42,7 @@ class Run:
 
     @property
     def training(self) -> Path:
-        """The tokens and the checkpoint of an unfinished training."""
+        """The tokens and the optimiser's state of an unfinished training."""
         return self.private / "training"
 
     @property
@@ -103,7 +103,7 @@ class Run:
         """Open the real data as the model sees it: with identifiers withheld, and ages over 89 pooled."""
         return screened(open_cohort(self.real), self.manifest().screening)
 
-    def has_released(self) -> bool:
+    def has_current_release(self) -> bool:
         """Say whether `report/` describes a release, even one that has been moved away."""
         if self.release.exists():
             return True
@@ -115,7 +115,7 @@ class Run:
 
         If there is no release, delete the reports on the old candidate and return None.
         """
-        if not self.has_released():
+        if not self.has_current_release():
             for stale in [*self.report.glob("audit*"), *self.report.glob("fidelity.*"), *self.report.glob("sweep.*")]:
                 stale.unlink()
             return None

@@ -80,7 +80,7 @@ class _AttackPlanner:
         tables = self._draw_tables()
         for name, attack in (("singling out", singling_out), ("linkability", linkability)):
             if len(tables.members) < min_reported_count(self._policy):
-                yield self._too_few_people(self._check_name(name))
+                yield self._inconclusive_for_few_people(self._check_name(name))
             else:
                 yield partial(self._run, self._check_name(name), attack, tables)
         yield self._plan_numeric_secret()
@@ -93,7 +93,7 @@ class _AttackPlanner:
     def _check_name(self, attack: str) -> str:
         return f"{attack}, {WITH_EARLIER}" if self._release == WITH_EARLIER else attack
 
-    def _too_few_people(self, name: str) -> Check:
+    def _inconclusive_for_few_people(self, name: str) -> Check:
         remedy = more_people_remedy(0, self._non_members, 1, self._policy)
         return Check(name, CheckGroup.ANONYMETER, Verdict.INCONCLUSIVE, TOO_FEW, remedy)
 
@@ -151,7 +151,7 @@ class _AttackPlanner:
         """Plan the attack on a secret, an expression over the features, if enough people differ in it."""
         tables = self._draw_tables(secret)
         if len(tables.members) < min_reported_count(self._policy):
-            return self._too_few_people(name)
+            return self._inconclusive_for_few_people(name)
         if len(tables.weights) == 1:  # only one value of the secret is found on both sides
             why = "It is the same for all members, or for all non-members, so there is nothing to guess."
             return not_tested(name, CheckGroup.ANONYMETER, why)

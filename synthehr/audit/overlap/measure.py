@@ -160,7 +160,7 @@ def measure_overlap(
             indexed += batch.height
             update(indexed)
 
-    is_real = np.arange(owners.height) < people
+    is_real = np.arange(owners.height) < people  # real people are numbered first
     canary_targets = owners["target"].fill_null(_NOBODY).to_numpy()
     information = indexes.unordered[ngrams.EVENT_SET].information()
     matches = {}

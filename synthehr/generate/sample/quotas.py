@@ -52,7 +52,7 @@ class CohortPlan:
     def draw_headers(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return the indices of `counts` headers of each pattern, drawn by weight with replacement.
 
-        They are drawn at random, not allotted to cells, so that no cell's count is the real one.
+        They are drawn at random, not allotted to cells, so that the cohort does not give away a cell's real count.
         """
         chosen = [np.empty(0, np.int64)]
         for pattern in np.flatnonzero(counts):
