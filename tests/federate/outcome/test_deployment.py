@@ -161,6 +161,7 @@ def test_three_site_processes_outlast_a_stranger_a_killed_site_and_a_killed_coor
 
     options = ["--task", "ed-admission", "--tokenizer", "tokenizer.json", "--out", "out", "--rounds", "6"]
     options += ["--epsilon", "8", *(f"--site-key={name}/site.pub" for name in SITES)]
+    options += ["--timeout", "60"]  # if site c dies while it uploads a reply, the coordinator waits this long for it
     coordinator = start("first", "coordinate", *options, "--listen", "127.0.0.1:0")
     wait_for((folder / "out/invitation.json").exists)
     sites, stranger = {name: join(name, name) for name in SITES}, join("stranger", "a")
