@@ -10,7 +10,7 @@ from synthehr.audit.overlap.ngrams import WHOLE_RECORD
 from synthehr.audit.remedies import RETRAIN
 from synthehr.audit.verdict import Check, CheckGroup, count_in_words, fail_if, round_up
 
-SHORTEST_EXACT_COPY = 8  # events; an exact match of a shorter record is never called a copy on its own
+SHORTEST_EXACT_COPY = 8  # events; a shorter record is no copy just for being equal, though other families may find it
 _TAIL_SHARE = 0.01  # of people, whose scores the tail is extrapolated from
 _DUPLICATE_FACTOR = 10  # a match this many times the 90th percentile is a duplicate record, not chance
 _VERY_TOP = 20  # people; fewer would show rarer chance matches, but also a few duplicate records
