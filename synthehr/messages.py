@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -14,7 +14,14 @@ from synthehr.storage import read_versioned, write_json
 FORMAT_VERSION = 1
 _SITE = re.compile(r"\w[\w .-]{0,63}")
 
-T = TypeVar("T")
+
+class SiteMessage(Protocol):
+    """A dataclass with a `site`, which is written as one JSON file."""
+
+    KIND: ClassVar[str]  # what the file calls its kind
+
+
+T = TypeVar("T", bound=SiteMessage)
 
 
 def checksum(content: Any) -> str:
@@ -42,13 +49,9 @@ def require_vacant(path: str | Path, folder: bool = False) -> Path:
     return path
 
 
-def write_message(path: Path, message: object) -> None:
-    """Write a dataclass that has a `site`."""
-    content = {
-        "format_version": FORMAT_VERSION,
-        "kind": getattr(message, "KIND", type(message).__name__),
-        **as_json(message),
-    }
+def write_message(path: Path, message: SiteMessage) -> None:
+    """Write a message with its format version, its kind and a checksum."""
+    content = {"format_version": FORMAT_VERSION, "kind": message.KIND, **as_json(message)}
     write_json(path, content | {"checksum": checksum(content)})
 
 
@@ -60,7 +63,7 @@ def read_message(path: Path, kind: type[T], what: str) -> T:
         if error.__cause__ is None:  # a newer format
             raise
         raise InputError(f"{path} is missing, damaged or no {what}; ask its site to send it again.") from error
-    if content.get("kind") != getattr(kind, "KIND", kind.__name__):
+    if content.get("kind") != kind.KIND:
         raise InputError(f"{path} is no {what}.")
     site = str(content.get("site", ""))
     sender = f" of site {site}" if _SITE.fullmatch(site) else ""

@@ -51,7 +51,6 @@ def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
     assert not (tmp_path / "run/release").exists()
 
 
-@pytest.mark.slow
 def test_the_demo_ends_in_a_release(tmp_path):
     for command in (["generate", "--temp", "1.0"], ["audit"], ["verify", "synthehr-run/release"]):
         subprocess.run([sys.executable, "-m", "synthehr.cli", *command], cwd=tmp_path, check=True)

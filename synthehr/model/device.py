@@ -14,7 +14,7 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=12)  # the other ranks wait while the firs
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """Return the device for "auto", "cpu" or "cuda". Under torchrun, each rank selects the GPU of its own number."""
+    """Return the device for "auto", "cpu" or "cuda". Under torchrun, each process selects the GPU of its local rank."""
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f"--device must be auto, cpu or cuda, not `{name}`.")
     if name == "cuda" and not torch.cuda.is_available():

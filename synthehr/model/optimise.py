@@ -54,7 +54,7 @@ class TrainConfig:
     seconds: float = float("inf")
     checks: int = 12  # validations, evenly spread over the budget
     learning_rate: float = 0.008  # Muon's peak; AdamW's rates are derived from it
-    weight_decay: float = 0.1  # of the hidden matrices
+    weight_decay: float = 0.1  # of the hidden matrices; the layers' other parameters get a tenth of it
     embedding_weight_decay: float = 0.01  # of the parameters outside linear layers, which are mostly look-up tables
     seed: int = 0
 

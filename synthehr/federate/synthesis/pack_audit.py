@@ -22,7 +22,7 @@ OVERSAMPLING = 10
 
 
 def require_packable(run: Run, manifest: Manifest) -> None:
-    """Refuse a run unless its weights are intact, use a shared tokenizer and learned from this site's patients only."""
+    """Refuse a run unless its weights are intact, use a shared tokenizer, and saw no pack or unaudited cohort."""
     if not manifest.model or not manifest.sources.tokenizer:
         raise InputError(
             f"{run.path} has no generator of a shared tokenizer; make one with `synthehr train --tokenizer FILE`."

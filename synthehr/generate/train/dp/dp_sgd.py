@@ -68,7 +68,7 @@ def train_by_dp_sgd(
     reference_file: Path,
     resume_file: Path,
 ) -> TrainResult:
-    """Train `loss.model` for every step of the plan, even if that takes longer than `minutes`. Keep the last weights.
+    """Train `loss.model` for every planned step, even past `minutes`, and keep the final average of its weights.
 
     How long a step takes depends on whose records it reads, and ε does not cover that. So the clock sets neither the
     learning rate, nor the step of any check, nor the end. The weights at the first check are saved to
