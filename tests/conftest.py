@@ -1,7 +1,9 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
@@ -33,6 +35,10 @@ def trained_run(tmp_path_factory, hospital):
     from synthehr.generate.settings import Training
     from synthehr.pipeline.generate import train_generator
 
-    run = tmp_path_factory.mktemp("trained") / "run"
-    train_generator(run, Training(data=hospital, condition_on=[DIABETES], size=2), device="cpu")
-    return run
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # so that only one worker trains it
+    with FileLock(shared / "trained.lock"):
+        run = shared / "trained-run"
+        if not (run / "private/model").exists():
+            train_generator(run, Training(data=hospital, condition_on=[DIABETES], size=2), device="cpu")
+    return shutil.copytree(run, tmp_path_factory.mktemp("trained") / "run")  # a copy each, since a run is locked
