@@ -39,7 +39,8 @@ def test_every_exported_name_can_be_imported():
 
 def test_each_layer_imports_only_what_it_needs():
     assert not loaded_by("import synthehr.cli.main") & {"torch", "polars", "numpy", "sklearn"}
-    assert "torch" not in loaded_by("from synthehr import audit_cohort, score_fidelity")
+    assert "torch" not in loaded_by("from synthehr import audit_cohort, score_fidelity, import_tables, merge_summaries")
+    assert "scipy" not in loaded_by("from synthehr import verify_release")
     assert not loaded_by("import synthehr.generate.sample.engine, synthehr.generate.train.next_event") & {
         "polars",
         "scipy",

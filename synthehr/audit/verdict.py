@@ -8,7 +8,7 @@ from typing import Any
 
 from synthehr.audit.policy import Policy
 from synthehr.conventions import MIN_PEOPLE
-from synthehr.stats.roc import Interval
+from synthehr.stats.interval import Interval
 
 ENOUGH_NON_MEMBERS = "enough non-members"  # the name of a control
 # Findings that many checks share.

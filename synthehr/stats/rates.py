@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from synthehr.stats.roc import UNCORRECTED, WANTED_CHANCE, Interval
+from synthehr.stats.interval import Interval
+from synthehr.stats.roc import UNCORRECTED, WANTED_CHANCE
 
 _DRAWS = 40_000  # more place a corrected bound more exactly, and take longer
 _GROWTHS = (1.5, 2, 3, 5, 10, 20, 50, 100)  # coarse, so that advice does not give a small count away

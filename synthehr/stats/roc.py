@@ -3,23 +3,15 @@
 A higher score always means "member". Where a function takes `least`, its result reveals no count under that.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from scipy import stats
+
+from synthehr.stats.interval import Interval
 
 UNCORRECTED = 0.025  # one side of a 95% interval
 POWER = 0.8  # the chance of finding a leak of the size that a report calls detectable
 WANTED_CHANCE = 0.95  # of a PASS with no leak at the advised size; higher asks for more people, lower wastes more runs
 LOW_FPR = 0.01  # the false-positive rate at which the true-positive rate is judged
-
-
-class Interval(NamedTuple):
-    """A measured value and its confidence bounds."""
-
-    value: float
-    low: float
-    high: float
 
 
 def true_positives(members: np.ndarray, non_members: np.ndarray, false_positives: np.ndarray) -> np.ndarray:

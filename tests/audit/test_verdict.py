@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from synthehr.audit.verdict import verdict_by_limits
-from synthehr.stats.roc import Interval
+from synthehr.stats.interval import Interval
 
 
 @pytest.mark.parametrize(

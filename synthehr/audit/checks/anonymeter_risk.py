@@ -19,8 +19,8 @@ from synthehr.audit.verdict import (
     share_in_words,
     verdict_by_limits,
 )
+from synthehr.stats.interval import Interval
 from synthehr.stats.rates import attack_risk, compare_rates, difference, growth_needed
-from synthehr.stats.roc import Interval
 from synthehr.stats.significance import excess_p
 
 _NEARLY_ALL = 0.8  # of non-members; above this, the risk's denominator may be too small to bound it

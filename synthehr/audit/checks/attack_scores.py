@@ -26,7 +26,8 @@ from synthehr.audit.verdict import (
     worst,
 )
 from synthehr.stats.auc import auc_with_error
-from synthehr.stats.roc import LOW_FPR, UNCORRECTED, Interval, tpr_at, true_positives
+from synthehr.stats.interval import Interval
+from synthehr.stats.roc import LOW_FPR, UNCORRECTED, tpr_at, true_positives
 
 FALSE_POSITIVE_RATES = {"tpr_at_1_percent": 0.01, "tpr_at_0.1_percent": 0.001}  # by the report's key for the TPR
 _ROC_POINTS = 40
