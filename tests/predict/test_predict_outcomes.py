@@ -211,5 +211,8 @@ def test_a_number_is_scored_beside_baselines(run):
 def test_a_class_is_scored_beside_baselines(run):
     drg = predict_outcomes(run, task="drg", futures=2)
     assert (drg.table[CLASS] == drg.table["categorical_value"]).mean() > 0.3
-    assert np.allclose(drg.table["class_probabilities"].list.sum(), 1, atol=0.5)
+    top_five = drg.table["class_probabilities"]
+    assert top_five.equals(top_five.list.sort(descending=True))
+    assert top_five.list.sum().max() <= 1 + 1e-6
+    assert top_five.list.sum().mean() > 0.5  # of one patient's probability, five classes may hold less than half
     assert drg.report.tasks[0].everyone.scores["linear"]["top_1"].value > 0.5
