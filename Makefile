@@ -10,8 +10,9 @@ demo: $(VENV)/.core
 	$(BIN)/synthehr generate --temp 1.0
 	$(BIN)/synthehr audit
 
+# Files run in their own order: xdist would leave those with a few long tests until last, on one core.
 test: $(VENV)/.dev
-	$(PYTEST) -q -n 2 --dist loadfile
+	$(PYTEST) -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -q -m slow

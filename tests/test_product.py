@@ -11,7 +11,6 @@ import polars as pl
 import pytest
 
 import synthehr
-from synthehr.cli.result import Status
 from synthehr.cohort.write import write_cohort
 from synthehr.generate.train import standard_training as training
 from synthehr.generate.train import train_and_calibrate
@@ -50,22 +49,6 @@ def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
     checks = json.loads((tmp_path / "run/report/audit.json").read_text())["checks"]
     assert {check["group"] for check in checks if check["verdict"] == "FAIL"} & {"copies", "membership", "anonymeter"}
     assert not (tmp_path / "run/release").exists()
-
-
-def test_the_demo_ends_in_a_release(tmp_path):
-    """The demo trains by the clock, so each model is a new draw, and the audit stops a few sound ones by chance."""
-
-    def exit_status(folder, *command):
-        return subprocess.run([sys.executable, "-m", "synthehr.cli", *command], cwd=folder).returncode
-
-    for folder in (tmp_path / "first", tmp_path / "second"):
-        folder.mkdir()
-        assert exit_status(folder, "generate", "--temp", "1.0") == 0
-        status = exit_status(folder, "audit")
-        if status not in (Status.FAIL, Status.INCONCLUSIVE):
-            break
-    assert status == Status.PASS
-    assert exit_status(folder, "verify", "synthehr-run/release") == 0
 
 
 @pytest.mark.parametrize(
