@@ -17,7 +17,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 from benchmarks.toy import GAPS, toy_generator, toy_prompts
 from synthehr.generate.sample.engine import Prompts, batch_size, sample
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.model.device import has_bfloat16, pick_device
 from synthehr.model.transformer import ModelConfig
 

@@ -9,7 +9,7 @@ from synthehr.model.heads import NO_VALUE, REPEATED_VALUE
 from synthehr.model.transformer import ModelConfig
 from synthehr.timeline.clock import PERIODS
 from synthehr.timeline.tokens import RECORD, STEP, Timelines
-from synthehr.timeline.vocab_arrays import END, NO_CONTROL, SAME_INSTANT, START, VocabArrays
+from synthehr.timeline.vocab_arrays import END, NO_CONTROL, SAME_INSTANT, START, VocabArrays, clusters_of
 
 GAPS = 19  # bins of time
 MINUTES_PER_GAP = 8  # the width of each
@@ -34,6 +34,7 @@ def toy_vocab(codes, bins):
     all_codes = first_event + codes
     code = np.arange(all_codes)
     all_gaps = END + 1 + GAPS
+    ancestors = (code // CODES_PER_ANCESTOR + 1)[:, None]
 
     admission = first_event
     discharge = first_event + 1
@@ -55,7 +56,8 @@ def toy_vocab(codes, bins):
         end_banned_by=0,
         wait_banned_by=0,
         allows_repeats=True,
-        ancestors=(code // CODES_PER_ANCESTOR + 1)[:, None],
+        clusters=clusters_of(code, ancestors),
+        ancestors=ancestors,
         follow_from=code.clip(min=first_event),
         follow_to=np.full(all_codes, all_codes),
         may_wait=np.ones(all_codes, bool),
@@ -79,13 +81,17 @@ def toy_vocab(codes, bins):
 
 
 @torch.no_grad()
-def toy_generator(config: ModelConfig, codes, bins=10, noise=0.01):
+def toy_generator(config: ModelConfig, codes, bins=10, noise=0.01, clusters=None):
     """Return a generator over `toy_vocab`, the same at every call, that draws a realistic mix of tokens.
 
-    `noise` is added to every weight, so that the layers which start at zero have an effect.
+    `noise` is added to every weight, so that the layers which start at zero have an effect. `clusters` gives each
+    event a label, and events with the same one are rare.
     """
     torch.manual_seed(0)
-    model = Generator(toy_vocab(codes, bins), config).eval()
+    vocab = toy_vocab(codes, bins)
+    if clusters is not None:
+        vocab = vocab.clustered(np.append(np.arange(vocab.first_event), vocab.first_event + np.asarray(clusters)))
+    model = Generator(vocab, config).eval()
     for parameter in model.parameters():
         parameter.add_(noise * torch.randn_like(parameter))
     model.gap_head.out.bias[SAME_INSTANT] = np.log(GAPS * SAME_INSTANT_SHARE / (1 - SAME_INSTANT_SHARE))

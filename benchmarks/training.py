@@ -23,7 +23,7 @@ from synthehr.model.corpus import build_corpus
 from synthehr.model.device import mixed_precision
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import timeline_losses
-from synthehr.model.optimise import ValidationScore
+from synthehr.model.training.optimise import ValidationScore
 from synthehr.timeline.encode import encode
 from synthehr.timeline.fit import fit_tokenizer
 from synthehr.timeline.grammar import vocab_arrays_of

@@ -46,7 +46,7 @@ PolicyFile = Annotated[
 
 # Training
 TrainMinutes = Annotated[
-    float | None, Option(metavar="M", help="Most minutes to spend fitting a model.  [default: 10]")
+    float | None, Option(metavar="M", help="Cap on training time.  [default: until the model stops improving]")
 ]
 Retrain = Annotated[bool, Option("--retrain", help="Replace the model that is already trained.")]
 ConditionOn = Annotated[

@@ -28,5 +28,5 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Say whether this CPU has the AVX-512 instructions that multiply in bfloat16."""
-    return torch.cpu._is_avx512_bf16_supported()
+    """Say whether this CPU has the AVX-512 instructions that multiply in bfloat16, and torch is allowed to use them."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()

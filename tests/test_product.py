@@ -14,7 +14,7 @@ import synthehr
 from synthehr.cohort.write import write_cohort
 from synthehr.generate.train import standard_training as training
 from synthehr.generate.train import train_and_calibrate
-from synthehr.model.optimise import ValidationScore
+from synthehr.model.training.optimise import ValidationScore
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import synthehr
 from synthehr.conventions import DEFAULT_RUN
+from synthehr.run.shortfall import shortfall_notes
 
 from ..command import changed_options
 from ..options import AllowCode, OutsideCohortOptions, PolicyFile, RunFolder
@@ -50,7 +51,7 @@ def audit(
         lines,
         steps,
         tables=[Table("Privacy audit", ["Group", "Checks", "Verdict"], rows)],
-        warnings=[f"Advice: {line}" for line in report.advice],
+        warnings=[*shortfall_notes(report.cut_short_at), *(f"Advice: {line}" for line in report.advice)],
         demo=report.demo,
         status=Status[report.verdict],
     )

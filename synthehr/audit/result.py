@@ -9,7 +9,17 @@ from synthehr.audit.verdict import ENOUGH_NON_MEMBERS, Check, CheckGroup, Verdic
 FORMAT_VERSION = 1
 _UNPUBLISHED = ("release", "page")
 # The fields that hold what the steward chose or the cohort itself shows. No real record bears on them.
-_DATA_INDEPENDENT = ("loosened", "demo", "privacy", "exclusions", "allowed_codes", "steered", "files", "created")
+_DATA_INDEPENDENT = (
+    "loosened",
+    "demo",
+    "cut_short_at",
+    "privacy",
+    "exclusions",
+    "allowed_codes",
+    "steered",
+    "files",
+    "created",
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class AuditReport:
     files: dict[str, str]  # SHA-256 by name
     created: str
     synthehr_version: str
+    cut_short_at: float | None = None  # the share of its planned steps at which --train-minutes ended the training
     release: Path | None = None  # not published
     page: Path | None = None  # this report as HTML; not published
 

@@ -124,6 +124,7 @@ def make_report(
         earlier_attempts=dict(Counter(attempt.verdict for attempt in manifest.attempts)),
         earlier_releases=len(evidence.earlier),
         demo=manifest.demo or bool(sampling_metadata(evidence.synthetic).get("demo")),
+        cut_short_at=manifest.cut_short_at,
         privacy=_dp_guarantee(manifest),
         exclusions=[kind for kind, any_excluded in excluded.items() if any_excluded],
         identifiers=manifest.screening.reasons(),

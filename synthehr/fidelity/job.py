@@ -12,6 +12,7 @@ from synthehr.cohort.strata import match_steering
 from synthehr.conventions import MIN_PEOPLE
 from synthehr.fidelity.compare import DEFAULT_AFTER, compare, prepare_reference
 from synthehr.fidelity.result import FidelityReport
+from synthehr.run.shortfall import shortfall_notes
 
 
 def _training_and_unseen(real: Cohort) -> tuple[Cohort, Cohort]:
@@ -50,7 +51,8 @@ def measure_fidelity(
     report = compare(reference, synthetic)
 
     sampling = synthetic.metadata().get("synthehr", {})
-    notes = report.notes
+    cut_short_at = sampling.get("cut_short_at")
+    notes = [*shortfall_notes(cut_short_at if isinstance(cut_short_at, float) else None), *report.notes]
     if sampling.get("where") or sampling.get("mix"):
         notes = ["This cohort was steered, so it is compared with real patients of the same strata and mix.", *notes]
     return replace(report, notes=notes, demo=bool(sampling.get("demo")))

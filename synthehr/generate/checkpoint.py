@@ -14,10 +14,11 @@ from synthehr.storage import read_versioned, sha256, write_json
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer, load_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 had no rare codes, and so reads as a model of version 2 that has none
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
 CONFIG = "config.json"
+_CLUSTERS_KEY = "clusters"  # among the weights: each code's cluster, if any code is rare
 _HASHED_FILES = (WEIGHTS, TOKENIZER)  # the config holds their SHA-256
 
 
@@ -32,7 +33,11 @@ class Checkpoint:
 
     def save(self, folder: Path) -> str:
         """Write the three files into `folder`, and return the model's id: the SHA-256 of its weights."""
-        (folder / WEIGHTS).write_bytes(save(self.model.state_dict()))
+        weights = self.model.state_dict()
+        clusters = self.model.vocab_tensors.clusters
+        if clusters.has_rare_codes:
+            weights[_CLUSTERS_KEY] = clusters.of_code
+        (folder / WEIGHTS).write_bytes(save(weights))
         self.tokenizer.save(folder / TOKENIZER)
         hashes = {name: sha256(folder / name) for name in _HASHED_FILES}
         stored = {
@@ -53,7 +58,7 @@ def load_checkpoint(folder: Path, device: torch.device) -> Checkpoint:
     stored = read_versioned(folder / CONFIG, FORMAT_VERSION)
     try:
         return _load_verified(folder, stored, device)
-    except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (FileNotFoundError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The model in {folder} is damaged; restore it from a copy, or start a new run.") from error
 
 
@@ -64,7 +69,9 @@ def _load_verified(folder: Path, stored: dict[str, Any], device: torch.device) -
             raise ValueError(f"{name} does not match its hash")
     tokenizer = load_tokenizer(folder / TOKENIZER)
     config = ModelConfig(**{name: stored[name] for name in ModelConfig.__annotations__})
-    model = Generator(vocab_arrays_of(tokenizer), config)
-    model.load_state_dict(load_file(folder / WEIGHTS))
+    weights = load_file(folder / WEIGHTS)
+    clusters = weights.pop(_CLUSTERS_KEY).numpy() if _CLUSTERS_KEY in weights else None
+    model = Generator(vocab_arrays_of(tokenizer).clustered(clusters), config)
+    model.load_state_dict(weights)
     cells = {int(cell): float(share) for cell, share in stored["cells"].items()}
     return Checkpoint(model.to_device(device).eval(), tokenizer, int(stored["patients"]), cells)

@@ -11,8 +11,7 @@ from synthehr.errors import InputError
 MAX_PATIENTS = 100_000_000
 TEMPERATURE_RANGE = (0.01, 10.0)
 MAX_SIZE = 24
-DEFAULT_MINUTES = 10.0  # of training
-DEMO_MINUTES = 0.75  # of training on the simulated hospital
+DEMO_MINUTES = 0.75  # the cap on training on the simulated hospital
 
 # Groups of `Training` fields: those that bring a tokenizer or model from outside, and those that list code prefixes.
 STARTING_POINT_OPTIONS = ("tokenizer", "start_from", "generator")
@@ -54,7 +53,7 @@ class Training:
     condition_on: Sequence[str] | None = None  # code prefixes that a `Request` may then use as strata
     bins: str | None = None  # fitted or published
     size: int | str | None = None  # 1 to MAX_SIZE, or published
-    train_minutes: float | None = None
+    train_minutes: float | None = None  # a cap; by default the data decides how long training takes
     epsilon: float | None = None  # train with differential privacy
     delta: float | None = None
     tokenizer: str | Path | None = None  # a federation's shared one

@@ -27,6 +27,8 @@ CORPUS_STEP = np.dtype(
 _CLOSING_STEP = np.zeros(1, CORPUS_STEP)
 _CLOSING_STEP["gap"] = END
 
+_MAX_COUNTED_STEPS = 10_000_000
+
 _STEPS_FILE = "steps.bin"
 _RECORDS_FILE = "records.npy"
 
@@ -39,6 +41,11 @@ class Corpus(Timelines):
     def offsets(self) -> np.ndarray:
         """As for `Timelines`, but computed only once, because every batch needs it."""
         return super().offsets
+
+    def code_counts(self, codes: int) -> np.ndarray:
+        """Count the steps of each code; in a very large corpus, among an evenly spaced sample of the steps."""
+        stride = 1 + len(self.steps) // _MAX_COUNTED_STEPS
+        return np.bincount(self.steps["code"][::stride], minlength=codes)
 
 
 def build_corpus(timelines: Timelines, vocab: VocabArrays[np.ndarray]) -> Corpus:

@@ -8,9 +8,11 @@ from torch.nn import functional as F
 
 from synthehr.conventions import DAY, HOUR, MINUTE, POOLED_AGE, YEAR
 from synthehr.model import value_stats
+from synthehr.model.history import CodeHistory
+from synthehr.model.rare.vectors import ShortVectors
 from synthehr.model.stored_names import store_as
 from synthehr.model.transformer import linear
-from synthehr.model.windows import CodeHistory, StepState
+from synthehr.model.windows import StepState
 from synthehr.timeline.vocab_arrays import END, MAX_STAYS, NO_BIN, NO_CONTROL, STAY_BITS, VocabArrays
 
 # The time since a timeline's start has a bucket for each hour at first, and then two for each doubling.
@@ -31,9 +33,10 @@ def current_age(step_state: StepState, clock: Tensor) -> Tensor:
 
 
 def sum_over_ancestors(vectors: Tensor, vocab: VocabArrays[Tensor]) -> Tensor:
-    """Return [codes, width]: for each code, the sum of its ancestors' rows of `vectors` [ancestors, width]."""
-    is_ancestor = vocab.ancestors[..., None] > 0  # the rest is padding
-    return F.embedding(vocab.ancestors, vectors, padding_idx=0).mul(is_ancestor).sum(1)
+    """Return [clusters, width]: for each cluster, the sum of its ancestors' rows of `vectors` [ancestors, width]."""
+    ancestors = vocab.clusters.ancestors
+    is_ancestor = ancestors[..., None] > 0  # the rest is padding
+    return F.embedding(ancestors, vectors, padding_idx=0).mul(is_ancestor).sum(1)
 
 
 def _random_vectors(rows: int, width: int, std: float = 0.2) -> nn.Parameter:
@@ -46,25 +49,29 @@ class Embedding(nn.Module):
     Each has a method of its own, because the heads need the time before the code is drawn, and the code before the
     value is. The summary adds up a vector for every code that the timeline has had and one for each code's latest
     value, so the model can use events that are beyond attention's reach.
+
+    The tables have a row for each cluster. Rare codes share their cluster's row, and `short_vectors` tells them apart.
     """
 
     def __init__(self, vocab: VocabArrays, width: int) -> None:
         super().__init__()
-        self.code = _random_vectors(vocab.codes, width, std=0.4)
-        self.part = _random_vectors(int(vocab.ancestors.max()) + 1, width)  # by ancestor in the codes' hierarchy
+        clusters = vocab.clusters
+        self.code = _random_vectors(clusters.count, width, std=0.4)
+        self.part = _random_vectors(int(clusters.ancestors.max()) + 1, width)  # by ancestor in the codes' hierarchy
         self.gap = _random_vectors(vocab.gaps, width)
         # Row 0 of these two is for steps whose time or age is not known.
         self.elapsed = _random_vectors(_HOURLY_BUCKETS + _LOG_BUCKETS + 1, width, std=0.05)
         self.age = _random_vectors(POOLED_AGE // _YEARS_PER_AGE_BUCKET + 2, width, std=0.0)
         self.time_projection = linear(_TIME_FEATURES, width)
         self.history_projection = linear(value_stats.FEATURES, width)
-        self.score_vector = _random_vectors(vocab.codes, width)  # is multiplied by the value's quantile score
+        self.score_vector = _random_vectors(clusters.count, width)  # is multiplied by the value's quantile score
         self.value_projection = linear(_NEW_VALUE_FEATURES, width)
         # Two vectors side by side: one for having had the code, and one that is multiplied by its latest score.
-        self.summary = _random_vectors(vocab.codes, 2 * width, std=0.02)
+        self.summary = _random_vectors(clusters.count, 2 * width, std=0.02)
         # An outcome moves each value only a little. Unless the control tokens' vectors stand out from the start,
         # training barely finds that effect.
         nn.init.normal_(self.summary.data[vocab.first_control : vocab.first_event, :width], std=0.4)
+        self.short_vectors = ShortVectors(vocab, width) if clusters.has_rare_codes else None
         store_as(
             self,
             time_projection="timing",
@@ -73,9 +80,12 @@ class Embedding(nn.Module):
             value_projection="change",
         )
 
-    def code_vectors(self, vocab: VocabArrays[Tensor]) -> Tensor:
-        """Return [codes, width]: each code's own vector plus those of its ancestors, which helps the rare codes."""
-        return self.code + sum_over_ancestors(self.part, vocab)
+    def code_vectors(self, code: Tensor, vocab: VocabArrays[Tensor]) -> Tensor:
+        """Return [..., width] for each `code`: its cluster's vector, those of its ancestors, and its short vector."""
+        vectors = F.embedding(vocab.clusters.of_code[code], self.code + sum_over_ancestors(self.part, vocab))
+        if self.short_vectors is None:
+            return vectors
+        return vectors + self.short_vectors.to_width(self.short_vectors(code, vocab))
 
     def embed_time(self, before: StepState, gap: Tensor, clock: Tensor, vocab: VocabArrays[Tensor]) -> Tensor:
         """Return [..., width] for the time of the step that comes at `clock`, by the token `gap`, after `before`.
@@ -94,9 +104,9 @@ class Embedding(nn.Module):
             + self.time_projection(features * is_timed[..., None])
         )
 
-    def embed_code(self, code_vectors: Tensor, code: Tensor, value_features: Tensor) -> Tensor:
-        """Return [..., width] for a step's code, and for the `value_features` of that code's earlier events."""
-        return F.embedding(code, code_vectors) + self.history_projection(value_features)
+    def embed_code(self, code_vectors: Tensor, value_features: Tensor) -> Tensor:
+        """Return [..., width] for a step's code, from its `code_vectors` and its earlier events' `value_features`."""
+        return code_vectors + self.history_projection(value_features)
 
     def embed_value(self, code: Tensor, bin: Tensor, value_features: Tensor, vocab: VocabArrays[Tensor]) -> Tensor:
         """Return [..., width] for a step's value: its quantile score, and the change from the code's last value."""
@@ -114,27 +124,29 @@ class Embedding(nn.Module):
             (has_value & (change == 0)).float(),
         ]
         shared_by_all_codes = self.value_projection(torch.stack(features, -1))
-        return torch.addcmul(shared_by_all_codes, F.embedding(code, self.score_vector), score[..., None])
+        per_score = F.embedding(vocab.clusters.of_code[code], self.score_vector)
+        return torch.addcmul(shared_by_all_codes, per_score, score[..., None])
 
     def summary_delta(
-        self, code: Tensor, bin: Tensor, value_features: Tensor, seconds_since: Tensor, vocab: VocabArrays[Tensor]
+        self, code: Tensor, bin: Tensor, value_features: Tensor, opens_cluster: Tensor, vocab: VocabArrays[Tensor]
     ) -> Tensor:
         """Return [..., width]: what one step adds to the timeline's summary.
 
-        A code's first event adds the vector for having had it. Each value replaces the code's last score with its own.
+        A timeline's first event of a cluster, which `opens_cluster` marks, adds the vector for having had it. Each
+        value of a common code replaces that code's last score with its own.
         """
-        is_first_event = (seconds_since == torch.inf) & (code > NO_CONTROL)
-        change = _score_change(bin, value_features, vocab)
-        had_code, per_score = F.embedding(code, self.summary).chunk(2, -1)
+        is_first_event = opens_cluster & (code > NO_CONTROL)
+        change = _score_change(bin, value_features, vocab) * ~vocab.clusters.is_rare[code]
+        had_code, per_score = F.embedding(vocab.clusters.of_code[code], self.summary).chunk(2, -1)
         return torch.addcmul(had_code * is_first_event[..., None], per_score, change[..., None])
 
     def summarise(self, history: CodeHistory, vocab: VocabArrays[Tensor]) -> Tensor:
         """Return [rows, width]: the summary of timelines with this history, which equals the sum of their deltas."""
-        device = history.seen_at.device
-        is_summarised = torch.arange(vocab.codes, device=device) > NO_CONTROL  # all codes but the two special ones
-        seen = (history.seen_at > -torch.inf) & is_summarised
-        latest_score = vocab.bin_middle[history.value_stats[..., value_stats.LAST_BIN].long()]
-        with torch.autocast(device.type, enabled=False):
+        clusters = vocab.clusters
+        is_summarised = clusters.last_code > NO_CONTROL  # all but the two special codes
+        seen = (history.seen_at[:, : clusters.count] > -torch.inf) & is_summarised
+        latest_score = vocab.bin_middle[history.value_stats[:, : clusters.count, value_stats.LAST_BIN].long()]
+        with torch.autocast(seen.device.type, enabled=False):
             had_code, per_score = self.summary.chunk(2, -1)
             return seen.float() @ had_code + latest_score @ per_score
 

@@ -15,16 +15,19 @@ from synthehr.model.finite import require_finite_weights
 from synthehr.model.heads import (
     BANNED,
     CodeHead,
+    CodeRange,
     GapHead,
     ValueDistribution,
     ValueHead,
-    allowed_next_codes,
     is_banned,
     length_stage,
+    next_code_range,
 )
+from synthehr.model.rare.head import RareCodeHead, member_logits, repeat_logits
 from synthehr.model.stored_names import store_as
 from synthehr.model.transformer import KVCache, ModelConfig, Transformer
 from synthehr.model.value_stats import LAST_BIN, value_features
+from synthehr.model.window_history import memory_of_windows, seconds_since_each_cluster, timeline_masks
 from synthehr.model.windows import INPUTS, TARGETS, Windows
 from synthehr.timeline.vocab_arrays import BIASES_PER_CODE, END, VocabArrays
 
@@ -42,11 +45,28 @@ class Embedded(NamedTuple):
     summary: Tensor  # of the timeline, up to and including the step
 
 
+class CodeForecast(NamedTuple):
+    """[windows, steps, ...] for the next step's code, which is drawn in two stages.
+
+    The first picks a slot: a cluster, or a rare code in the timeline's memory. The second picks a member of that
+    cluster, which is certain for a common code.
+    """
+
+    logits: Tensor  # of the slots
+    slot: Tensor  # that of the true code
+    member_loss: Tensor  # the negative log probability of the true code, less that of its slot
+
+    @property
+    def is_banned(self) -> Tensor:
+        """Mark where the grammar rules out the true code."""
+        return is_banned(self.logits, self.slot) | (self.member_loss.detach() >= -BANNED / 2)
+
+
 class Forecast(NamedTuple):
     """[windows, steps, ...] distributions of the next step's three tokens, each given the true ones before it."""
 
     gap: Tensor  # logits
-    code: Tensor  # logits
+    code: CodeForecast
     value: ValueDistribution
 
 
@@ -54,26 +74,27 @@ class Generator(nn.Module):
     """The embedding, the transformer and the three heads, for one vocabulary.
 
     It also holds the biases that calibration fits after training, for each outcome class. Only the sampler applies
-    them; the loss does not. The five biases of a code are added to, in this order:
+    them; the loss does not. The five biases of a cluster, and so of its codes, are added to, in this order:
 
-        the code's logit until its first event, its logit after that, the quantile score of its first value,
+        its logit until its first event, its logit after that, the quantile score of a code's first value,
         the scores of its later values, and the logit of SAME_INSTANT as the gap that follows it
     """
 
-    code_calibration: Tensor  # [outcomes, codes, BIASES_PER_CODE]
+    code_calibration: Tensor  # [outcomes, clusters, BIASES_PER_CODE]
     gap_calibration: Tensor  # [outcomes, gaps] added to each gap's logit
 
     def __init__(self, vocab: VocabArrays[np.ndarray], config: ModelConfig) -> None:
         super().__init__()
         self.vocab = vocab
-        self.vocab_tensors = vocab.map_arrays(torch.as_tensor)  # the same arrays, on the model's device
+        self.vocab_tensors: VocabArrays[Tensor] = vocab.map_arrays(torch.as_tensor)  # on the model's device
         self.config = config
         self.embedding = Embedding(vocab, config.width)
         self.transformer = Transformer(config)
         self.gap_head = GapHead(vocab, config.width)
         self.code_head = CodeHead(vocab, config.width)
         self.value_head = ValueHead(vocab, config.width)
-        self.register_buffer("code_calibration", torch.zeros(vocab.outcomes, vocab.codes, BIASES_PER_CODE))
+        self.rare_head = RareCodeHead(vocab, config.width) if vocab.clusters.has_rare_codes else None
+        self.register_buffer("code_calibration", torch.zeros(vocab.outcomes, vocab.clusters.count, BIASES_PER_CODE))
         self.register_buffer("gap_calibration", torch.zeros(vocab.outcomes, vocab.gaps))
         store_as(self, code_calibration="tilt", gap_calibration="gap_tilt")
         self.register_load_state_dict_post_hook(require_finite_weights)
@@ -95,11 +116,10 @@ class Generator(nn.Module):
         """
         forecast = self.forecast(windows)
         gap = windows.gap[:, TARGETS]
-        code = windows.step_state.code[:, TARGETS]
         bin = windows.bin[:, TARGETS]
         repeat = windows.repeat[:, TARGETS]
         gap_loss = _cross_entropy(forecast.gap, gap)
-        code_loss = _cross_entropy(forecast.code, code)
+        code_loss = _cross_entropy(forecast.code.logits, forecast.code.slot) + forecast.code.member_loss
         value_loss = -forecast.value.log_probability(bin, repeat, self.vocab_tensors)
         losses = torch.stack([gap_loss, code_loss, value_loss], -1)
 
@@ -108,7 +128,7 @@ class Generator(nn.Module):
         scored = torch.stack([gap_is_scored, event_is_scored, event_is_scored], -1)
         # A few real steps break the grammar, and there is nothing to learn from the huge loss of a banned token.
         # Any other huge or NaN loss stays, since it shows that training has diverged.
-        banned = [is_banned(forecast.gap, gap), is_banned(forecast.code, code), forecast.value.is_banned(bin, repeat)]
+        banned = [is_banned(forecast.gap, gap), forecast.code.is_banned, forecast.value.is_banned(bin, repeat)]
         ungrammatical = torch.stack(banned, -1) & (losses >= -BANNED / 2)
         return torch.where(scored & ~ungrammatical, losses, 0)
 
@@ -123,21 +143,60 @@ class Generator(nn.Module):
         hidden, _ = self.run_transformer(windows, embedded)
         stage = length_stage(current.code, current.position, current.length, vocab)
 
-        output_weights = self.code_head.output_weights(vocab)
-        with_time = hidden + embedded.time[:, 1:]
-        code_state, code_logits = self.code_head(with_time, output_weights, _seconds_since_each_code(windows), stage)
         gap_logits = self.gap_head(hidden, current, stage, vocab)
-        allowed_codes = allowed_next_codes(current.code, windows.gap[:, TARGETS], vocab)
-        code_logits = torch.where(allowed_codes, code_logits, BANNED)
+        next_code = windows.step_state.code[:, TARGETS]
+        code_state, code = self.forecast_code(windows, hidden + embedded.time[:, 1:], stage, next_code)
         value = self.value_head(
             code_state + embedded.code[:, 1:],
             summary=embedded.summary[:, :-1],
-            code=windows.step_state.code[:, TARGETS],
+            code=next_code,
             value_features=embedded.value_features[:, 1:],
             last_bin=windows.value_stats[:, TARGETS, LAST_BIN],
             vocab=vocab,
         )
-        return Forecast(gap_logits, code_logits, value)
+        return Forecast(gap_logits, code, value)
+
+    def forecast_code(self, windows: Windows, x: Tensor, stage: Tensor, code: Tensor) -> tuple[Tensor, CodeForecast]:
+        """Return the code head's state and its forecast of `code`. `x` is the hidden state plus the next time."""
+        vocab = self.vocab_tensors
+        allowed = next_code_range(windows.step_state.code[:, INPUTS], windows.gap[:, TARGETS], vocab)
+        output_weights = self.code_head.output_weights(vocab)
+        state, logits = self.code_head(x, output_weights, seconds_since_each_cluster(windows, vocab), stage)
+        logits = torch.where(allowed.holds(vocab.clusters.last_code), logits, BANNED)
+        cluster = vocab.clusters.of_code[code]
+        of_clusters = CodeForecast(logits, cluster, member_loss=torch.zeros_like(logits[..., 0]))
+        if self.rare_head is None:
+            return state, of_clusters
+        return state, self._with_rare_codes(of_clusters, windows, state, allowed, code)
+
+    def _with_rare_codes(
+        self, of_clusters: CodeForecast, windows: Windows, state: Tensor, allowed: CodeRange, code: Tensor
+    ) -> CodeForecast:
+        """Add the memory's slots to a forecast of clusters, and the choice among the true cluster's members."""
+        vocab = self.vocab_tensors
+        head = self.rare_head
+        vectors = self.embedding.short_vectors
+        assert head and vectors
+        queries = head(state)
+
+        memory = memory_of_windows(windows, vocab)
+        seconds_since = windows.step_state.clock[:, TARGETS, None].float() - memory.seen_at[:, None]
+        of_memory = repeat_logits(queries, head.repeat_keys(memory.code, vectors, vocab), seconds_since)
+        of_memory = torch.where(memory.is_held & allowed.holds(memory.code[:, None]), of_memory, BANNED)
+        is_repeat, place_in_memory = (memory.is_held & (memory.code[:, None] == code[..., None])).max(-1)
+
+        keys = head.member_keys(vectors, vocab)
+        of_members = member_logits(
+            queries.member, keys, of_clusters.slot, allowed.lowest, memory.code, memory.is_held, vocab
+        )
+        member_loss = _cross_entropy(of_members, vocab.clusters.place[code])
+
+        logits = torch.cat([of_clusters.logits, of_memory], -1)
+        slot = torch.where(is_repeat, vocab.clusters.count + place_in_memory, of_clusters.slot)
+        # A cluster with no new member left gives a remembered one, so a repeat can come by that way too.
+        cluster_logit, slot_logit = logits.gather(-1, torch.stack([of_clusters.slot, slot], -1)).unbind(-1)
+        gain_by_cluster = F.softplus(cluster_logit - member_loss - slot_logit)
+        return CodeForecast(logits, slot, torch.where(is_repeat, -gain_by_cluster, member_loss))
 
     def embed(self, windows: Windows) -> Embedded:
         """Embed every column of the windows but the first, which only says where the timeline stood before them."""
@@ -149,11 +208,16 @@ class Generator(nn.Module):
         seconds_since = windows.seconds_since[:, 1:]
         features = value_features(windows.value_stats[:, 1:], seconds_since, vocab)
         time = embedding.embed_time(before, windows.gap[:, 1:], steps.clock, vocab)
-        code = embedding.embed_code(embedding.code_vectors(vocab), steps.code, features)
+        code = embedding.embed_code(embedding.code_vectors(steps.code, vocab), features)
+
+        own_steps_so_far, began_before_window = timeline_masks(steps.position)
+        cluster = vocab.clusters.of_code[steps.code]
+        came_in_window = (own_steps_so_far & (cluster[:, None] == cluster[..., None])).tril(-1).any(-1)
+        came_before_window = began_before_window[..., 0] & (windows.history.seen_at.gather(1, cluster) > -torch.inf)
+        opens_cluster = ~(came_in_window | came_before_window)
 
         # The summary is a running sum that restarts with each timeline, computed as one product with a mask.
-        own_steps_so_far, began_before_window = _timeline_masks(steps.position)
-        summary = own_steps_so_far.float() @ embedding.summary_delta(steps.code, bin, features, seconds_since, vocab)
+        summary = own_steps_so_far.float() @ embedding.summary_delta(steps.code, bin, features, opens_cluster, vocab)
         summary = summary + began_before_window * embedding.summarise(windows.history, vocab)[:, None]
 
         inputs = time + code + embedding.embed_value(steps.code, bin, features, vocab) + summary
@@ -169,30 +233,3 @@ class Generator(nn.Module):
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """Return the loss of each `target` [windows, steps] under `logits` [windows, steps, tokens]."""
     return F.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none").view_as(target)
-
-
-def _timeline_masks(position: Tensor) -> tuple[Tensor, Tensor]:
-    """Tell apart the timelines that share a window, from each step's `position` [windows, steps] in its timeline.
-
-    Returns two masks. The first, [windows, steps, steps], marks for each step itself and the window's earlier steps of
-    the same timeline. The second, [windows, steps, 1], marks the steps whose timeline began before the window.
-    """
-    index = torch.arange(position.shape[1], device=position.device)
-    timeline_start = (index - position)[..., None]
-    own_steps_so_far = (index >= timeline_start) & (index <= index[:, None])
-    return own_steps_so_far, timeline_start < 0
-
-
-def _seconds_since_each_code(windows: Windows) -> Tensor:
-    """Return [windows, steps, codes]: the time from each code's last event, up to this step, until the next step.
-
-    It is infinite for a code that the timeline has not had.
-    """
-    current = windows.step_state.columns(INPUTS)
-    next_clock = windows.step_state.clock[:, TARGETS, None].float()
-    own_steps_so_far, began_before_window = _timeline_masks(current.position)
-    # Start from the events before the window. Then each event within it lowers the time of its own code.
-    since_code = torch.where(began_before_window, next_clock, torch.inf) - windows.history.seen_at[:, None]
-    since_step = torch.where(own_steps_so_far, next_clock - current.clock.float()[:, None], torch.inf)
-    code_of_step = current.code[:, None].expand_as(since_step)
-    return since_code.scatter_reduce_(2, code_of_step, since_step, "amin")

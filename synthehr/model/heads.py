@@ -24,7 +24,7 @@ LENGTH_STAGES = 4  # see `length_stage`
 _NEAR_END_STEPS = 5
 _NEAR_END_SHARE = 0.87
 
-_DURATION_BUCKETS = 48  # see `_duration_bucket`
+DURATION_BUCKETS = 48  # see `duration_bucket`
 _SHORTEST_DURATION_LOG2 = 6  # 64 seconds
 _FLOAT32_FRACTION_BITS = 23
 _FLOAT32_EXPONENT_BIAS = 127
@@ -56,19 +56,29 @@ def is_banned(logits: Tensor, token: Tensor) -> Tensor:
     return logits.detach().gather(-1, token[..., None])[..., 0] == BANNED
 
 
-def allowed_next_codes(code: Tensor, gap: Tensor, vocab: VocabArrays[Tensor]) -> Tensor:
-    """Return the mask [..., codes] of the codes that the order of a timeline allows after `code` and then `gap`.
+class CodeRange(NamedTuple):
+    """The codes that the order of a timeline allows at some steps [...]."""
+
+    lowest: Tensor
+    past_highest: Tensor
+
+    def holds(self, candidates: Tensor) -> Tensor:
+        """Mark [..., candidates] those in the range. A cluster may come if its last code may."""
+        candidates = candidates.int()  # narrower integers compare faster
+        return (candidates >= self.lowest.int()[..., None]) & (candidates < self.past_highest.int()[..., None])
+
+
+def next_code_range(code: Tensor, gap: Tensor, vocab: VocabArrays[Tensor]) -> CodeRange:
+    """Return the codes that may come after `code` and then `gap`.
 
     Within an instant, the vocabulary gives a range for each code. Once time has passed, any clinical event may come.
     """
     same_instant = gap == SAME_INSTANT
     lowest = torch.where(same_instant, vocab.follow_from[code], vocab.first_event)
-    past_highest = torch.where(same_instant, vocab.follow_to[code], vocab.codes)
-    candidates = torch.arange(vocab.codes, device=code.device, dtype=torch.int32)
-    return (candidates >= lowest.int()[..., None]) & (candidates < past_highest.int()[..., None])
+    return CodeRange(lowest, torch.where(same_instant, vocab.follow_to[code], vocab.codes))
 
 
-def _duration_bucket(seconds: Tensor) -> Tensor:
+def duration_bucket(seconds: Tensor) -> Tensor:
     """Put float32 durations into logarithmic buckets: two for each doubling, from about a minute up.
 
     An infinite duration, which stands for "never", falls in the last bucket. The bucket is read off the float's
@@ -77,7 +87,7 @@ def _duration_bucket(seconds: Tensor) -> Tensor:
     bits = (seconds + 2**_SHORTEST_DURATION_LOG2).view(torch.int32)
     half_doublings = bits >> (_FLOAT32_FRACTION_BITS - 1)
     at_zero_seconds = 2 * (_FLOAT32_EXPONENT_BIAS + _SHORTEST_DURATION_LOG2)
-    return half_doublings.sub_(at_zero_seconds).clamp_(0, _DURATION_BUCKETS - 1).long()
+    return half_doublings.sub_(at_zero_seconds).clamp_(0, DURATION_BUCKETS - 1).long()
 
 
 class GapHead(nn.Module):
@@ -87,7 +97,7 @@ class GapHead(nn.Module):
 
     def __init__(self, vocab: VocabArrays, width: int) -> None:
         super().__init__()
-        self.out = zero_init(nn.Linear(width, vocab.gaps + _DURATION_BUCKETS + 1))
+        self.out = zero_init(nn.Linear(width, vocab.gaps + DURATION_BUCKETS + 1))
         self.length_stage_bias = nn.Parameter(torch.zeros(LENGTH_STAGES, vocab.gaps), requires_grad=False)
         store_as(self, length_stage_bias="pace")
 
@@ -105,12 +115,12 @@ class GapHead(nn.Module):
         the timeline's start.
         """
         outputs = self.out(hidden).float()
-        own_logits, by_duration, for_skipping_day = outputs.split([vocab.gaps, _DURATION_BUCKETS, 1], -1)
+        own_logits, by_duration, for_skipping_day = outputs.split([vocab.gaps, DURATION_BUCKETS, 1], -1)
 
         to_boundary = seconds_to_next_boundary(step_state.clock, step_state.start, step_state.hourly_phase).float()
         typical_wait = to_boundary[..., vocab.gap_resolution] + self.typical_extra_seconds  # [..., gaps]
         skips_day = typical_wait > to_boundary[..., SINCE_START, None]
-        time_logits = by_duration.gather(-1, _duration_bucket(typical_wait)) + for_skipping_day * skips_day
+        time_logits = by_duration.gather(-1, duration_bucket(typical_wait)) + for_skipping_day * skips_day
 
         gap = torch.arange(vocab.gaps, device=hidden.device)
         logits = own_logits + F.embedding(stage, self.length_stage_bias) + torch.where(gap > END, time_logits, 0)
@@ -125,7 +135,7 @@ def _allowed_gaps(code: Tensor, gap: Tensor, vocab: VocabArrays[Tensor]) -> Tens
 
 
 class CodeHead(nn.Module):
-    """Predicts the next step's code, given its time.
+    """Predicts the cluster of the next step's code, given its time. For a common code, that is the code itself.
 
     Besides the usual output layer, each code's logit depends on how long ago the timeline last had that code. This
     shows once-only events, daily labs and a patient's own drugs, even when they lie beyond attention's reach.
@@ -134,17 +144,18 @@ class CodeHead(nn.Module):
     def __init__(self, vocab: VocabArrays, width: int) -> None:
         super().__init__()
         self.feed_forward = FeedForward(width, 2 * width)
-        # Output vectors: by code, by ancestor in the codes' hierarchy, and by the time since a code's last event.
-        self.code = nn.Parameter(torch.zeros(vocab.codes, width))
-        self.part = nn.Parameter(torch.zeros(int(vocab.ancestors.max()) + 1, width))
-        self.recency_vector = nn.Parameter(torch.zeros(_DURATION_BUCKETS, width))
-        # Each code's logit bias for each time since its last event.
-        self.recency = nn.Parameter(torch.zeros(vocab.codes, _DURATION_BUCKETS))
-        self.length_stage_bias = nn.Parameter(torch.zeros(vocab.codes, LENGTH_STAGES), requires_grad=False)
+        clusters = vocab.clusters
+        # Output vectors: by cluster, by ancestor in the codes' hierarchy, and by the time since a cluster's last event.
+        self.code = nn.Parameter(torch.zeros(clusters.count, width))
+        self.part = nn.Parameter(torch.zeros(int(clusters.ancestors.max()) + 1, width))
+        self.recency_vector = nn.Parameter(torch.zeros(DURATION_BUCKETS, width))
+        # Each cluster's logit bias for each time since its last event.
+        self.recency = nn.Parameter(torch.zeros(clusters.count, DURATION_BUCKETS))
+        self.length_stage_bias = nn.Parameter(torch.zeros(clusters.count, LENGTH_STAGES), requires_grad=False)
         store_as(self, recency_vector="rhythm", length_stage_bias="pace")
 
     def output_weights(self, vocab: VocabArrays[Tensor]) -> Tensor:
-        """Return the output layer [codes + duration buckets, width], in which codes share their ancestors' vectors.
+        """Return the output layer [clusters + duration buckets, width], in which relatives share vectors.
 
         `forward` takes this as an argument, so that the sampler can compute it once for all steps.
         """
@@ -153,21 +164,21 @@ class CodeHead(nn.Module):
         return torch.cat([code_vectors, self.recency_vector]) * width**-0.5
 
     def forward(self, x: Tensor, output_weights: Tensor, seconds_since: Tensor, stage: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `x` after this head's feed-forward network, for the value head, and the logits [..., codes].
+        """Return `x` after this head's feed-forward network, for the later heads, and the logits [..., clusters].
 
-        `x` [..., width] is the hidden state plus the embedding of the next step's time. `seconds_since` [..., codes]
-        runs from each code's last event to that time, and is infinite for a code that has not come. No code is banned
-        here: see `allowed_next_codes`.
+        `x` [..., width] is the hidden state plus the embedding of the next step's time. `seconds_since` [..., clusters]
+        runs from each cluster's last event to that time, and is infinite for one that has not come. Nothing is banned
+        here: see `next_code_range`.
         """
         x = x + self.feed_forward(x)
         hidden = norm(x)
-        bucket = _duration_bucket(seconds_since)
-        code_weights, recency_weights = output_weights.split([len(self.code), _DURATION_BUCKETS])
+        bucket = duration_bucket(seconds_since)
+        code_weights, recency_weights = output_weights.split([len(self.code), DURATION_BUCKETS])
         code_logits = F.linear(hidden, code_weights)
         logits_by_bucket = F.linear(hidden, recency_weights)
         recency_bias = self.recency.T.gather(0, bucket.flatten(0, -2)).view(bucket.shape)
 
-        # The terms are added in place, because [..., codes] tensors are the largest in the model.
+        # The terms are added in place, because [..., clusters] tensors are the largest in the model.
         logits = logits_by_bucket.float().gather(-1, bucket)
         logits.add_(recency_bias)
         logits.add_(code_logits)
@@ -226,7 +237,7 @@ class ValueHead(nn.Module):
         outputs_per_component = 3 + _ANCHORS  # a logit, an offset, a log scale, and a weight for each anchor
         self.up = linear(width, 2 * width)
         self.out = zero_init(nn.Linear(2 * width, _VALUE_KINDS + outputs_per_component * _COMPONENTS))
-        self.code = nn.Parameter(torch.zeros(vocab.codes, 2 * width))  # the coefficients of its two regressions
+        self.code = nn.Parameter(torch.zeros(vocab.clusters.count, 2 * width))  # the two regressions' coefficients
         self.register_buffer("base_log_scales", torch.linspace(-2, 0, _COMPONENTS), persistent=False)
 
     def forward(
@@ -249,7 +260,7 @@ class ValueHead(nn.Module):
         component_logits, offsets, log_scales, *anchor_weights = mixture.split(_COMPONENTS, -1)
 
         earlier_scores = value_features[..., :SCORE_FEATURES].unbind(-1)
-        anchors = [*earlier_scores, *self._regressions(code, hidden, summary)]
+        anchors = [*earlier_scores, *self._regressions(vocab.clusters.of_code[code], hidden, summary)]
         centres = offsets + sum(
             (weight + _INITIAL_ANCHOR_WEIGHT) * anchor[..., None]
             for weight, anchor in zip(anchor_weights, anchors, strict=True)
@@ -260,9 +271,9 @@ class ValueHead(nn.Module):
         allowed_kinds = torch.stack([vocab.may_lack_value[code], may_repeat, vocab.may_have_value[code]], -1)
         return ValueDistribution(torch.where(allowed_kinds, kind_logits, BANNED), component_logits, centres, scales)
 
-    def _regressions(self, code: Tensor, hidden: Tensor, summary: Tensor) -> tuple[Tensor, Tensor]:
-        """Return two linear predictions of the quantile score by the code's own coefficients, one from each input."""
-        for_hidden, for_summary = F.embedding(code, self.code).chunk(2, -1)
+    def _regressions(self, cluster: Tensor, hidden: Tensor, summary: Tensor) -> tuple[Tensor, Tensor]:
+        """Return two linear predictions of the quantile score by the cluster's coefficients, one from each input."""
+        for_hidden, for_summary = F.embedding(cluster, self.code).chunk(2, -1)
         scale = hidden.shape[-1] ** -0.5
         from_hidden = (for_hidden * hidden).sum(-1) * scale
         from_summary = (for_summary * summary).sum(-1) * scale

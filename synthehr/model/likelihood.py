@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import mixed_precision, rank
 from synthehr.model.generator import Generator
-from synthehr.model.optimise import ValidationScore
+from synthehr.model.training.optimise import ValidationScore
 from synthehr.model.windows import read_windows, tile_timelines
 from synthehr.stats.auc import auc_of_groups, chance_error
 from synthehr.storage import atomic_file
@@ -22,7 +22,7 @@ from synthehr.timeline.tokens import positions_within_runs
 MAX_GAIN_AUC = 0.8
 MAX_SHARED_GAIN_AUC = 0.53
 
-# The most code logits, steps times codes, in one batch. On a CPU, larger arrays cost page faults at every step.
+# The most code logits, steps times clusters, in one batch. On a CPU, larger arrays cost page faults at every step.
 _MAX_CPU_LOGITS = 3_100_000
 _MAX_GPU_LOGITS = 64 * _MAX_CPU_LOGITS
 _SCORING_STEPS_PER_BATCH = {"cpu": 4096, "cuda": 2**16}
@@ -43,7 +43,7 @@ class TimelineLosses(NamedTuple):
 def windows_per_batch(model: Generator, steps: int) -> int:
     """Return how many full windows make a batch of about `steps` steps, or fewer if the vocabulary is large."""
     max_logits = _MAX_GPU_LOGITS if model.device.type == "cuda" else _MAX_CPU_LOGITS
-    steps_that_fit = min(steps, max_logits // model.vocab.codes)
+    steps_that_fit = min(steps, max_logits // model.vocab.clusters.count)
     return max(1, steps_that_fit // model.config.context)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from synthehr.model.corpus import Corpus
-from synthehr.model.value_stats import SLOTS
+from synthehr.model.history import CodeHistory, read_code_history
 from synthehr.timeline.tokens import positions_within_runs, take_rows
 from synthehr.timeline.vocab_arrays import CONTROL_BITS, NO_BIN, NO_CONTROL, VocabArrays
 
@@ -33,13 +33,6 @@ class StepState(NamedTuple):
         return StepState(*(field[:, columns] for field in self))
 
 
-class CodeHistory(NamedTuple):
-    """For every code of the vocabulary, when a timeline last had it and what its values have been."""
-
-    seen_at: Tensor  # [rows, codes] the clock of the code's latest step, or -inf
-    value_stats: Tensor  # [rows, codes, SLOTS]
-
-
 class Windows(NamedTuple):
     """A batch of windows, as [windows, steps + 2] tensors.
 
@@ -54,7 +47,7 @@ class Windows(NamedTuple):
     value_stats: Tensor  # [windows, steps + 2, SLOTS] of the step's code, before the step
     seconds_since: Tensor  # since the previous step of the same code, or inf
     scored: Tensor  # counts towards the loss; false for padding and for dropped control tokens
-    history: CodeHistory  # [windows, codes, ...] just before the window's first step
+    history: CodeHistory  # just before the window's first step
 
 
 def read_windows(
@@ -110,34 +103,6 @@ def read_windows(
         scored=tensor(~is_padding & ~is_dropped, bool),
         history=read_code_history(corpus, timeline_first[:, 1], starts, drop_controls, vocab, device),
     )
-
-
-def read_code_history(
-    corpus: Corpus,
-    firsts: np.ndarray,
-    stops: np.ndarray,
-    drop_controls: np.ndarray,
-    vocab: VocabArrays,
-    device: torch.device,
-) -> CodeHistory:
-    """Return the history that each range of steps leaves behind, from a timeline's first step up to a stop within it.
-
-    In the rows that `drop_controls` marks, control tokens count as never seen.
-    """
-    shape = (len(stops), vocab.codes)
-    latest_step = np.full(shape, -1)
-    codes = np.asarray(corpus.steps)["code"]
-    for row, first, stop in zip(latest_step, firsts, stops, strict=True):
-        np.maximum.at(row, codes[first:stop], np.arange(first, stop))
-    latest_step[drop_controls, vocab.first_control : vocab.first_event] = -1
-
-    seen = latest_step >= 0
-    steps = take_rows(corpus.steps, latest_step[seen])
-    seen_at = np.full(shape, -np.inf, np.float32)
-    seen_at[seen] = steps["clock"]
-    value_stats = np.zeros((*shape, SLOTS), np.float32)
-    value_stats[seen] = steps["value_stats"]
-    return CodeHistory(torch.as_tensor(seen_at, device=device), torch.as_tensor(value_stats, device=device))
 
 
 def tile_timelines(corpus: Corpus, timelines: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

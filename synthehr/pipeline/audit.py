@@ -113,6 +113,10 @@ def _check_weights(run: Run, manifest: Manifest, evidence: Evidence) -> list[Che
     """Return the checks that decide whether the run's weights may be shared, or None if it has no model."""
     if not run.model.exists():
         return None
+    if run.reference_weights.exists():
+        from synthehr.generate.train.attack_losses import score_attacked_patients  # the one part that needs torch
+
+        score_attacked_patients(run)
     checks = check_weights_for_run(run, evidence.real, evidence.policy) + check_audit_covers_model(evidence, manifest)
     return with_adapted_remedies(manifest, checks)
 

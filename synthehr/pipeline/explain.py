@@ -19,6 +19,7 @@ from synthehr.predict.predictors import futures_predictor, predict_cases
 from synthehr.predict.task_selection import CodeOption, DurationOption, TaskOption, choose_tasks, encode_tasks
 from synthehr.progress import track
 from synthehr.report.risk import write_risk_page
+from synthehr.run.shortfall import shortfall_notes
 
 _DEFAULT_TASKS = ("hospital-mortality", "icu-admission", "prolonged-stay", "composite")
 
@@ -95,6 +96,7 @@ def explain(
             for encoded in tasks:
                 trajectories.append(_risk_trajectory(context, encoded, events, tables[encoded.name], ended, simulation))
                 update(len(trajectories))
+        notes += shortfall_notes(context.run.manifest().cut_short_at)
         explanation = Explanation(subject, began, ended, trajectories, notes, context.demo)
 
     if out:

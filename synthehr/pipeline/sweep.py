@@ -28,6 +28,7 @@ from synthehr.generate.settings import TEMPERATURE_RANGE, Request
 from synthehr.generate.temperatures import PRIVACY_GROUPS, SweepReport, TemperatureTrial, recommend
 from synthehr.report.sweep import write_sweep_page
 from synthehr.run.folder import Run, open_run
+from synthehr.run.shortfall import shortfall_notes
 from synthehr.storage import write_json
 
 log = logging.getLogger(__name__)
@@ -127,7 +128,7 @@ def sweep_temperatures(
             patients=patients,
             seed=seed,
             grammar=grammar,
-            notes=notes,
+            notes=[*shortfall_notes(manifest.cut_short_at), *notes],
             demo=manifest.demo,
         )
         write_json(opened.report / "sweep.json", report.to_json())

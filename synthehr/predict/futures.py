@@ -11,7 +11,7 @@ from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.draws import KEY_STRIDE, splitmix64
 from synthehr.generate.sample.engine import Prompts, sample
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import TaskEstimates, interval_contains
 from synthehr.predict.estimators import Estimator, SampledFutures, TaskAccumulator

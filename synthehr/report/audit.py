@@ -10,6 +10,7 @@ from synthehr.audit.checks.copy_controls import describe_copy_sensitivity
 from synthehr.audit.result import AuditReport
 from synthehr.audit.verdict import Check, CheckGroup
 from synthehr.report.page import data_url, write_page
+from synthehr.run.shortfall import shortfall_notes
 
 FIDELITY = {"unigram_r2": "Unigram R²", "dimwise_r2": "DimWise R²"}
 LIMITS = "A PASS is evidence that these attacks failed. It is not a legal opinion or a formal guarantee."
@@ -95,6 +96,7 @@ def write_audit_page(path: Path, report: AuditReport) -> None:
         "audit.html",
         report=report,
         demo=report.demo,
+        shortfall=shortfall_notes(report.cut_short_at),
         groups=groups,
         facts=provenance(report),
         smallest_leaks=smallest_leaks(report),
@@ -124,6 +126,7 @@ def data_card(report: AuditReport) -> str:
     )
     verdict = f"Verdict: **{report.headline}**" + (f" ({', '.join(report.loosened)})." if report.loosened else ".")
     audit = [verdict, *([] if report.privacy else _figures(report)), *_choices(report)]
+    limits = "".join(f"- {note}\n" for note in shortfall_notes(report.cut_short_at))
     bullets = "\n".join(f"- {line}" for line in audit)
     return f"""# Synthetic patient cohort
 
@@ -135,7 +138,7 @@ by a model and audited by synthehr {report.synthehr_version} on {report.created[
 - The patients are generated, not real. Ids and calendar dates are made up.
 - Ages over 89 are pooled as 90, and follow-up is censored at the 91st birthday.
 - Codes that fewer than {report.policy["min_people"]} training people have were withheld, so rare conditions are absent.
-- Confirm any finding on real data. Do not use this cohort for decisions about patients.
+{limits}- Confirm any finding on real data. Do not use this cohort for decisions about patients.
 
 ## Audit
 

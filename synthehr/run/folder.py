@@ -41,6 +41,16 @@ class Run:
         return self.private / "model"
 
     @property
+    def reference_weights(self) -> Path:
+        """The model early in its training. It is kept until `attack_losses` has been worked out with it."""
+        return self.model / "reference.safetensors"
+
+    @property
+    def attack_losses(self) -> Path:
+        """Some members' and non-members' losses, for the audit's attack on the weights."""
+        return self.model / "losses.parquet"
+
+    @property
     def training(self) -> Path:
         """The tokens and the optimiser's state of an unfinished training."""
         return self.private / "training"

@@ -37,7 +37,7 @@ class Options(ManifestPart):
     condition_on: list[str] = []
     bins: Literal["fitted", "published"] = "fitted"
     size: str | None = None
-    train_minutes: float = 0.0  # until the options are resolved
+    train_minutes: float | None = None  # None for no cap
     epsilon: float | None = None
     delta: float | None = None
     tokenizer: Hashes | None = None
@@ -70,6 +70,7 @@ class ModelEntry(ManifestPart):
 
     model_config = ConfigDict(extra="allow")
     id: str
+    cut_short_at: float | None = None  # the share of its planned steps that --train-minutes allowed, if not all
 
 
 class ExternalSources(ManifestPart):
@@ -144,6 +145,10 @@ class Manifest(ManifestPart):
     @property
     def model_id(self) -> str:
         return self.model.id if self.model else ""
+
+    @property
+    def cut_short_at(self) -> float | None:
+        return self.model.cut_short_at if self.model else None
 
     @property
     def barred(self) -> set[str]:

@@ -19,6 +19,7 @@ from synthehr.timeline.vocab_arrays import (
     START,
     STAY_BITS,
     VocabArrays,
+    clusters_of,
 )
 
 _GAP_DRAWS = 256  # the quantiles of each gap's bin that the sampler picks among; more are finer, but take memory
@@ -27,10 +28,11 @@ _MIN_BIN_WIDTH = 1e-4  # in quantile scores, so that every bin has some probabil
 
 
 def vocab_arrays_of(tokenizer: Tokenizer) -> VocabArrays[np.ndarray]:
-    """Return the tokenizer's vocabulary, bins and grammar as arrays."""
+    """Return the tokenizer's vocabulary, bins and grammar as arrays, with each code in a cluster of its own."""
     first_event = tokenizer.index["length", ""] + 1
     follow_from, follow_to = _successor_ranges(tokenizer, first_event)
     state = _StateRules(tokenizer)
+    ancestors = _shared_ancestors(tokenizer)
     values = tokenizer.value_bins
     gaps = tokenizer.gap_bins
 
@@ -43,7 +45,8 @@ def vocab_arrays_of(tokenizer: Tokenizer) -> VocabArrays[np.ndarray]:
         end_banned_by=state.end_banned_by,
         wait_banned_by=state.wait_banned_by,
         allows_repeats=tokenizer.scheme == "fitted",
-        ancestors=_shared_ancestors(tokenizer),
+        clusters=clusters_of(np.arange(len(ancestors)), ancestors),
+        ancestors=ancestors,
         follow_from=follow_from,
         follow_to=follow_to,
         may_wait=tokenizer.of_kind("event") & ~tokenizer.with_role(tokenizer.profile.death),

@@ -20,8 +20,10 @@ A timeline's `state` is an integer whose bits the codes set and clear. The gramm
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 # Special codes.
 START = 0
@@ -32,7 +34,7 @@ END = 1
 # The bin of a step that has no value.
 NO_BIN = 0
 
-BIASES_PER_CODE = 5  # the biases that calibration fits for each code; model.generator lists them
+BIASES_PER_CODE = 5  # the biases that calibration fits for each cluster; model.generator lists them
 LOGISTIC_SPREAD = 1.8  # about the standard deviation of the standard logistic distribution, pi / sqrt(3)
 
 # These limits let the state fit in an int64.
@@ -53,8 +55,65 @@ CONTROL_BITS = -1 << PENDING_BIT  # a mask of all the bits that control tokens s
 A = TypeVar("A", bound=Any)  # numpy arrays, or the same as tensors
 
 
+class _Tables(Generic[A]):
+    """A dataclass of integers, arrays and other such dataclasses."""
+
+    def map_arrays(self, convert: Callable[[A], Any]) -> Any:
+        """Return a copy with `convert` applied to every array, to make tensors of them for example."""
+        converted = {
+            name: value.map_arrays(convert) if isinstance(value, _Tables) else convert(value)
+            for name, value in vars(self).items()
+            if not isinstance(value, int)
+        }
+        return type(self)(**vars(self) | converted)
+
+
 @dataclass(frozen=True)
-class VocabArrays(Generic[A]):
+class Clusters(_Tables[A]):
+    """A division of the codes, by which the model sizes its tables. A code that shares its cluster is called rare.
+
+    Clusters are numbered in the order of their last codes. So where no code is rare, a code is its cluster's number.
+    """
+
+    of_code: A  # [codes] each code's cluster
+    place: A  # [codes] its column in `members`
+    is_rare: A  # [codes]
+    members: A  # [clusters, size] each cluster's codes, ascending, and padded with START
+    last_code: A  # [clusters]
+    ancestors: A  # [clusters, depth] those that all its codes share, numbered anew from 1, or 0
+
+    @property
+    def count(self) -> int:
+        return len(self.last_code)
+
+    @property
+    def has_rare_codes(self) -> bool:
+        return self.count < len(self.of_code)
+
+
+def clusters_of(labels: np.ndarray, ancestors: np.ndarray) -> Clusters[np.ndarray]:
+    """Put the codes with equal `labels` [codes] in one cluster. `ancestors` is that of VocabArrays."""
+    code = np.arange(len(labels))
+    _, labels = np.unique(labels, return_inverse=True)
+    last_of_label = np.zeros(labels.max() + 1, np.int64)
+    np.maximum.at(last_of_label, labels, code)
+    last_code, cluster, sizes = np.unique(last_of_label[labels], return_inverse=True, return_counts=True)
+
+    by_cluster = np.argsort(cluster, kind="stable")
+    place = np.empty_like(code)
+    place[by_cluster] = code - np.searchsorted(cluster[by_cluster], cluster[by_cluster])
+    members = np.full((len(sizes), sizes.max()), START)
+    members[cluster, place] = code
+
+    is_shared = np.ones_like(ancestors[last_code], bool)
+    np.logical_and.at(is_shared, cluster, ancestors == ancestors[last_code[cluster]])
+    shared = ancestors[last_code] * is_shared
+    renumbered = np.searchsorted(np.union1d(0, shared), shared)
+    return Clusters(cluster, place, sizes[cluster] > 1, members, last_code, renumbered)
+
+
+@dataclass(frozen=True)
+class VocabArrays(_Tables[A]):
     """Look-up tables by code, by value bin and by gap. `grammar.vocab_arrays_of` makes them from a tokenizer."""
 
     first_control: int  # the lowest code of a control token
@@ -63,6 +122,7 @@ class VocabArrays(Generic[A]):
     wait_banned_by: int  # state bits that keep time from passing
     allows_repeats: bool  # whether a value may be "the same as last time"
 
+    clusters: Clusters[A]
     ancestors: A  # [codes, depth] ids of each code's ancestors in its hierarchy, padded with 0
     follow_from: A  # [codes] the lowest code that may come next in the same instant
     follow_to: A  # [codes] one past the highest
@@ -103,11 +163,9 @@ class VocabArrays(Generic[A]):
         highest = int(self.outcome.max()) + 2
         return highest + 1
 
-    def map_arrays(self, convert: Callable[[A], Any]) -> "VocabArrays[Any]":
-        """Return a copy with `convert` applied to every array, to make tensors of them for example."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        arrays = {name: convert(value) for name, value in values.items() if not isinstance(value, int)}
-        return replace(self, **arrays)
+    def clustered(self: "VocabArrays[np.ndarray]", labels: np.ndarray | None) -> "VocabArrays[np.ndarray]":
+        """Return a copy in which the codes with equal `labels` [codes] share a cluster. None changes nothing."""
+        return self if labels is None else replace(self, clusters=clusters_of(labels, self.ancestors))
 
     def next_state(self, state: Any, code: Any) -> Any:
         """Return the grammar's state after `code`. Both arguments may be arrays of one shape."""
@@ -115,6 +173,12 @@ class VocabArrays(Generic[A]):
         falling = state & self.lowers[code]
         kept = state & ~(self.clears[code] | rising | falling)
         return kept | self.sets[code] | (rising << 1) | (falling >> 1)
+
+    @property
+    def has_role(self) -> A:
+        """[codes] marks the header's codes, and those that open or close a stay or end a life."""
+        has_role: A = ~self.may_wait | ((self.raises | self.lowers) != 0)
+        return has_role
 
     def is_control(self, code: Any) -> Any:
         """Mark the codes that are control tokens. NO_CONTROL is not one."""

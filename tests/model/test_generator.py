@@ -11,13 +11,14 @@ from torch import nn
 from benchmarks.toy import toy_generator, toy_prompts, toy_vocab
 from synthehr.errors import InputError
 from synthehr.generate.sample.engine import Prompts, sample_all
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.train.corrections import estimate_corrections
 from synthehr.generate.train.moments import MomentLayout, TargetMoments
 from synthehr.model.corpus import build_corpus
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import MemorisationWatch, timeline_losses
-from synthehr.model.optimise import TrainConfig, fit
+from synthehr.model.training.optimise import fit
+from synthehr.model.training.schedule import TrainConfig
 from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import read_windows
 

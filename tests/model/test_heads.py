@@ -7,7 +7,7 @@ from scipy.stats import logistic
 
 from benchmarks.toy import toy_generator, toy_prompts, toy_vocab
 from synthehr.generate.sample.engine import Prompts, sample_all
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.model.heads import ValueDistribution, length_stage
 from synthehr.model.transformer import ModelConfig
 from synthehr.timeline.vocab_arrays import END, START

@@ -9,10 +9,11 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.toy import toy_generator, toy_prompts
 from synthehr.generate.sample.engine import Prompts, sample_all
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.model.corpus import build_corpus
 from synthehr.model.likelihood import MAX_GAIN_AUC, MemorisationWatch, timeline_losses
-from synthehr.model.optimise import TrainConfig, ValidationScore, fit
+from synthehr.model.training.optimise import ValidationScore, fit
+from synthehr.model.training.schedule import TrainConfig
 from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import read_windows
 

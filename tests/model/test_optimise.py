@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from synthehr.errors import InputError
-from synthehr.model import optimise
-from synthehr.model.optimise import TrainConfig, ValidationScore, fit
+from synthehr.model.training import optimise
+from synthehr.model.training.optimise import ValidationScore, fit
+from synthehr.model.training.schedule import TrainConfig
 
 
 def regression(fail_at=None):

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.toy import toy_generator, toy_prompts
 from synthehr.generate.sample.engine import Prompts, sample_all
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.model.corpus import build_corpus, open_corpus, write_corpus
 from synthehr.model.transformer import ModelConfig
 from synthehr.model.windows import read_windows, tile_timelines

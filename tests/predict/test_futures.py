@@ -7,7 +7,7 @@ import pytest
 from synthehr.cohort.histories import histories
 from synthehr.conventions import DAY
 from synthehr.generate.sample.engine import Prompts, sample
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.estimates import mean_and_error, risk_interval
 from synthehr.predict.futures import SimulationConfig, random_keys, simulate

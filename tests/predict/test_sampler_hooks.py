@@ -8,8 +8,8 @@ import pytest
 from synthehr.cohort.histories import histories
 from synthehr.conventions import DAY, HOUR
 from synthehr.generate.sample.engine import Prompts, sample
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.sample.rows import CAPPED, PAST_HORIZON
-from synthehr.generate.sample.step import SamplingParams
 from synthehr.predict.encoded_task import code_mask
 from synthehr.predict.futures import random_keys
 from synthehr.predict.history import encode_histories

@@ -31,8 +31,8 @@ def check_loss_attacks(losses: pl.DataFrame, real: Cohort, policy: Policy) -> li
 
 
 def check_model_weights(run: Run, real: Cohort, policy: Policy) -> list[Check]:
-    """Attack a run's model by the losses that its training stored."""
-    path = run.model / "losses.parquet"
+    """Attack a run's model by the losses that are stored with it."""
+    path = run.attack_losses
     if not path.exists():
         return [Check(_CALIBRATED_LOSS, CheckGroup.MEMBERSHIP, Verdict.INCONCLUSIVE, "The model's losses are missing.")]
     with reading(path):

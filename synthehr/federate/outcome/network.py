@@ -107,7 +107,8 @@ class OutcomeClassifier(nn.Module):
     def warm_start(self, generator: Generator) -> None:
         """Copy a generator's transformer, and its embeddings of codes and of their values."""
         self.sequence.load_state_dict(generator.transformer.state_dict())
-        code_vectors = generator.embedding.code_vectors(generator.vocab_tensors)
-        value_vectors = generator.embedding.score_vector[self.layout.valued_codes]
+        vocab = generator.vocab_tensors
+        code_vectors = generator.embedding.code_vectors(torch.arange(vocab.codes), vocab)
+        value_vectors = generator.embedding.score_vector[vocab.clusters.of_code[self.layout.valued_codes]]
         # A span's last feature is its time, which has no counterpart in the generator.
         self.embed.weight[:, :-1] = torch.cat([code_vectors, value_vectors]).T

@@ -14,11 +14,12 @@ from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import GLOBAL_SITE, PackLabel, read_label
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.train.corpora import encode_batches
+from synthehr.generate.train.initial_model import continued_generator, new_generator
 from synthehr.generate.train.model_size import config_of_size
+from synthehr.generate.train.time_cap import TimeCap
 from synthehr.generate.train.train_and_calibrate import TrainingData, fit_generator
-from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
-from synthehr.model.generator import Generator
+from synthehr.run.shortfall import shortfall_notes
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.shared_vocabulary import tokenizer_id, with_agreed_sex_constraints
 from synthehr.timeline.tokenizer import Tokenizer
@@ -68,7 +69,7 @@ def _sample_corpus(sites: Mapping[str, Checkpoint], shared: Tokenizer, scale: fl
 def train_global_generator(
     sites: Mapping[str, Checkpoint],
     shared: Tokenizer,
-    minutes: float,
+    minutes: float | None,
     scratch: Path,
     size: int | str | None = None,
     scale: float = 1.0,
@@ -89,12 +90,15 @@ def train_global_generator(
 
     torch.manual_seed(seed)
     if size is None:
-        model = resize_embeddings(largest, shared)
+        model = continued_generator(largest, shared, train)
     else:
-        model = Generator(vocab_arrays_of(shared), config_of_size(size)).to_device(largest.model.device)
-    log.info(f"Training the Global Generator on {len(train):,} synthetic patients, for up to {minutes:g} minutes.")
+        model = new_generator(shared, train, config_of_size(size), largest.model.device)
+    cap = TimeCap(minutes)
+    log.info(f"Training the Global Generator on {len(train):,} synthetic patients, {cap.describe()}.")
     person_of_record = np.arange(len(train))  # every synthetic record is a person of its own
     data = TrainingData(train, person_of_record, tuning)
-    fitted = fit_generator(model, shared, data, minutes, seed, continued=size is None)
+    fitted = fit_generator(model, shared, data, cap.seconds_to_fit(), seed, continued=size is None)
     log.info(f"Trained for {fitted.result.seconds:.0f} s.")
+    for note in shortfall_notes(fitted.result.cut_short_at):
+        log.warning(note)
     return replace(fitted.checkpoint, patients=real_patients)

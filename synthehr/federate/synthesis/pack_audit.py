@@ -13,6 +13,7 @@ from synthehr.errors import InputError
 from synthehr.generate.checkpoint import WEIGHTS
 from synthehr.generate.sample.cohort import write_synthetic
 from synthehr.generate.settings import Request
+from synthehr.generate.train.attack_losses import score_attacked_patients
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest
 from synthehr.storage import sha256
@@ -38,6 +39,8 @@ def audit_generator(run: Run, policy: Policy, device: str) -> list[Check]:
     manifest = run.manifest()
     context = AuditContext("pack", manifest.model_id, policy)
     real = run.cohort()
+    if run.reference_weights.exists():
+        score_attacked_patients(run, device)
     weight_checks = check_weights_for_run(run, real, policy)
     if overall(weight_checks) is not Verdict.PASS or manifest.model_id in manifest.barred:
         return run_audit(run, context, None, on_weights=weight_checks)  # no sample could make this a PASS

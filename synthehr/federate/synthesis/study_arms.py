@@ -20,13 +20,11 @@ from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.pack import PackLabel, write_pack
 from synthehr.generate.sample.events import synthetic_events
 from synthehr.generate.train.corpora import open_training_data, write_corpora
+from synthehr.generate.train.initial_model import continued_generator, new_generator
 from synthehr.generate.train.model_size import config_of_size
 from synthehr.generate.train.train_and_calibrate import fit_generator
-from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import write_message
-from synthehr.model.generator import Generator
 from synthehr.privacy.counts import SmallCellSuppression
-from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.shared_vocabulary import extend_with_site, restrict_to_site
 from synthehr.timeline.summary.merge import tokenizer_from_summaries
 from synthehr.timeline.summary.summarise import Summary, summarise
@@ -59,7 +57,7 @@ def agree_on_tokenizer(
 
 @dataclass(frozen=True)
 class ArmTrainer:
-    """Trains generators as `synthehr train` would at a site, but with no run folder and no losses for an audit."""
+    """Trains generators as `synthehr train` would at a site, but with no run folder."""
 
     scratch: Path
     shared: Tokenizer
@@ -89,10 +87,10 @@ class ArmTrainer:
         folder = self._begin_arm(arm)
         tokenizer = restrict_to_site(self.shared, site.split(TRAIN))
         write_corpora(folder, site, tokenizer)
-        model = Generator(vocab_arrays_of(tokenizer), config_of_size(self.size)).to_device(self.device)
         data = open_training_data(folder, site)
+        model = new_generator(tokenizer, data.train, config_of_size(self.size), self.device)
         will_be_sent = arm in CONTRIBUTING_SITES
-        fitted = fit_generator(model, tokenizer, data, self.minutes, self.seed, shared=will_be_sent)
+        fitted = fit_generator(model, tokenizer, data, 60 * self.minutes, self.seed, shared=will_be_sent)
         return TrainedArm(fitted.checkpoint, site.split(TRAIN))
 
     def _train_global(self, generators: Mapping[str, Checkpoint]) -> TrainedArm:
@@ -106,10 +104,10 @@ class ArmTrainer:
         folder = self._begin_arm(arm)
         extension = extend_with_site(global_arm.generator.tokenizer, site.split(TRAIN))
         write_corpora(folder, site, extension.tokenizer, extension.withhold_rare, global_arm.cohort.batches())
-        model = resize_embeddings(global_arm.generator, extension.tokenizer)
         data = open_training_data(folder, site)
-        minutes = _MIXED_SHARE_OF_MINUTES * self.minutes
-        fitted = fit_generator(model, extension.tokenizer, data, minutes, self.seed, continued=True)
+        model = continued_generator(global_arm.generator, extension.tokenizer, data.all_training)
+        seconds = _MIXED_SHARE_OF_MINUTES * 60 * self.minutes
+        fitted = fit_generator(model, extension.tokenizer, data, seconds, self.seed, continued=True)
         real_and_synthetic = chain(site.split(TRAIN).batches(), global_arm.cohort.batches())
         return TrainedArm(fitted.checkpoint, self._write_cohort(arm, real_and_synthetic))
 

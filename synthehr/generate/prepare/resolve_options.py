@@ -26,7 +26,6 @@ from synthehr.generate.prepare.external_inputs import ExternalInputs, validate_e
 from synthehr.generate.prepare.fingerprint import fingerprint_options
 from synthehr.generate.prepare.real_data import DATA_OPTIONS, ingest_real_data
 from synthehr.generate.settings import (
-    DEFAULT_MINUTES,
     DEMO_MINUTES,
     STARTING_POINT_OPTIONS,
     Training,
@@ -97,14 +96,15 @@ def _merge_options(stored: Options, requested: dict[str, Any]) -> Options:
     non_default = set(Options(**merged).model_dump(exclude_defaults=True))
     if stored.generator and not has_new_base and non_default & _NEED_TRAINING:
         raise InputError("This run uses a pack as it is; pass --start-from PACK to train it further.")
-    validate_combination(non_default - {"train_minutes"})  # every stored training has minutes, even a --generator's
+    validate_combination(non_default - {"train_minutes"})  # in format 1, even a --generator's run has minutes
     needing_data = merged.keys() & _NEED_OWN_DATA
     if needing_data and "data" not in merged:
         raise InputError(
             f"{option_flag(min(needing_data))} needs --data: your own patients, to train on and to audit against."
         )
 
-    merged.setdefault("train_minutes", DEFAULT_MINUTES if "data" in merged else DEMO_MINUTES)
+    if "data" not in merged:
+        merged.setdefault("train_minutes", DEMO_MINUTES)
     if "epsilon" in merged:
         merged.setdefault("delta", DEFAULT_DELTA)
     return Options(**merged)

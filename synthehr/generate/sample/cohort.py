@@ -65,6 +65,7 @@ def _write_cohort_metadata(
     sampling = {
         "demo": manifest.demo,
         "model": manifest.model_id,
+        "cut_short_at": manifest.cut_short_at,
         "temperature": request.temperature,
         "where": sorted(request.where),
         "mix": dict(sorted(request.mix.items())),

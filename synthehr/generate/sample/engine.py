@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from synthehr.generate.sample.draws import KEY_STRIDE
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.sample.rows import (
     RUNNING,
     Rows,
@@ -20,7 +21,7 @@ from synthehr.generate.sample.rows import (
     prefill,
     receptive_field,
 )
-from synthehr.generate.sample.step import SamplingParams, StepOutput, Stepper
+from synthehr.generate.sample.step import StepOutput, Stepper
 from synthehr.model.corpus import build_corpus
 from synthehr.model.cuda_graphs import capture_graph
 from synthehr.model.device import free_memory, mixed_precision
@@ -35,7 +36,7 @@ SHARD_STEPS = 1_000_000  # steps to buffer before a shard is yielded, which boun
 
 _MAX_GPU_BATCH = 16_384  # speed levels off here
 _CPU_BATCH_RANGE = (64, 2048)
-_CPU_LOGITS = 2**20  # rows times codes: about what stays in a CPU's caches
+_CPU_LOGITS = 2**20  # rows times clusters: about what stays in a CPU's caches
 _MEMORY_HEADROOM = 3  # free memory must be this many times what the batch takes
 # For each row of the batch, how many prompt steps, and pairs of steps in attention, one prefill may hold at a time.
 _PREFILL_STEPS_PER_ROW = 32
@@ -73,7 +74,7 @@ def batch_size(model: Generator) -> int:
     if model.device.type == "cuda":
         most_useful = _MAX_GPU_BATCH
     else:
-        most_useful = int(np.clip(_CPU_LOGITS // model.vocab.codes, *_CPU_BATCH_RANGE))
+        most_useful = int(np.clip(_CPU_LOGITS // model.vocab.clusters.count, *_CPU_BATCH_RANGE))
     most_that_fit = free_memory(model.device) // (_MEMORY_HEADROOM * bytes_per_row(model))
     return 2 ** int(np.log2(np.clip(most_that_fit, 1, most_useful)))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from synthehr.conventions import MINUTE
 from synthehr.generate.sample.engine import Prompts, sample_all
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.model.generator import Generator
 from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
 from synthehr.timeline.tokens import RECORD, STEP, Timelines

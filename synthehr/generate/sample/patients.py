@@ -1,12 +1,11 @@
-"""Sample the patients of a cohort plan by rejection sampling, as timelines with made-up ids and dates.
+"""Sample the patients of a cohort plan, as timelines with made-up ids and dates.
 
-The grammar can forbid an event but cannot force one. So a timeline that does not do what its header says is rejected,
-and another is sampled in the next round.
+The sampler steers a timeline to keep its header's promises, but cannot always: a promised code may be banned at the
+patient's age. The few timelines that break one are rejected, and other patients are sampled in the next round.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from math import gcd
 
 import numpy as np
@@ -15,10 +14,11 @@ from synthehr.conventions import DAY, MADE_UP_YEARS
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.censoring import Censor, Censored
+from synthehr.generate.sample.constraints import SLACK_STEPS
 from synthehr.generate.sample.engine import Continuations, Prompts, sample
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.sample.quotas import CohortPlan
 from synthehr.generate.sample.rows import CAPPED
-from synthehr.generate.sample.step import SamplingParams
 from synthehr.generate.settings import Request
 from synthehr.model.generator import Generator
 from synthehr.timeline.tokens import Timelines
@@ -29,11 +29,8 @@ _LAST_DAY = np.datetime64(f"{MADE_UP_YEARS[1]}-12-30").astype(np.int64)
 
 _HEADERS_PER_GROUP = 16_384  # drawn and handed to the engine at a time, which bounds memory
 
-# How far a timeline's length may stray from its header's, either way: by this many steps, and then by this factor.
-_LENGTH_SLACK_STEPS = 16
-_LENGTH_SLACK_FACTOR = 1.5
+_LENGTH_CAP_FACTOR = 3  # times its header's length, a timeline is cut. The closing bias ends nearly all long before.
 
-_STRICT_ROUNDS = 3  # in these a timeline is rejected for its length too
 _MIN_ROUNDS = 30  # before sampling may give up
 _MAX_REJECTIONS_IN_A_ROW = 200  # after those rounds. Fewer would give up on a stratum that is only hard to fill.
 
@@ -65,23 +62,22 @@ class CheckedShard:
 class _PendingRequests:
     """Turns headers into prompts, and remembers the header of each request id until its continuation comes back."""
 
-    def __init__(self, headers: Timelines, slack_factor: float) -> None:
+    def __init__(self, headers: Timelines) -> None:
         self.headers = headers
-        self.slack_factor = slack_factor
         # The arrays cover the request ids from `first_id` on. All earlier ones have come back.
         self.first_id = 0
         self.header_of_request = np.empty(0, np.int64)
         self.is_pending = np.empty(0, bool)
 
     def prompts(self, groups: Iterable[np.ndarray]) -> Iterator[Prompts]:
-        """Yield each group of header indices as prompts, each capped somewhat beyond the length in its header."""
+        """Yield each group of header indices as prompts, each capped far beyond the length in its header."""
         lengths = np.nan_to_num(self.headers.records["length"])
         for group in groups:
             # The longest go first, so that the batch does not end on a few stragglers.
             chosen = group[np.argsort(-lengths[group], kind="stable")]
             self.header_of_request = np.append(self.header_of_request, chosen)
             self.is_pending = np.append(self.is_pending, np.ones(len(chosen), bool))
-            length_caps = (lengths[chosen] + _LENGTH_SLACK_STEPS) * self.slack_factor
+            length_caps = (lengths[chosen] + SLACK_STEPS) * _LENGTH_CAP_FACTOR
             yield Prompts(self.headers[chosen], max_steps=length_caps.astype(int))
 
     def pop_headers(self, request_ids: np.ndarray) -> np.ndarray:
@@ -108,7 +104,7 @@ def _header_groups(plan: CohortPlan, counts: np.ndarray, rng: np.random.Generato
         yield plan.draw_headers(group_counts, rng)
 
 
-def _is_rejected(timelines: Timelines, shard: Continuations, end_banned_by: int, enforce_length: bool) -> np.ndarray:
+def _is_rejected(timelines: Timelines, shard: Continuations, end_banned_by: int) -> np.ndarray:
     """Mark the timelines that do not do what their headers say. `timelines` is `shard` with its headers in front.
 
     `end_banned_by` holds the bits of the grammar's state that mean a condition or a discharge is still owed.
@@ -117,12 +113,7 @@ def _is_rejected(timelines: Timelines, shard: Continuations, end_banned_by: int,
     owes_an_event = (shard.state & end_banned_by) != 0
     # A date of birth is worked out from the age at the first event, so an age needs an event.
     age_without_event = (shard.timelines.records["steps"] == 0) & ~np.isnan(records["age"])
-    rejected = owes_an_event | age_without_event
-    if enforce_length:
-        too_long = shard.status == CAPPED
-        too_short = (records["steps"] + _LENGTH_SLACK_STEPS) * _LENGTH_SLACK_FACTOR < records["length"]
-        rejected |= too_long | too_short
-    return np.asarray(rejected)
+    return np.asarray(owes_an_event | age_without_event)
 
 
 def sample_from_headers(
@@ -131,22 +122,20 @@ def sample_from_headers(
     groups: Iterable[np.ndarray],
     params: SamplingParams,
     rng: np.random.Generator,
-    strict: bool = True,
     compiled: bool = False,
     on_progress: Callable[[int], object] = lambda finished: None,
 ) -> Iterator[CheckedShard]:
     """Continue each header whose index is in `groups` once, and accept or reject each timeline.
 
-    Unless `strict`, the length cap is doubled and no timeline is rejected for its length. Without the grammar, none is
-    rejected for its length or for an event that it owes.
+    Without the grammar, none is rejected for an event that it owes.
     """
-    requests = _PendingRequests(headers, _LENGTH_SLACK_FACTOR if strict else 2 * _LENGTH_SLACK_FACTOR)
+    requests = _PendingRequests(headers)
     end_banned_by = model.vocab.end_banned_by if params.grammar else 0
     seed = int(rng.integers(2**63))
     for shard in sample(model, requests.prompts(groups), params, seed, compiled=compiled, on_progress=on_progress):
         chosen = requests.pop_headers(shard.timelines.records["id"])
         timelines = headers[chosen].followed_by(shard.timelines)
-        rejected = _is_rejected(timelines, shard, end_banned_by, enforce_length=strict and params.grammar)
+        rejected = _is_rejected(timelines, shard, end_banned_by)
         kept = np.flatnonzero(~rejected)
         yield CheckedShard(timelines[kept], chosen[kept], shard.status[kept] == CAPPED, chosen[rejected])
 
@@ -187,11 +176,9 @@ def sample_patients(
 
     `totals` must start at zero, and is updated as shards are yielded.
 
-    In the strict rounds, a rejected timeline is sampled again from the same header. In later rounds its length is free,
-    and a rejected one takes another header of its pattern.
-
-    Unless `censored` is off, follow-up ends before the age of 91. A timeline that the cut spoils takes another header
-    at once: trying the same one until it passes would make the old fall ill and die sooner.
+    Unless `censored` is off, follow-up ends before the age of 91. A timeline that the cut spoils, like one that is
+    rejected, gives way to another header of its pattern: trying the same one until it passes would make the old fall
+    ill and die sooner.
     """
     model = checkpoint.model
     rng = np.random.default_rng([request.seed, first_id])
@@ -200,25 +187,20 @@ def sample_patients(
     patients = int(counts.sum())
     id_stride = _id_stride(patients)
 
-    groups: Iterable[np.ndarray] = _header_groups(plan, counts, rng)
+    missing_counts = counts
     rounds_done = 0
     rejections_in_a_row = 0
     while rounds_done < _MIN_ROUNDS or rejections_in_a_row < _MAX_REJECTIONS_IN_A_ROW:
-        strict = rounds_done < _STRICT_ROUNDS
+        groups = _header_groups(plan, missing_counts, rng)
         compiled = rounds_done == 0 and _worth_compiling(model, plan, patients)
-        to_retry = [np.empty(0, np.int64)]
         to_replace = [np.empty(0, np.int64)]
 
         def round_progress(finished: int, from_earlier_rounds: int = totals.patients) -> None:
             on_progress(from_earlier_rounds + finished)
 
-        for shard in sample_from_headers(model, plan.headers, groups, params, rng, strict, compiled, round_progress):
+        for shard in sample_from_headers(model, plan.headers, groups, params, rng, compiled, round_progress):
             followed = censor(shard.kept)
-            if strict:
-                to_retry.append(shard.rejected_headers)
-            else:
-                to_replace.append(shard.rejected_headers)
-            to_replace.append(shard.kept_headers[followed.spoiled])
+            to_replace += [shard.rejected_headers, shard.kept_headers[followed.spoiled]]
 
             timelines = followed.timelines[np.flatnonzero(~followed.spoiled)]
             serial_numbers = totals.patients + np.arange(len(timelines))
@@ -237,11 +219,9 @@ def sample_patients(
             else:
                 rejections_in_a_row += rejections
 
-        same_headers = np.concatenate(to_retry)
         missing_counts = np.bincount(plan.pattern[np.concatenate(to_replace)], minlength=len(counts))
-        if not len(same_headers) and not missing_counts.any():
+        if not missing_counts.any():
             return
-        groups = chain([same_headers], _header_groups(plan, missing_counts, rng))
         rounds_done += 1
     raise InputError(
         "The model keeps failing to finish some timelines, or to give them their strata before the age of 91; use a "

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from synthehr.model.corpus import Corpus
 from synthehr.model.generator import Generator
+from synthehr.model.history import MEMORY, CodeHistory, read_code_history
+from synthehr.model.rare.vectors import RANK
 from synthehr.model.transformer import KVCache
-from synthehr.model.windows import CodeHistory, StepState, read_code_history, read_windows
+from synthehr.model.windows import StepState, read_windows
 from synthehr.torch_internals import tree_leaves, tree_map
 
 # A row's status.
@@ -32,11 +34,12 @@ class Rows(NamedTuple):
 
     step_state: StepState  # just after the latest step
     history: CodeHistory
+    memory_keys: Tensor  # [rows, memory, key] the `repeat_keys` of the codes in the history's memory
     summary: Tensor  # [rows, width] the running sum of the steps' summary deltas
     hidden: Tensor  # [rows, width] the transformer's output for the latest step
     caches: list[KVCache]
     outcome: Tensor  # the outcome that the header names, which selects the calibration's biases
-    logit_bias: Tensor  # [rows, codes] from the calibration; a code's bias changes after its first event
+    logit_bias: Tensor  # [rows, clusters] from the calibration; a cluster's bias changes after its first event
     gap: Tensor  # the gap token of the next step, already drawn
     arrival: Tensor  # the clock of the next step
     status: Tensor
@@ -64,7 +67,9 @@ def bytes_per_row(model: Generator) -> int:
     """Estimate the memory that one row takes: its state, and its share of a step's working memory."""
     config = model.config
     cache = 8 * config.layers * config.context * config.head_width  # keys and values, in float32
-    return cache + 100 * model.vocab.codes + 100 * config.width
+    clusters = model.vocab.clusters
+    keys = 8 * RANK * (MEMORY + clusters.members.shape[1]) if clusters.has_rare_codes else 0
+    return cache + keys + 100 * clusters.count + 100 * config.width
 
 
 def receptive_field(model: Generator) -> int:
@@ -92,9 +97,14 @@ def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, drop_controls
     history = read_code_history(corpus, firsts, stops, dropped, model.vocab, device)
     caches = model.transformer.ring_caches(keys_and_values, last_step, step_state.position)
 
-    code_seen = history.seen_at > -torch.inf
-    summary = model.embedding.summarise(history, model.vocab_tensors)
-    outcome = (code_seen * model.vocab_tensors.outcome).sum(1)  # only control tokens add to it
+    vocab = model.vocab_tensors
+    code_seen = history.seen_at[:, : vocab.clusters.count] > -torch.inf
+    summary = model.embedding.summarise(history, vocab)
+    outcome = (code_seen * vocab.outcome[vocab.clusters.last_code]).sum(1)  # only control tokens add to it
+    if model.rare_head and model.embedding.short_vectors:
+        memory_keys = model.rare_head.repeat_keys(history.memory, model.embedding.short_vectors, vocab)
+    else:
+        memory_keys = summary.new_empty(len(prompts), 0, 0)
     logit_bias = torch.where(
         code_seen,
         model.code_calibration[outcome, :, _BIAS_OF_SEEN_CODE],
@@ -103,6 +113,7 @@ def prefill(model: Generator, corpus: Corpus, prompts: np.ndarray, drop_controls
     return Rows(
         step_state=step_state,
         history=history,
+        memory_keys=memory_keys,
         summary=summary,
         hidden=hidden[row, last_step],
         caches=caches,

@@ -1,4 +1,4 @@
-"""One decoding step for every row of a batch, with the grammar, the clock and the stop rules applied on the device.
+"""One decoding step for every row of a batch, with the constraints, the clock and the stop rules applied on the device.
 
 A step's tokens are drawn in turn: the gap, the code, the value. The gap is drawn at the end of the step before, so that
 a row is known to be finished before any work is spent on it.
@@ -9,13 +9,15 @@ or replace a tensor of `Rows` with a new one.
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from synthehr.generate.sample.codes import CodeSampler, RareCodeSampler
+from synthehr.generate.sample.constraints import Constraints
 from synthehr.generate.sample.draws import (
     draw_categorical,
     gumbel_max,
@@ -24,36 +26,22 @@ from synthehr.generate.sample.draws import (
     spread_over_copies,
     uniform_from_bits,
 )
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.sample.rows import CAPPED, ENDED, PAST_HORIZON, RUNNING, STOPPED, Rows
 from synthehr.model.clock import next_hourly_phase, seconds_to_next_boundary
 from synthehr.model.device import has_bfloat16
-from synthehr.model.embedding import current_age
 from synthehr.model.generator import Generator
-from synthehr.model.heads import BANNED, NO_VALUE, REPEATED_VALUE, ValueDistribution, allowed_next_codes, length_stage
+from synthehr.model.heads import BANNED, NO_VALUE, REPEATED_VALUE, ValueDistribution, length_stage
+from synthehr.model.history import MEMORY
 from synthehr.model.value_stats import LAST_BIN, update_stats, value_features
 from synthehr.timeline.clock import MAX_CLOCK, PERIODS
-from synthehr.timeline.vocab_arrays import AGE_BIT, END, NO_BIN, SAME_INSTANT
+from synthehr.timeline.vocab_arrays import END, NO_BIN, SAME_INSTANT
 
 _MAX_SCORE = 9  # a drawn quantile score is clamped to this size, since the logistic's tails are heavy
 _SCORE_RANGE = 64  # wider than any code's quantile scores, so that (code, score) makes one sortable number
 _LOGIT_EPSILON = 1e-7  # keeps logistic noise finite
 _KEYS_PER_INSTANT = 1024  # a power of two; a keyed row's counter is rounded up to a multiple of it at each new instant
 _SAME_INSTANT_BIAS = -1  # the column of `Generator.code_calibration` for going on in the same instant after a code
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """How to decode. The arrays are Boolean masks over the vocabulary's codes."""
-
-    temperature: float = 1.0
-    max_steps: int = 100_000  # new steps in one timeline
-    grammar: bool = True  # without it the model may break the rules about stays, sex, age and conditions
-    stop: np.ndarray | None = None  # [codes] a row ends right after one of these
-    stop_after_timestamp: np.ndarray | None = None  # [codes] after one of these, a row finishes its instant and ends
-    avoid: np.ndarray | None = None  # [codes] are not written unless the grammar leaves nothing else
-    watch: np.ndarray | None = None  # [codes, sets] each step reports each set's probability, before `avoid` applies
-    exact: bool = False  # compute in float32 even where bfloat16 is faster
-    keyed: bool = False  # draw from `Prompts.keys`, so that a row does not depend on the others in its batch
 
 
 class StepOutput(NamedTuple):
@@ -76,8 +64,11 @@ class Stepper:
         self.params = params
         self.vocab_tensors = model.vocab_tensors
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
-        self.code_embeddings = self.model.embedding.code_vectors(self.vocab_tensors)
-        self.code_head_weights = self.model.code_head.output_weights(self.vocab_tensors)
+        every_code = torch.arange(vocab.codes, device=model.device)
+        self.code_vectors = self.model.embedding.code_vectors(every_code, self.vocab_tensors)
+        self.constraints = Constraints(model, params.grammar)
+        code_sampler = RareCodeSampler if vocab.clusters.has_rare_codes else CodeSampler
+        self.codes = code_sampler(self.model, params, self.constraints)
         if has_bfloat16(model.device) and not params.exact:
             self._cast_to_bfloat16()
 
@@ -86,21 +77,9 @@ class Stepper:
 
         self.stop = tensor(np.zeros(vocab.codes, bool) if params.stop is None else params.stop)
         self.stop_after_timestamp = None if params.stop_after_timestamp is None else tensor(params.stop_after_timestamp)
-        self.avoid = None if params.avoid is None else tensor(params.avoid)
-        self.watch = None if params.watch is None else tensor(params.watch).float()
-        self.gumbel_noise = gumbel_table(max(vocab.codes, vocab.gaps)).to(model.device) if params.keyed else None
-
-        # The bits of the grammar's state that forbid ending, letting time pass, and each code.
-        self.end_banned_by = vocab.end_banned_by if params.grammar else 0
-        self.wait_banned_by = vocab.wait_banned_by if params.grammar else 0
-        code_banned_by = vocab.banned_by if params.grammar else np.zeros_like(vocab.banned_by)
-        # Few codes differ in those bits, so codes with the same ones form a class that is tested once.
-        class_banned_by, class_of_code = np.unique(code_banned_by, return_inverse=True)
-        last_code_of_class = np.zeros(len(class_banned_by), np.int64)
-        np.maximum.at(last_code_of_class, class_of_code, np.arange(vocab.codes))
-        self.class_banned_by = tensor(class_banned_by)
-        self.class_of_code = tensor(class_of_code)
-        self.last_code_of_class = tensor(last_code_of_class)
+        self.gumbel_noise = (
+            gumbel_table(max(vocab.codes + MEMORY, vocab.gaps)).to(model.device) if params.keyed else None
+        )
 
         self.unit_seconds = tensor(np.array(PERIODS)[vocab.gap_resolution])  # [gaps]
         # The lower edges of all codes' bins on one ascending axis, without NO_BIN, so that one search finds any bin.
@@ -109,7 +88,7 @@ class Stepper:
 
     def _cast_to_bfloat16(self) -> None:
         """Cast once the weights that mixed precision would cast at every step."""
-        self.code_head_weights = self.code_head_weights.bfloat16()
+        self.codes.output_weights = self.codes.output_weights.bfloat16()
         self.model.transformer.ring_bias = self.model.transformer.ring_bias.bfloat16()
         for layer in self.model.modules():
             if isinstance(layer, nn.Linear):
@@ -124,43 +103,25 @@ class Stepper:
         rows.key.add_(count)
         return uniform_from_bits(bits).unbind()
 
-    def _draw_token(self, logits: Tensor, uniform: Tensor | None) -> Tensor:
-        """Draw a gap or a code for each row: by Gumbel-max if rows are keyed, and otherwise from torch's generator."""
+    def _draw_token(self, rows: Rows, logits: Tensor) -> Tensor:
+        """Draw a column of each row's logits: by Gumbel-max if rows are keyed, and otherwise from torch's generator."""
+        (uniform,) = self._next_uniforms(rows, 1)
         if uniform is None or self.gumbel_noise is None:
             return draw_categorical(logits)
         return gumbel_max(logits, self.gumbel_noise, uniform)
 
-    def _permitted_classes(self, rows: Rows, clock: Tensor) -> Tensor:
-        """Return [rows, classes]: which classes of codes the grammar permits, given each row's age at `clock`."""
-        age = current_age(rows.step_state, clock)
-        age_unknown = age.isnan()
-        decade = age.nan_to_num(0).long() // 10
-        decade_bit = torch.where(age_unknown, 0, 1 << (AGE_BIT + decade))
-        state = rows.step_state.state | decade_bit
-        return (state[:, None] & self.class_banned_by) == 0
-
-    def _length_stage(self, rows: Rows) -> Tensor:
+    def length_stage(self, rows: Rows) -> Tensor:
         now = rows.step_state
         return length_stage(now.code, now.position, now.length, self.vocab_tensors)
 
     def gap_logits(self, rows: Rows) -> Tensor:
         """Return [rows, gaps]: the logits of the next gap, after calibration, the grammar and the temperature."""
         now = rows.step_state
-        logits = self.model.gap_head(rows.hidden, now, self._length_stage(rows), self.vocab_tensors)
+        logits = self.model.gap_head(rows.hidden, now, self.length_stage(rows), self.vocab_tensors)
         logits = logits + self.model.gap_calibration[rows.outcome]
-        logits[:, SAME_INSTANT] += self.model.code_calibration[rows.outcome, now.code, _SAME_INSTANT_BIAS]
-
-        # Codes ascend within an instant, so it can go on only if a permitted code is still to come in that order.
-        class_still_to_come = self.last_code_of_class >= self.vocab_tensors.follow_from[now.code, None]
-        instant_is_over = ~(self._permitted_classes(rows, now.clock) & class_still_to_come).any(-1)
-        may_not_end = (now.state & self.end_banned_by) != 0
-        may_not_wait = (now.state & self.wait_banned_by) != 0
-
-        gap = torch.arange(logits.shape[1], device=logits.device)
-        banned = torch.where(gap == SAME_INSTANT, instant_is_over[:, None], (gap > END) & may_not_wait[:, None])
-        # A forbidden END gets half the penalty, which makes it the last resort when everything is banned.
-        penalty = banned + ((gap == END) & may_not_end[:, None]) / 2
-        return (logits + BANNED * penalty) / self.params.temperature
+        cluster = self.vocab_tensors.clusters.of_code[now.code]
+        logits[:, SAME_INSTANT] += self.model.code_calibration[rows.outcome, cluster, _SAME_INSTANT_BIAS]
+        return self.constraints.constrain_gaps(logits.div_(self.params.temperature), now)
 
     def draw_gap(self, rows: Rows, after: Tensor | None = None) -> None:
         """Draw each row's next gap and the clock at which it arrives, and finish the rows that go no further.
@@ -171,19 +132,17 @@ class Stepper:
         now = rows.step_state
         logits = self.gap_logits(rows)
         to_boundary = seconds_to_next_boundary(now.clock, now.start, now.hourly_phase)  # [rows, resolutions]
-        gap_uniform, units_uniform = self._next_uniforms(rows, 2)
-        if gap_uniform is not None and after is not None:
-            # The first gap often decides a future, so the copies of a prompt spread theirs evenly.
-            gap_uniform = spread_over_copies(rows.key)
+        (units_uniform,) = self._next_uniforms(rows, 1)
         if units_uniform is None:
             units_uniform = torch.rand(len(logits), device=logits.device)
 
         if after is None:
-            gap = self._draw_token(logits, gap_uniform)
+            gap = self._draw_token(rows, logits)
         else:
             too_early = self._share_too_early(now.code, after[:, None] - now.clock[:, None], to_boundary)
-            log_share_left = (1 - too_early).log().clamp(min=BANNED / self.params.temperature)
-            gap = draw_categorical(logits + log_share_left, gap_uniform)
+            log_share_left = (1 - too_early).log().clamp(min=BANNED)
+            # The first gap often decides a future, so the copies of a prompt spread theirs evenly.
+            gap = draw_categorical(logits + log_share_left, spread_over_copies(rows.key) if self.params.keyed else None)
             # A gap's numbers of units ascend, so those that are late enough are the top share of them.
             lowest = too_early.gather(1, gap[:, None])[:, 0]
             units_uniform = torch.lerp(lowest, torch.ones_like(units_uniform), units_uniform)
@@ -225,28 +184,6 @@ class Stepper:
         status = torch.where(at_limit, CAPPED, RUNNING)
         status = torch.where(gap == END, ENDED, torch.where(arrival > rows.horizon, PAST_HORIZON, status))
         rows.status.copy_(torch.where(rows.status == RUNNING, status, rows.status))
-
-    def code_logits(self, rows: Rows, time_embedding: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the code head's hidden state [rows, width], and the next code's logits [rows, codes].
-
-        The logits are final: calibration, the temperature and the grammar have been applied.
-        """
-        head_input = rows.hidden + time_embedding
-        seconds_since_code = rows.arrival.float()[:, None] - rows.history.seen_at
-        stage = self._length_stage(rows)
-        head_hidden, logits = self.model.code_head(head_input, self.code_head_weights, seconds_since_code, stage)
-        allowed = allowed_next_codes(rows.step_state.code, rows.gap, self.vocab_tensors)
-        if len(self.class_banned_by) > 1:
-            allowed &= self._permitted_classes(rows, rows.arrival).index_select(1, self.class_of_code)
-        logits.add_(rows.logit_bias).div_(self.params.temperature)
-        return head_hidden, torch.where(allowed, logits, BANNED)
-
-    def _watched_chances(self, code_logits: Tensor) -> Tensor:
-        """Return [rows, sets]: the probability of each watched set of codes, in full precision."""
-        if self.watch is None:
-            return code_logits[:, :0]
-        with torch.autocast(code_logits.device.type, enabled=False):
-            return code_logits.softmax(-1) @ self.watch
 
     def _draw_value(
         self, distribution: ValueDistribution, code: Tensor, last_bin: Tensor, uniforms: Sequence[Tensor | None]
@@ -299,31 +236,30 @@ class Stepper:
 
         # Draw the code.
         time_embedding = model.embedding.embed_time(rows.step_state, gap, clock, vocab)
-        head_hidden, logits = self.code_logits(rows, time_embedding)
-        chances = self._watched_chances(logits)
-        code_uniform, *value_uniforms = self._next_uniforms(rows, 4)
-        if self.avoid is not None:
-            logits = logits + self.avoid * (BANNED / 2)  # half the penalty: still better than breaking the grammar
-        code = self._draw_token(logits, code_uniform)
+        choices = self.codes.choices(rows, time_embedding, self.length_stage(rows))
+        chances = self.codes.chances(rows, choices)
+        code = self.codes.draw(rows, choices, lambda logits: self._draw_token(rows, logits))
 
         # Draw its value, given the code's earlier values.
-        row_and_code = (torch.arange(len(code), device=code.device), code)
-        stats = history.value_stats[row_and_code]
-        seconds_since = clock.float() - history.seen_at[row_and_code]
-        features = value_features(stats, seconds_since, vocab)
+        row = torch.arange(len(code), device=code.device)
+        cluster = vocab.clusters.of_code[code]
+        slot = self.codes.slot_for(rows, code)
+        stats = history.value_stats[row, slot]
+        features = value_features(stats, clock.float() - history.seen_at[row, slot], vocab)
         last_bin = stats[:, LAST_BIN].long()
-        code_embedding = model.embedding.embed_code(self.code_embeddings, code, features)
-        distribution = model.value_head(head_hidden + code_embedding, rows.summary, code, features, last_bin, vocab)
-        calibration = model.code_calibration[rows.outcome, code]
+        code_embedding = model.embedding.embed_code(F.embedding(code, self.code_vectors), features)
+        distribution = model.value_head(choices.state + code_embedding, rows.summary, code, features, last_bin, vocab)
+        calibration = model.code_calibration[rows.outcome, cluster]
         _, bias_after_first_event, first_value_shift, later_value_shift, _ = calibration.unbind(-1)
-        rows.logit_bias[row_and_code] = bias_after_first_event
         distribution.centres.add_(torch.where(last_bin == NO_BIN, first_value_shift, later_value_shift)[:, None])
-        bin, repeat = self._draw_value(distribution, code, last_bin, value_uniforms)
+        bin, repeat = self._draw_value(distribution, code, last_bin, self._next_uniforms(rows, 3))
 
         # Record the step, and run the transformer on it.
-        history.value_stats[row_and_code] = update_stats(stats, bin, vocab)
-        history.seen_at[row_and_code] = clock.float()
-        rows.summary.add_(model.embedding.summary_delta(code, bin, features, seconds_since, vocab))
+        opens_cluster = history.seen_at[row, cluster] == -torch.inf
+        history.value_stats[row, slot] = update_stats(stats, bin, vocab)
+        history.seen_at[row, slot] = history.seen_at[row, cluster] = clock.float()
+        rows.logit_bias[row, cluster] = bias_after_first_event
+        rows.summary.add_(model.embedding.summary_delta(code, bin, features, opens_cluster, vocab))
         self._advance_state(rows, code, clock, live)
         inputs = (
             time_embedding + code_embedding + model.embedding.embed_value(code, bin, features, vocab) + rows.summary

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from synthehr.cohort.read import HELD_OUT, SPLITS, TRAIN, TUNING, Cohort
+from synthehr.cohort.read import TRAIN, TUNING, Cohort
 from synthehr.generate.checkpoint import TOKENIZER
 from synthehr.generate.train.train_and_calibrate import TrainingData
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
@@ -17,7 +17,6 @@ from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import Timelines
 
-MAX_ATTACKED_PATIENTS = 3_000  # of a split, whose losses go to the audit's attack on the weights
 _MIXED = "mixed"  # the corpus of the training split together with synthetic patients
 
 Batches = Iterable[pl.DataFrame]
@@ -35,7 +34,7 @@ def write_corpora(
     filter_real: Callable[[Batches], Batches] = iter,
     synthetic: Batches | None = None,
 ) -> None:
-    """Write the tokenizer and a corpus for each split into `work`, and a mixed corpus if there are synthetic patients.
+    """Write the tokenizer and the train and tuning corpora into `work`, and a mixed one for synthetic patients.
 
     `filter_real` is applied to the real events before encoding. A warm start uses it to withhold the site's rare codes
     and values, which the tokenizer may know from other sites.
@@ -43,13 +42,11 @@ def write_corpora(
     tokenizer.save(work / TOKENIZER)
     vocab = vocab_arrays_of(tokenizer)
     events_done = 0
-    with track("Tokenizing", real.events) as update:
-        for name in SPLITS:
+    with track("Tokenizing", real.split(TRAIN, TUNING).events) as update:
+        for name in (TRAIN, TUNING):
             split = real.split(name)
             if not len(split):
                 continue
-            if name == HELD_OUT:  # only the attack on the weights reads this corpus
-                split = split.sample(MAX_ATTACKED_PATIENTS)
             write_corpus(work / name, encode_batches(filter_real(split.batches()), tokenizer), vocab)
             events_done += split.events
             update(events_done)

@@ -44,11 +44,13 @@ def config_of_size(size: int | str, dropout: float = 0.0) -> ModelConfig:
     return ModelConfig(layers=layers, width=heads * head_width, heads=heads, context=context, dropout=dropout)
 
 
-def default_size(steps: int, minutes: float, device: torch.device) -> int:
+def default_size(steps: int, minutes: float | None, device: torch.device) -> int:
     """Return the largest size that a corpus of `steps` steps can fill and that the device can train in time.
 
-    One more size needs twice the data, and four times the time or the ranks.
+    One more size needs twice the data, and four times the time or the ranks. Without a cap on the `minutes`, the size
+    is that of _BASE_MINUTES, so that it does not depend on a CPU's speed.
     """
+    minutes = minutes or _BASE_MINUTES
     by_data = _BASE_SIZE + np.log2(max(steps, 1) / _BASE_STEPS)
     by_time = _BASE_SIZE + np.log2(minutes * world_size() / _BASE_MINUTES) / 2
     if device.type == "cuda":
@@ -56,8 +58,9 @@ def default_size(steps: int, minutes: float, device: torch.device) -> int:
     return int(np.clip(round(min(by_data, by_time)), *_DEFAULT_SIZE_RANGE))
 
 
-def default_dropout(steps: int, minutes: float, device: torch.device) -> float:
+def default_dropout(steps: int, minutes: float | None, device: torch.device) -> float:
     """Return the dropout: none unless the epochs will run out before the time does, since it slows learning."""
+    minutes = minutes or _BASE_MINUTES
     steps_per_epoch_in_time = _CPU_STEPS_PER_MINUTE * minutes * world_size() / MAX_EPOCHS
     finishes_every_epoch = device.type == "cuda" or steps < steps_per_epoch_in_time
     return _DROPOUT if finishes_every_epoch else 0.0

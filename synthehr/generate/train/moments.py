@@ -2,6 +2,8 @@
 
 Each timeline gives one sparse row of statistics. The row has a block of columns for every outcome, laid out by
 `MomentLayout`, and only the block of the timeline's own outcome is filled. A moment is a ratio of two column sums.
+
+The rare codes of one cluster count as one code here, so the columns are few however large the vocabulary is.
 """
 
 from dataclasses import dataclass
@@ -32,7 +34,7 @@ _PEOPLE_PRODUCT = 1e6
 class MomentLayout:
     """The column of each statistic within one outcome's block.
 
-    The first five fields have a column for each code, in the order of the biases in `Generator.code_calibration`.
+    The first five fields have a column for each cluster, in the order of the biases in `Generator.code_calibration`.
     """
 
     has_code: np.ndarray  # 1 if the record has the code
@@ -46,8 +48,8 @@ class MomentLayout:
 
     @classmethod
     def of(cls, vocab: VocabArrays) -> "MomentLayout":
-        """Number the columns for a vocabulary: five blocks of codes, then the gaps, then the two totals."""
-        first_gap = BIASES_PER_CODE * vocab.codes
+        """Number the columns for a vocabulary: five blocks of clusters, then the gaps, then the two totals."""
+        first_gap = BIASES_PER_CODE * vocab.clusters.count
         has_code, later_events, first_score, mean_score, continues = np.arange(first_gap).reshape(BIASES_PER_CODE, -1)
         gap = first_gap + np.arange(vocab.gaps)
         records = first_gap + vocab.gaps
@@ -105,9 +107,10 @@ def _event_table(timelines: Timelines, vocab: VocabArrays[np.ndarray]) -> pl.Dat
     """Return a row for each clinical event, with its value's quantile score (NaN if it has no value)."""
     steps = timelines.steps
     score = np.where(steps["bin"] == NO_BIN, np.nan, vocab.bin_middle[steps["bin"]])
-    table = pl.DataFrame({"timeline": timelines.owners, "code": steps["code"], "gap": steps["gap"], "score": score})
+    cluster = vocab.clusters.of_code[steps["code"]]
+    table = pl.DataFrame({"timeline": timelines.owners, "code": cluster, "gap": steps["gap"], "score": score})
     table = table.with_columns(instant_continues=pl.col("gap").shift(-1) == SAME_INSTANT)
-    return table.filter(pl.col("code") >= vocab.first_event)
+    return table.filter(steps["code"] >= vocab.first_event)
 
 
 def _statistics_by_timeline(timelines: Timelines, vocab: VocabArrays[np.ndarray]) -> sparse.csr_array:

@@ -1,5 +1,6 @@
 """Train a generator by maximum likelihood to predict each next event, on windows drawn from a corpus."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,8 @@ from synthehr.model.cuda_graphs import capture_graph
 from synthehr.model.device import mixed_precision, world_size
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import windows_per_batch
-from synthehr.model.optimise import TrainConfig, TrainResult, ValidationScore, fit
+from synthehr.model.training.optimise import ValidationScore, fit
+from synthehr.model.training.schedule import TrainConfig, TrainResult
 from synthehr.model.windows import Windows, read_windows
 from synthehr.torch_internals import tree_map
 
@@ -83,13 +85,13 @@ def pretrain(
     model: Generator,
     train: Corpus,
     validate: Callable[[], ValidationScore],
-    minutes: float,
+    seconds: float = math.inf,
     epochs: float = MAX_EPOCHS,
     seed: int = 0,
     resume_file: Path | None = None,
     learning_rate: float = TrainConfig.learning_rate,
 ) -> TrainResult:
-    """Train for at most `minutes` and `epochs`, and leave in `model` the weights that `validate` scored best.
+    """Train until the tuning loss levels off, within `seconds` and `epochs`. Leave the best weights in `model`.
 
     A window starts at a random step of the corpus, and may span several timelines. The optimiser's state is saved to
     `resume_file` as training goes, and is loaded from it if it exists.
@@ -107,7 +109,8 @@ def pretrain(
     steps_per_update = batch_windows * window_steps * world_size()
     config = TrainConfig(
         steps=max(1, int(epochs * corpus_steps / steps_per_update)),
-        seconds=60 * minutes,
+        seconds=seconds,
+        until_plateau=True,
         learning_rate=learning_rate,
         embedding_weight_decay=min(_EMBEDDING_DECAY_STEPS / corpus_steps, _MAX_EMBEDDING_DECAY),
         seed=seed,

@@ -1,5 +1,6 @@
 """Fit a generator to corpora in two phases: train it to predict the next event, then calibrate its samples."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import numpy as np
 
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.cells import cell_shares, cells_of
-from synthehr.generate.train.calibration import DEFAULT_TIME_SHARE, calibrate, calibration_minutes
+from synthehr.generate.train.calibration import DEFAULT_TIME_SHARE, calibrate, calibration_seconds
 from synthehr.generate.train.early_stopping import early_stopping_limits
 from synthehr.generate.train.moments import TargetMoments, measure_moments
 from synthehr.generate.train.next_event import pretrain
@@ -18,7 +19,7 @@ from synthehr.model.corpus import Corpus
 from synthehr.model.device import on_rank_zero
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import MemorisationWatch
-from synthehr.model.optimise import TrainConfig, TrainResult
+from synthehr.model.training.schedule import TrainConfig, TrainResult
 from synthehr.timeline.tokenizer import Tokenizer
 
 # In the folder of an unfinished training:
@@ -52,20 +53,21 @@ def train_then_calibrate(
     checkpoint: Checkpoint,
     train: Callable[[float], TrainResult],
     target_moments: Callable[[], TargetMoments],
-    minutes: float,
+    seconds: float,
     calibration_share: float = DEFAULT_TIME_SHARE,
 ) -> TrainResult:
-    """Divide `minutes` between the two phases, and run them on the checkpoint's model. The result times both.
+    """Run the two phases on the checkpoint's model, within `seconds`, which may be infinite. The result times both.
 
-    `train` fits the weights within the minutes that it is given. `target_moments` is called only if there is time to
+    `train` fits the weights within the seconds that it is given. `target_moments` is called only if there is time to
     calibrate, and only on the first rank, which alone ends up with the biases.
     """
-    minutes_to_calibrate = calibration_minutes(minutes, calibration_share)
-    result = train(minutes - minutes_to_calibrate)
+    is_capped = seconds < math.inf
+    reserved = calibration_seconds(seconds, calibration_share)
+    result = train(seconds - reserved if is_capped else seconds)
     checkpoint.model.eval()
     began = time.monotonic()
-    if minutes_to_calibrate:
-        deadline = began + 60 * minutes_to_calibrate
+    if reserved:
+        deadline = began + seconds - result.seconds
         on_rank_zero(lambda: calibrate(checkpoint, target_moments(), deadline))
     return replace(result, seconds=result.seconds + time.monotonic() - began)
 
@@ -74,14 +76,14 @@ def fit_generator(
     model: Generator,
     tokenizer: Tokenizer,
     data: TrainingData,
-    minutes: float,
+    seconds: float,
     seed: int,
     *,
     shared: bool = False,
     continued: bool = False,
     work: Path | None = None,
 ) -> FittedGenerator:
-    """Train and calibrate `model` in place, without differential privacy.
+    """Train and calibrate `model` in place, without differential privacy, and within `seconds`.
 
     `shared` says that the weights will leave the site, so training stops sooner. `continued` says that the model is a
     warm start, so it learns more slowly. An interrupted training resumes from the files in `work`, if that is given.
@@ -92,13 +94,13 @@ def fit_generator(
     watch = MemorisationWatch(model, data.train, data.tuning, reference_file, limits.gain_auc)
     learning_rate = _WARM_START_LEARNING_RATE if continued else TrainConfig.learning_rate
 
-    def train(train_minutes: float) -> TrainResult:
-        return pretrain(model, data.all_training, watch, train_minutes, limits.epochs, seed, resume_file, learning_rate)
+    def train(train_seconds: float) -> TrainResult:
+        return pretrain(model, data.all_training, watch, train_seconds, limits.epochs, seed, resume_file, learning_rate)
 
     def target_moments() -> TargetMoments:
         return measure_moments(data.train, data.person, model.vocab, data.mixed, tokenizer.min_people)
 
     cells = cell_shares(cells_of(data.train, model.vocab), data.person, tokenizer.min_people)
     checkpoint = Checkpoint(model, tokenizer, len(data.train), cells)
-    result = train_then_calibrate(checkpoint, train, target_moments, minutes)
+    result = train_then_calibrate(checkpoint, train, target_moments, seconds)
     return FittedGenerator(checkpoint, watch.reference, result)

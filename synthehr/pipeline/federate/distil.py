@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from synthehr.errors import InputError
 from synthehr.federate.synthesis.global_generator import read_site_labels, train_global_generator
 from synthehr.generate.pack import GLOBAL_SITE, PackLabel, read_pack, write_pack
-from synthehr.generate.settings import DEFAULT_MINUTES, Training
+from synthehr.generate.settings import Training
 from synthehr.messages import require_vacant
 from synthehr.model.device import pick_device
 from synthehr.timeline.shared_vocabulary import tokenizer_id
@@ -33,7 +33,7 @@ def distil(
     site's weights.
     """
     validated = Training(size=size, train_minutes=train_minutes)  # refuses what `synthehr train` would
-    minutes = validated.train_minutes or DEFAULT_MINUTES
+    minutes = validated.train_minutes
     if not 0 < scale <= _MAX_SCALE:
         raise InputError(f"--scale must be a number above 0, and at most {_MAX_SCALE}.")
     if not packs:

@@ -12,6 +12,7 @@ from synthehr.predict.encoded_task import EncodedTask
 from synthehr.predict.evaluation.baselines import Baselines
 from synthehr.predict.evaluation.evaluate import Evaluation, PredictionReport, evaluate, scorable_cases
 from synthehr.progress import track
+from synthehr.run.shortfall import shortfall_notes
 
 
 def unscored_report(
@@ -35,6 +36,7 @@ def unscored_report(
                 "stop. They count as having no outcome, and raise the top of their risk's interval."
             )
     manifest = context.run.manifest()
+    notes += shortfall_notes(manifest.cut_short_at)
     if manifest.demo and not context.demo:
         notes.append("The model was trained on the built-in simulated hospital, so it knows nothing of real patients.")
     return PredictionReport(

@@ -22,17 +22,10 @@ _FAMILY_SETS = 8  # of those sets; the others are a few unrelated codes
 _MAX_SET_SIZE = 12
 
 _KNOTS = 16
-_MAX_COUNTED_STEPS = 10_000_000
 _CANDIDATES_PER_TIME = 6  # more candidates follow the codes' weights more closely, and take longer
 # The shares of prediction times that lie at an event, at any time after one, at the next whole hour since the record
 # began, and at the next whole day.
 _DELAY_SHARES = [0.45, 0.3, 0.05, 0.2]
-
-
-def code_counts(corpus: Corpus, codes: int) -> np.ndarray:
-    """Count the steps of each code; in a very large corpus, among an evenly spaced sample of the steps."""
-    stride = 1 + len(corpus.steps) // _MAX_COUNTED_STEPS
-    return np.bincount(corpus.steps["code"][::stride], minlength=codes)
 
 
 def choose_knots(corpus: Corpus) -> list[float]:
@@ -43,14 +36,31 @@ def choose_knots(corpus: Corpus) -> list[float]:
     return np.geomspace(min(HOUR, longest / 64), longest, _KNOTS).tolist()
 
 
+class FutureSteps(NamedTuple):
+    """[steps] each: all the steps that follow some prediction times in their records."""
+
+    time: np.ndarray  # the number of the prediction time
+    code: np.ndarray
+    seconds: np.ndarray  # after it
+
+
 class SampledTimes(NamedTuple):
     """Prediction times in a corpus, with what came after each."""
 
     firsts: np.ndarray  # the corpus's step at which each history begins
     stops: np.ndarray  # and the one after its last
     now: np.ndarray  # the prediction time, in seconds on the history's clock
-    until_code: np.ndarray  # [times, codes] seconds until each code next comes, or inf
+    future: FutureSteps
     until_record_end: np.ndarray  # seconds until the record's last event; negative if that is past
+
+    def until_codes(self, codes: np.ndarray) -> np.ndarray:
+        """Return [times, codes]: the seconds until each of these ascending `codes` next comes, or inf."""
+        future = self.future
+        is_asked = np.isin(future.code, codes)
+        until_code = np.full((len(self.now), len(codes)), np.inf)
+        column = np.searchsorted(codes, future.code[is_asked])
+        np.minimum.at(until_code, (future.time[is_asked], column), future.seconds[is_asked])
+        return until_code
 
 
 def _after_instant(gaps: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -72,16 +82,11 @@ def _draw_delays(elapsed: np.ndarray, longest: float, rng: np.random.Generator) 
     return np.choose(kind, [0, log_uniform, to_whole_hour, to_whole_day])
 
 
-def _seconds_until_codes(
-    steps: np.ndarray, stops: np.ndarray, record_ends: np.ndarray, now: np.ndarray, codes: int
-) -> np.ndarray:
-    """Return [times, codes]: the seconds from `now` to each code's first step from `stops` on in its record, or inf."""
-    future_steps = concatenated_ranges(stops, record_ends - stops)
-    rows = np.repeat(np.arange(len(now)), record_ends - stops)
-    seconds = (steps["clock"][future_steps] - now[rows]).astype(float)
-    until_code = np.full(len(now) * codes, np.inf)
-    np.minimum.at(until_code, rows * codes + steps["code"][future_steps], seconds)
-    return until_code.reshape(len(now), codes)
+def _future_steps(steps: np.ndarray, stops: np.ndarray, record_ends: np.ndarray, now: np.ndarray) -> FutureSteps:
+    """Collect each record's steps from `stops` on, with their seconds after `now`."""
+    index = concatenated_ranges(stops, record_ends - stops)
+    time = np.repeat(np.arange(len(now)), record_ends - stops)
+    return FutureSteps(time, steps["code"][index], (steps["clock"][index] - now[time]).astype(float))
 
 
 def draw_times(
@@ -109,7 +114,7 @@ def draw_times(
         firsts=firsts[kept],
         stops=stops[kept],
         now=now[kept],
-        until_code=_seconds_until_codes(steps, stops[kept], record_ends, now[kept], len(code_weights)),
+        future=_future_steps(steps, stops[kept], record_ends, now[kept]),
         until_record_end=clock[record_ends - 1] - now[kept],
     )
 
@@ -137,12 +142,13 @@ class QuerySampler:
     """The distribution of the queries that the model is trained on."""
 
     codes: np.ndarray  # that may be asked about
+    chances: np.ndarray  # [codes] with which each is drawn; they add up to 1
     families: Sequence[np.ndarray]  # sets of codes that share a role or a prefix
     knots: Sequence[float]
 
     def draw(self, rng: np.random.Generator) -> Queries:
         """Draw one batch's queries: single codes, subsets of families, a few sets of unrelated codes, and horizons."""
-        single_codes = rng.permutation(self.codes)[:_SINGLE_CODES]
+        single_codes = rng.choice(self.codes, min(_SINGLE_CODES, len(self.codes)), replace=False, p=self.chances)
         families = [self.families[index] for index in rng.permutation(len(self.families))[:_FAMILY_SETS]]
         sets = [rng.permutation(family)[:_MAX_SET_SIZE] for family in families]
         sets += [rng.permutation(single_codes)[: rng.integers(2, 6)] for _ in range(_SETS - len(sets))]
@@ -164,12 +170,14 @@ class QueryLabels(NamedTuple):
 
 def label_queries(times: SampledTimes, queries: Queries, stay_ends: np.ndarray) -> QueryLabels:
     """Answer each query at each time from the record. `stay_ends` is [stays, codes]: the codes that end each kind."""
-    until_code = times.until_code[:, queries.codes]
+    until_code = times.until_codes(queries.codes)
     until_set = np.where(queries.members >= 0, until_code[:, queries.members], np.inf).min(-1)
     until_query = np.hstack([until_code, until_set])
 
     # Where no stay ends, the limit is finite but huge: any later event counts, and a code that never comes does not.
-    until_stay_ends = [times.until_code[:, codes].min(1, initial=np.finfo(float).max) for codes in stay_ends]
+    until_stay_ends = [
+        times.until_codes(np.flatnonzero(codes)).min(1, initial=np.finfo(float).max) for codes in stay_ends
+    ]
     horizons = np.broadcast_to(queries.horizons, (len(until_code), len(queries.horizons)))
     limits = np.column_stack([horizons, *until_stay_ends])
     return QueryLabels(

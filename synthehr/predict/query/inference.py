@@ -47,13 +47,13 @@ class QueryRisks:
         }
 
 
-def _batches(model: QueryModel, histories: Histories) -> Iterator[HistoryTensors]:
-    """Yield the histories in order, as batches of the model's input."""
+def _batches(model: QueryModel, histories: Histories, asked_codes: int = 0) -> Iterator[HistoryTensors]:
+    """Yield the histories in order, as batches of the model's input: smaller ones for many `asked_codes`."""
     vocab = model.encoder.vocab
     corpus = build_corpus(histories.timelines, vocab)
     firsts = corpus.offsets[:-1]
     stops = corpus.offsets[1:]
-    batch_size = int(np.clip(_BATCH_CELLS // vocab.codes, 32, 512))
+    batch_size = int(np.clip(_BATCH_CELLS // (1 + asked_codes + len(model.config.detailed)), 32, 512))
     for start in range(0, len(histories), batch_size):
         rows = slice(start, start + batch_size)
         yield model.history_tensors(corpus, firsts[rows], stops[rows], histories.now[rows].clip(0))
@@ -95,7 +95,7 @@ def answer_queries(
     code_tensor = torch.as_tensor(codes, device=model.device)
     exposure = torch.as_tensor(model.config.exposure(horizons), device=model.device)
     parts = []
-    for batch in _batches(model, histories):
+    for batch in _batches(model, histories, len(codes)):
         hazards = _query_hazards(model, batch, code_tensor, members, exposure)
         event_free = (-hazards.event).exp()
         parts.append(torch.stack([hazard_to_risk(hazards.event), event_free * hazard_to_risk(hazards.censoring)]))

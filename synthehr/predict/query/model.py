@@ -17,9 +17,10 @@ from torch.nn import functional as F
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.model import value_stats
 from synthehr.model.corpus import Corpus
+from synthehr.model.history import latest_steps
 from synthehr.model.stored_names import store_as
 from synthehr.model.transformer import FeedForward, norm, zero_init
-from synthehr.model.windows import CodeHistory, StepState, Windows, read_code_history, read_windows
+from synthehr.model.windows import StepState, Windows, read_windows
 from synthehr.timeline.vocab_arrays import SAME_INSTANT
 
 _RANK = 32  # of the bilinear product between a state and a code: the length of a code's vector
@@ -67,12 +68,20 @@ class QueryModelConfig:
         return shares
 
 
+class _LatestEvents(NamedTuple):
+    """[pairs, ...] for each pair of a history and a code that it has had, sorted by `key`."""
+
+    key: Tensor  # the history's row times the size of the vocabulary, plus the code
+    clock: Tensor  # of the code's latest event
+    value_stats: Tensor
+
+
 class HistoryTensors(NamedTuple):
     """A batch of histories, as the query model's input."""
 
     windows: Windows  # each history's latest steps
     last_step: Tensor  # [histories] the position of the last step in its window
-    code_history: CodeHistory  # what is known of every code after that step
+    latest: _LatestEvents  # after that step
     now: Tensor  # [histories] the prediction time, in seconds on the history's clock
 
 
@@ -132,19 +141,27 @@ class QueryModel(nn.Module):
         window_starts = np.maximum(firsts, stops - self.config.window)
         drop_controls = np.ones(len(stops), bool)
         vocab = self.encoder.vocab
+        row, steps = latest_steps(corpus, firsts, stops, drop_controls, vocab)
+        key = row * vocab.codes + steps["code"]
+        order = np.argsort(key)
+        latest = key[order], steps["clock"][order].astype(np.float32), steps["value_stats"][order]
         return HistoryTensors(
             windows=read_windows(corpus, window_starts, stops, drop_controls, vocab, self.device),
             last_step=torch.as_tensor(stops - window_starts - 1, device=self.device),
-            code_history=read_code_history(corpus, firsts, stops, drop_controls, vocab, self.device),
+            latest=_LatestEvents(*(torch.as_tensor(array, device=self.device) for array in latest)),
             now=torch.as_tensor(now, device=self.device),
         )
 
     def _value_features(self, histories: HistoryTensors, codes: Tensor | list[int]) -> Tensor:
         """Return [histories, codes, FEATURES]: each code's past values, and how long ago it last came."""
-        seconds_since = histories.now.float()[:, None] - histories.code_history.seen_at[:, codes]
-        return value_stats.value_features(
-            histories.code_history.value_stats[:, codes], seconds_since, self.encoder.vocab_tensors
-        )
+        vocab = self.encoder.vocab_tensors
+        latest = histories.latest
+        rows = torch.arange(len(histories.now), device=self.device)
+        wanted = rows[:, None] * vocab.codes + torch.as_tensor(codes, dtype=torch.long, device=self.device)
+        place = torch.searchsorted(latest.key, wanted).clamp(max=len(latest.key) - 1)
+        has_come = latest.key[place] == wanted
+        seconds_since = torch.where(has_come, histories.now.float()[:, None] - latest.clock[place], torch.inf)
+        return value_stats.value_features(latest.value_stats[place] * has_come[..., None], seconds_since, vocab)
 
     def encode(self, histories: HistoryTensors) -> Tensor:
         """Return each history's state, [histories, width], from its latest steps, prediction time and past values."""
@@ -175,7 +192,7 @@ class QueryModel(nn.Module):
 
         So a code that training never asked about still has a meaningful vector.
         """
-        embeddings = self.encoder.embedding.code_vectors(self.encoder.vocab_tensors)[codes]
+        embeddings = self.encoder.embedding.code_vectors(codes, self.encoder.vocab_tensors)
         return self.code_projection(norm(embeddings)) + self.code_offsets[codes]
 
     def code_hazards(

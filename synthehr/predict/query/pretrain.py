@@ -1,5 +1,7 @@
 """Task-conditioned pretraining: fit the query model to random queries at random times."""
 
+import math
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -11,24 +13,26 @@ from torch import Tensor
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import mixed_precision
-from synthehr.model.optimise import TrainConfig, TrainResult, ValidationScore, fit
+from synthehr.model.training.optimise import ValidationScore, fit
+from synthehr.model.training.schedule import TrainConfig, TrainResult
 from synthehr.predict.encoded_task import code_mask
 from synthehr.predict.query.examples import (
     Queries,
     QuerySampler,
     SampledTimes,
     choose_knots,
-    code_counts,
     draw_times,
     label_queries,
 )
 from synthehr.predict.query.model import HistoryTensors, QueryModel, QueryModelConfig, hazard_to_risk
 from synthehr.predict.task import role_selectors
 from synthehr.timeline.tokenizer import Tokenizer
+from synthehr.timeline.vocab_arrays import VocabArrays
 
 _MAX_DETAILED_CODES = 256  # whose value features go into the state; more make its input layer larger
-_MAX_BATCH_SIZE = 256
-_MAX_BATCH_CELLS = 2**21  # histories times codes, which bounds a batch's memory
+_BATCH_SIZE = 256
+_MAX_BASE_RATE_CELLS = 2**21  # histories times codes that are labelled at once, which bounds the memory
+_ROLE_ODDS = 10  # of asking about a death or a stay, against any other common code
 _TUNING_BATCHES = 16
 _BASE_RATE_TIMES = 2048  # prediction times from which the starting hazards are estimated
 _CENSORING_WEIGHT = 0.25  # in the loss, against 1 for the queries themselves
@@ -68,13 +72,22 @@ def _commonest_codes(tokenizer: Tokenizer, counts: np.ndarray) -> list[int]:
     return np.sort(np.argsort(-counts, kind="stable")[:how_many]).tolist()
 
 
+def _odds_of_asking(vocab: VocabArrays[np.ndarray]) -> np.ndarray:
+    """Return [codes] odds of being asked about in training. The rare codes of a cluster share those of one common code.
+
+    With equal odds, a large vocabulary would leave few questions for the codes that most tasks are about.
+    """
+    cluster = vocab.clusters.of_code
+    return np.where(vocab.has_role, _ROLE_ODDS, 1 / np.bincount(cluster)[cluster])
+
+
 class _BatchSampler:
     """Draws labelled batches from a corpus, with a configuration and weights that are fitted to the training corpus."""
 
-    def __init__(self, tokenizer: Tokenizer, train: Corpus, withheld: np.ndarray | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, train: Corpus, withheld: np.ndarray | None) -> None:
+        tokenizer = checkpoint.tokenizer
         is_event = tokenizer.of_kind("event")
-        counts = code_counts(train, len(tokenizer.entries))
-        self.batch_size = int(np.clip(_MAX_BATCH_CELLS // len(is_event), 16, _MAX_BATCH_SIZE))
+        counts = train.code_counts(len(tokenizer.entries))
         self.askable = is_event if withheld is None else is_event & ~withheld
 
         ending_codes = {name: code_mask([f"@{name}.end"], tokenizer) for name in tokenizer.profile.stays}
@@ -82,7 +95,8 @@ class _BatchSampler:
         self.stay_ends = np.array([ending_codes[name] for name in stays])
         self.config = QueryModelConfig(choose_knots(train), stays, _commonest_codes(tokenizer, counts))
         families = _code_families(tokenizer, self.askable)
-        self.query_sampler = QuerySampler(np.flatnonzero(self.askable), families, self.config.knots)
+        odds = _odds_of_asking(checkpoint.model.vocab)[self.askable]
+        self.query_sampler = QuerySampler(np.flatnonzero(self.askable), odds / odds.sum(), families, self.config.knots)
 
         # Admissions and discharges are rare among the measurements, yet predictions are mostly made at such events,
         # and about them. So rare codes weigh more, both in the choice of prediction times and in the loss.
@@ -90,8 +104,8 @@ class _BatchSampler:
         self.time_weights = may_precede_prediction / np.sqrt(counts + 0.01 * counts.max())
         self.loss_weights = 1 / (counts + 0.001 * counts.max())
 
-    def _draw_times(self, corpus: Corpus, rng: np.random.Generator) -> SampledTimes:
-        return draw_times(corpus, self.time_weights, self.config.knots[-1], self.batch_size, rng)
+    def _draw_times(self, corpus: Corpus, rng: np.random.Generator, count: int = _BATCH_SIZE) -> SampledTimes:
+        return draw_times(corpus, self.time_weights, self.config.knots[-1], count, rng)
 
     def base_logits(self, corpus: Corpus, rng: np.random.Generator) -> np.ndarray:
         """Estimate each code's average hazards, so that training starts from a calibrated model.
@@ -100,18 +114,19 @@ class _BatchSampler:
         """
         knots = np.array(self.config.knots)
         every_code = Queries(np.arange(len(self.askable)), np.zeros((0, 1), int), knots)
-        batches = _BASE_RATE_TIMES // self.batch_size
+        batch_size = int(np.clip(_MAX_BASE_RATE_CELLS // len(self.askable), 16, _BATCH_SIZE))
+        batches = _BASE_RATE_TIMES // batch_size
 
         # Count the times with no event by each knot or end of stay, and those of them whose record ends before the
         # knot. Half a count to start from keeps the logarithms finite.
         event_free = np.full((len(self.askable), self.config.intervals), 0.5)
         censored = np.full((len(self.askable), len(knots)), 0.5)
         for _ in range(batches):
-            labels = label_queries(self._draw_times(corpus, rng), every_code, self.stay_ends)
+            labels = label_queries(self._draw_times(corpus, rng, batch_size), every_code, self.stay_ends)
             event_free += (~labels.occurs).sum(0)
             censored += (~labels.occurs[..., : len(knots)] & labels.record_ends).sum(0)
 
-        survival = event_free / (batches * self.batch_size + 1)
+        survival = event_free / (batches * batch_size + 1)
         event_by_knot, event_in_stay = np.split(-np.log(survival), [len(knots)], 1)
         censoring_by_knot = -np.log1p(-censored / (event_free[:, : len(knots)] + 0.5))
         event_hazards = np.diff(event_by_knot, prepend=0)
@@ -167,18 +182,19 @@ def train_query_model(
     checkpoint: Checkpoint,
     train: Corpus,
     tuning: Corpus,
-    minutes: float,
+    seconds: float = math.inf,
     seed: int = 0,
     resume_file: Path | None = None,
     withheld: np.ndarray | None = None,
 ) -> tuple[QueryModel, TrainResult]:
-    """Train a query model for at most `minutes`, starting from the generator's weights.
+    """Train a query model from the generator's weights, until its tuning loss levels off, within `seconds`.
 
     Progress is saved in `resume_file`, and resumed from it. The codes in the mask `withheld` are read in histories but
     never asked about.
     """
+    began = time.monotonic()
     torch.manual_seed(seed)
-    sampler = _BatchSampler(checkpoint.tokenizer, train, withheld)
+    sampler = _BatchSampler(checkpoint, train, withheld)
     model = QueryModel(checkpoint, sampler.config)
     model.base_logits.data.copy_(torch.as_tensor(sampler.base_logits(train, np.random.default_rng(seed))))
 
@@ -192,9 +208,9 @@ def train_query_model(
         _batch_loss(model, sampler.draw(model, train, rng)).backward()
 
     train_config = TrainConfig(
-        steps=max(_MIN_STEPS, _TIMES_PER_PATIENT * len(train) // sampler.batch_size),
-        seconds=60 * minutes,
-        checks=int(np.clip(12 * minutes, 2, 12)),  # no more than one every 5 seconds, but at least two
+        steps=max(_MIN_STEPS, _TIMES_PER_PATIENT * len(train) // _BATCH_SIZE),
+        seconds=max(seconds - (time.monotonic() - began), seconds / 2),
+        until_plateau=True,
         learning_rate=_LEARNING_RATE,
         weight_decay=_WEIGHT_DECAY,
         embedding_weight_decay=0.0,

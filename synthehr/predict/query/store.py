@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save
 from synthehr.cohort.read import TRAIN, TUNING
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import CONFIG, WEIGHTS, Checkpoint
-from synthehr.generate.settings import DEFAULT_MINUTES, DEMO_MINUTES
+from synthehr.generate.settings import DEMO_MINUTES
+from synthehr.generate.train.time_cap import TimeCap
 from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.predict.query.model import QueryModel, QueryModelConfig
 from synthehr.predict.query.pretrain import train_query_model
@@ -36,17 +37,19 @@ def ensure_corpora(run: Run, checkpoint: Checkpoint, folder: Path) -> tuple[Corp
     return open_corpus(folder / TRAIN), open_corpus(folder / TUNING)
 
 
-def _train_and_save(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float, seed: int) -> None:
+def _train_and_save(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float | None, seed: int) -> None:
     """Train a query model into `folder`. An interrupted training resumes if its generator, time and seed are these."""
     generator_id = run.manifest().model_id
     scratch = run.private / "query-training"
-    work = scratch / f"{generator_id[:16]}-{minutes:g}-{seed}"
+    work = scratch / f"{generator_id[:16]}-{minutes or 0:g}-{seed}"
     if not work.exists():
         shutil.rmtree(scratch, ignore_errors=True)
 
-    log.info(f"Training the query model, for up to {minutes:g} minutes; later queries reuse it.")
+    cap = TimeCap(minutes)
+    log.info(f"Training the query model, {cap.describe()}; later queries reuse it.")
     train, tuning = ensure_corpora(run, checkpoint, work)
-    model, result = train_query_model(checkpoint, train, tuning, minutes, seed, work / "checkpoint.safetensors")
+    resume_file = work / "checkpoint.safetensors"
+    model, result = train_query_model(checkpoint, train, tuning, cap.seconds_to_fit(), seed, resume_file)
 
     with atomic_folder(folder) as temporary:
         (temporary / WEIGHTS).write_bytes(save(model.state_dict()))
@@ -62,6 +65,8 @@ def _train_and_save(run: Run, checkpoint: Checkpoint, folder: Path, minutes: flo
         write_json(temporary / CONFIG, stored)
     shutil.rmtree(scratch)
     log.info(f"Trained for {result.seconds:.0f} s. Loss on tuning patients: {result.best_loss:.4f} a query.")
+    if result.cut_short_at is not None:
+        log.warning(f"--train-minutes cut that short, at {result.cut_short_at:.0%} of its planned steps.")
 
 
 def _load(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float | None) -> QueryModel:
@@ -69,9 +74,9 @@ def _load(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float | None)
     stored = read_versioned(folder / CONFIG, FORMAT_VERSION)
     try:
         if minutes not in (None, stored["train_minutes"]):
+            cap = f"--train-minutes {stored['train_minutes']:g}" if stored["train_minutes"] else "no --train-minutes"
             raise InputError(
-                f"The query model in {run.path} was trained with --train-minutes {stored['train_minutes']:g}; "
-                "leave the option out, or add --retrain."
+                f"The query model in {run.path} was trained with {cap}; leave the option out, or add --retrain."
             )
         if sha256(folder / WEIGHTS) != stored["sha256"]:
             raise ValueError(WEIGHTS)
@@ -100,6 +105,6 @@ def ensure_query_model(
         raise InputError("--train-minutes must be above zero.")
     folder = run.private / "query"
     if retrain or not _was_trained_from(folder, manifest.model_id):
-        default_minutes = DEMO_MINUTES if manifest.demo else DEFAULT_MINUTES
+        default_minutes = DEMO_MINUTES if manifest.demo else None
         _train_and_save(run, checkpoint, folder, minutes or default_minutes, seed)
     return _load(run, checkpoint, folder, minutes)

@@ -21,7 +21,7 @@ from synthehr.generate.train import train_and_calibrate
 from synthehr.generate.train.warm_start import resize_embeddings
 from synthehr.messages import read_message, write_message
 from synthehr.model.corpus import build_corpus
-from synthehr.model.optimise import ValidationScore
+from synthehr.model.training.optimise import ValidationScore
 from synthehr.model.windows import read_windows
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.federate.accept import accept_clearances

@@ -7,16 +7,18 @@ from scipy.stats import chi2_contingency, chisquare
 
 from benchmarks.toy import toy_generator, toy_prompts
 from synthehr.generate.sample.engine import Prompts, sample, sample_all
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.sample.rows import CAPPED, ENDED, prefill
-from synthehr.generate.sample.step import SamplingParams, Stepper
+from synthehr.generate.sample.step import Stepper
 from synthehr.model.corpus import build_corpus
-from synthehr.model.heads import BANNED
+from synthehr.model.heads import BANNED, length_stage
 from synthehr.model.transformer import ModelConfig
-from synthehr.model.windows import read_windows
+from synthehr.model.windows import INPUTS, read_windows
 from synthehr.timeline.tokens import Timelines, concatenate
 from synthehr.timeline.vocab_arrays import END, SAME_INSTANT
 
 CONTEXT = 16
+CLUSTERS = [0, 1, 2, 3, 2, 2, 4, 3, 3, 3, 5, 6, 5, 7, 7, 7, 7, 7, 7, 8]  # some interleaved, and the last code common
 EXACT = SamplingParams(exact=True)
 
 
@@ -27,9 +29,10 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture
-def model(device):
-    return toy_generator(ModelConfig(2, 64, 2, CONTEXT), codes=12, bins=6, noise=0.15).to_device(device)
+@pytest.fixture(params=[None, CLUSTERS], ids=["common codes", "rare codes"])
+def model(device, request):
+    config = ModelConfig(2, 64, 2, CONTEXT)
+    return toy_generator(config, codes=len(CLUSTERS), bins=6, noise=0.15, clusters=request.param).to_device(device)
 
 
 def sampled(model, count, steps, seed=0, params=EXACT):
@@ -45,6 +48,23 @@ def uncached(model, timelines):
     return model.forecast(read_windows(corpus, starts, stops, starts < 0, model.vocab, model.device))
 
 
+@torch.no_grad()
+def chance_of_each_code(model, timelines):
+    """Return [timelines, steps, codes] by asking the plain model for its loss with each code in turn as the target."""
+    corpus = build_corpus(timelines, model.vocab)
+    starts, stops = corpus.offsets[:-1], corpus.offsets[1:]
+    windows = read_windows(corpus, starts, stops, starts < 0, model.vocab, model.device)
+    hidden, _ = model.run_transformer(windows, embedded := model.embed(windows))
+    now = windows.step_state.columns(INPUTS)
+    stage = length_stage(now.code, now.position, now.length, model.vocab)
+    chances = []
+    for code in range(model.vocab.codes):
+        _, forecast = model.forecast_code(windows, hidden + embedded.time[:, 1:], stage, torch.full_like(stage, code))
+        of_slot = forecast.logits.log_softmax(-1).gather(-1, forecast.slot[..., None])[..., 0]
+        chances.append((of_slot - forecast.member_loss).exp())
+    return torch.stack(chances, -1)
+
+
 def head(timelines, steps):
     """Return the first steps of the first timeline."""
     records = timelines.records[:1].copy()
@@ -55,7 +75,8 @@ def head(timelines, steps):
 @pytest.mark.parametrize("length", [1, CONTEXT - 1, CONTEXT, CONTEXT + 1, 4 * CONTEXT])
 @torch.no_grad()
 def test_cached_and_uncached_logits_agree(model, length):
-    prompt, stepper = head(sampled(model, 1, 5 * CONTEXT), length), Stepper(model, EXACT)
+    prompt = head(sampled(model, 1, 5 * CONTEXT), length)
+    stepper = Stepper(model, SamplingParams(exact=True, watch=np.eye(model.vocab.codes, dtype=bool)))
     rows = prefill(stepper.model, build_corpus(prompt, model.vocab), np.array([0]), drop_controls=False)
     rows.last_position.fill_(10**6)
     rows.horizon.fill_(10**12)
@@ -63,13 +84,15 @@ def test_cached_and_uncached_logits_agree(model, length):
     gaps, codes, rest = [], [], head(sampled(model, 1, 3 * CONTEXT), 2 * CONTEXT + 3)
     for index in range(len(rest.steps)):
         gaps.append(stepper.gap_logits(rows))
-        time_embedding = model.embedding.embed_time(rows.step_state, rows.gap, rows.arrival, model.vocab_tensors)
-        codes.append(stepper.code_logits(rows, time_embedding)[1])
-        rest.steps[index] = tuple(column.item() for column in stepper.step(rows)[1:6])
-    plain = uncached(model, prompt.followed_by(rest))
-    for cached, whole in ((gaps, plain.gap), (codes, plain.code)):
-        expected = whole[0, length - 1 : -1].log_softmax(-1).clamp(min=-50)
-        torch.testing.assert_close(torch.cat(cached).log_softmax(-1).clamp(min=-50), expected, atol=2e-3, rtol=0)
+        output = stepper.step(rows)
+        codes.append(output.chances)
+        rest.steps[index] = tuple(column.item() for column in output[1:6])
+    whole = prompt.followed_by(rest)
+    expected_gaps = uncached(model, whole).gap[0, length - 1 : -1].log_softmax(-1).clamp(min=-50)
+    torch.testing.assert_close(torch.cat(gaps).log_softmax(-1).clamp(min=-50), expected_gaps, atol=2e-3, rtol=0)
+    expected_codes = chance_of_each_code(model, whole)[0, length - 1 : -1]
+    torch.testing.assert_close(torch.cat(codes), expected_codes, atol=1e-6, rtol=2e-3)
+    torch.testing.assert_close(expected_codes.sum(-1).cpu(), torch.ones(len(codes)))
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -97,7 +120,7 @@ def test_fast_sampling_follows_the_distribution_that_the_plain_model_gives(model
     new_values = (value.log_probability(bins, bins < 0, model.vocab_tensors).exp() * own).sum(0)
     for drawn, expected in (
         (steps["gap"], plain.gap[real].softmax(-1).sum(0)),
-        (steps["code"], plain.code[real].softmax(-1).sum(0)),
+        (steps["code"], chance_of_each_code(model, timelines)[real].sum(0)),
         (steps["bin"][(steps["bin"] > 0) & ~steps["repeat"]] - 1, new_values),
     ):
         expected = expected.double().cpu().numpy()

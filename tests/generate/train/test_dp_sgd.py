@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.toy import toy_generator, toy_prompts
 from synthehr.generate.sample.engine import Prompts, sample_all
-from synthehr.generate.sample.step import SamplingParams
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.train.dp import loss as dp_loss
 from synthehr.generate.train.dp import person_windows, schedule
 from synthehr.generate.train.dp.dp_sgd import sum_clipped_gradients, train_by_dp_sgd

@@ -16,7 +16,7 @@ from synthehr.generate.settings import Request, Training
 from synthehr.generate.train import calibration
 from synthehr.generate.train.dp import dp_training, noisy_statistics, person_windows
 from synthehr.generate.train.dp.budget import PrivacyBudget, open_answers
-from synthehr.model import optimise
+from synthehr.model.training import optimise
 from synthehr.pipeline.audit import audit_cohort
 from synthehr.pipeline.generate import generate_cohort, train_generator
 from synthehr.privacy import clipping, counts

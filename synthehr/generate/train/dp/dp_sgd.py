@@ -15,7 +15,8 @@ from synthehr.generate.train.dp.loss import PersonLoss
 from synthehr.generate.train.dp.person_windows import PersonWindows
 from synthehr.generate.train.dp.plan import SGDPlan
 from synthehr.model.corpus import Corpus
-from synthehr.model.optimise import TrainConfig, TrainResult, ValidationScore, fit
+from synthehr.model.training.optimise import ValidationScore, fit
+from synthehr.model.training.schedule import TrainConfig, TrainResult
 from synthehr.model.windows import Windows
 from synthehr.privacy.clipping import DPGradients, clip_and_sum
 from synthehr.storage import atomic_file
@@ -45,7 +46,7 @@ def people_at_once(people: PersonWindows) -> int:
     """Return how many people's gradients are computed together."""
     model = people.model
     gradient_floats = sum(parameter.numel() for parameter in model.parameters())
-    logit_floats = people.windows * model.config.context * model.vocab.codes
+    logit_floats = people.windows * model.config.context * model.vocab.clusters.count
     return max(1, _MAX_FLOATS_AT_ONCE[model.device.type] // (gradient_floats + logit_floats))
 
 
@@ -64,11 +65,11 @@ def train_by_dp_sgd(
     train: Corpus,
     person: np.ndarray,
     plan: SGDPlan,
-    minutes: float,
+    seconds: float,
     reference_file: Path,
     resume_file: Path,
 ) -> TrainResult:
-    """Train `loss.model` for every planned step, even past `minutes`, and keep the final average of its weights.
+    """Train `loss.model` for every planned step, even past `seconds`, and keep the final average of its weights.
 
     How long a step takes depends on whose records it reads, and ε does not cover that. So the clock sets neither the
     learning rate, nor the step of any check, nor the end. The weights at the first check are saved to
@@ -87,7 +88,7 @@ def train_by_dp_sgd(
     clipped_sum = partial(sum_clipped_gradients, loss, people)
     backward = DPGradients(list(loss.parameters()), clipped_sum, len(people), plan.mechanism, plan.batch, CLIP_NORM)
     result = fit(model, backward, save_reference_once, TrainConfig(plan.mechanism.steps), resume_file)
-    overrun = result.seconds - 60 * minutes
+    overrun = result.seconds - seconds
     if overrun >= 1:
         log.warning(f"Training took {overrun:.0f} s longer than planned: under --epsilon, every planned step is taken.")
-    return replace(result, best_loss=None)
+    return replace(result, best_loss=None, curve=[], cut_short_at=plan.cut_short_at)

@@ -5,8 +5,10 @@ Whatever shapes the model is public, or follows from noisy answers that the one 
 
 import copy
 import logging
+import math
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -16,7 +18,7 @@ from synthehr.errors import InputError
 from synthehr.generate.checkpoint import TOKENIZER, Checkpoint
 from synthehr.generate.prepare.real_data import log_screening
 from synthehr.generate.sample.cells import cells_of
-from synthehr.generate.train.calibration import calibration_minutes
+from synthehr.generate.train.calibration import calibration_seconds
 from synthehr.generate.train.corpora import person_of_timelines, write_corpora
 from synthehr.generate.train.dp.budget import budget_of, open_answers
 from synthehr.generate.train.dp.dp_sgd import train_by_dp_sgd
@@ -32,9 +34,11 @@ from synthehr.generate.train.dp.noisy_statistics import (
 from synthehr.generate.train.dp.person_windows import windows_per_person
 from synthehr.generate.train.dp.plan import DPPlan, SGDPlan, load_moments, load_plan, save_plan
 from synthehr.generate.train.dp.schedule import plan_schedule
+from synthehr.generate.train.initial_model import load_vocab, save_clusters
 from synthehr.generate.train.model_size import config_of_size, default_dp_config
 from synthehr.generate.train.moments import TargetMoments
 from synthehr.generate.train.save_model import save_model
+from synthehr.generate.train.time_cap import TimeCap
 from synthehr.generate.train.train_and_calibrate import (
     REFERENCE_FILE,
     RESUME_FILE,
@@ -44,7 +48,8 @@ from synthehr.generate.train.train_and_calibrate import (
 from synthehr.model.corpus import open_corpus
 from synthehr.model.device import world_size
 from synthehr.model.generator import Generator
-from synthehr.model.optimise import TrainResult
+from synthehr.model.rare.clusters import choose_clusters
+from synthehr.model.training.schedule import TrainResult
 from synthehr.model.transformer import ModelConfig
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.run.folder import Run
@@ -60,7 +65,7 @@ _CALIBRATION_TIME_SHARE = 0.3
 _MAX_DELTA_TIMES_PEOPLE = 0.2  # δ should be well below 1 / people; over this, the user is warned
 
 
-def train_dp_model(run: Run, entry: TrainingEntry, answers_folder: Path, device: torch.device) -> None:
+def train_dp_model(run: Run, entry: TrainingEntry, answers_folder: Path, cap: TimeCap, device: torch.device) -> None:
     """Train the run's generator within the ε and δ of its options, and save it with its guarantee.
 
     `answers_folder` keeps the answer to every noisy query from one try at training to the next, and `run.training`
@@ -76,12 +81,11 @@ def train_dp_model(run: Run, entry: TrainingEntry, answers_folder: Path, device:
     budget = budget_of(options, plan.abandoned_delta)
     privacy = budget.guarantee(plan.statistics, plan.sgd.mechanism, has_person_map=bool(options.person_map))
     log.info(
-        f"Training with ε = {privacy.epsilon:.3g} and δ = {privacy.delta:g}, "
-        f"for about {options.train_minutes:g} minutes: "
+        f"Training with ε = {privacy.epsilon:.3g} and δ = {privacy.delta:g}: "
         f"{plan.sgd.mechanism.steps:,} steps of about {plan.sgd.batch:,.0f} people."
     )
     torch.manual_seed(entry.seed)  # of the initial weights, which are no secret
-    fitted = _fit_to_plan(run.training, run.cohort(), plan, options.train_minutes, device)
+    fitted = _fit_to_plan(run.training, run.cohort(), plan, cap.seconds_to_fit(), device)
     log.info(f"Trained for {fitted.result.seconds:.0f} s.")
     save_model(run, fitted, privacy=privacy)
 
@@ -110,48 +114,60 @@ def _query_and_plan(run: Run, options: Options, answers_folder: Path, device: to
         cells, rates, moments = _query_timelines(work, real, tokenizer, people, mechanism)
 
         windows = windows_per_person(typical_length(tokenizer), config.context)
-        sgd_minutes = options.train_minutes - calibration_minutes(options.train_minutes, _CALIBRATION_TIME_SHARE)
-        loss = _new_model_with_loss(tokenizer, config, rates, device)  # only to be timed
-        sampling_rate, steps = plan_schedule(loss, windows, people, sgd_minutes)
-        sgd = SGDPlan(budget.sgd_mechanism(sampling_rate, steps, statistics), windows, people)
+        loss = _new_model_with_loss(work, tokenizer, config, rates, device)  # only to be timed
+        sampling_rate, steps, cut_short_at = plan_schedule(loss, windows, people, _planned_sgd_seconds(options))
+        sgd = SGDPlan(budget.sgd_mechanism(sampling_rate, steps, statistics), windows, people, cut_short_at)
         save_plan(work, DPPlan(config, cells, rates, statistics, sgd, budget.abandoned_delta), moments)
+
+
+def _planned_sgd_seconds(options: Options) -> float:
+    """Return the time to plan steps for. The time taken so far is ignored, since it depends on the real records."""
+    if not options.train_minutes:
+        return math.inf
+    seconds = 60 * options.train_minutes
+    return seconds - calibration_seconds(seconds, _CALIBRATION_TIME_SHARE)
 
 
 def _query_timelines(
     work: Path, real: Cohort, tokenizer: Tokenizer, people: int, mechanism: GaussianMechanism
 ) -> tuple[dict[int, float], TokenRates, TargetMoments]:
-    """Return the noisy cell shares, token rates and moments of the training corpus in `work`."""
+    """Return the noisy cell shares, token rates and moments of the training corpus in `work`.
+
+    The noisy rates also decide which codes are rare, and the clusters are saved in `work`.
+    """
     train = open_corpus(work / TRAIN)
     person = person_of_timelines(train, real)
     vocab = vocab_arrays_of(tokenizer)
     typical_steps = typical_length(tokenizer)
     cells = noisy_cell_shares(cells_of(train, vocab), train.records["origin"], person, people, mechanism)
     rates = noisy_token_rates(train, person, vocab, typical_steps, mechanism)
+    vocab = vocab.clustered(choose_clusters(vocab, np.array(rates.code[0])))
+    save_clusters(work, vocab)
     moments = noisy_moments(train, person, vocab, rates, typical_steps, mechanism)
     return cells, rates, moments
 
 
 def _new_model_with_loss(
-    tokenizer: Tokenizer, config: ModelConfig, rates: TokenRates, device: torch.device
+    work: Path, tokenizer: Tokenizer, config: ModelConfig, rates: TokenRates, device: torch.device
 ) -> PersonLoss:
     """Return the loss of a new generator, which is its `model`."""
-    model = Generator(vocab_arrays_of(tokenizer), config).to_device(device)
+    model = Generator(load_vocab(work, tokenizer), config).to_device(device)
     is_discharge = tokenizer.with_role(tokenizer.profile.stays["hospital"].end)
     return PersonLoss(model, rates, is_discharge)
 
 
-def _fit_to_plan(work: Path, real: Cohort, plan: DPPlan, minutes: float, device: torch.device) -> FittedGenerator:
+def _fit_to_plan(work: Path, real: Cohort, plan: DPPlan, seconds: float, device: torch.device) -> FittedGenerator:
     """Train a new generator by the planned steps of DP-SGD, then calibrate it to the noisy moments."""
     tokenizer = load_tokenizer(work / TOKENIZER)
     corpus = open_corpus(work / TRAIN)
     person = person_of_timelines(corpus, real)
-    loss = _new_model_with_loss(tokenizer, plan.config, plan.rates, device)
+    loss = _new_model_with_loss(work, tokenizer, plan.config, plan.rates, device)
 
-    def train(sgd_minutes: float) -> TrainResult:
-        return train_by_dp_sgd(loss, corpus, person, plan.sgd, sgd_minutes, work / REFERENCE_FILE, work / RESUME_FILE)
+    def train(sgd_seconds: float) -> TrainResult:
+        return train_by_dp_sgd(loss, corpus, person, plan.sgd, sgd_seconds, work / REFERENCE_FILE, work / RESUME_FILE)
 
     checkpoint = Checkpoint(loss.model, tokenizer, plan.sgd.people, plan.cells)
-    result = train_then_calibrate(checkpoint, train, lambda: load_moments(work), minutes, _CALIBRATION_TIME_SHARE)
+    result = train_then_calibrate(checkpoint, train, lambda: load_moments(work), seconds, _CALIBRATION_TIME_SHARE)
     reference = copy.deepcopy(loss.model)
     reference.load_state_dict(load_file(work / REFERENCE_FILE))
     return FittedGenerator(checkpoint, reference, result)

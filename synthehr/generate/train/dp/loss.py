@@ -7,6 +7,7 @@ outcome. So the model starts from the noisy rates of its tokens, and rarer token
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from synthehr.generate.train.dp.noisy_statistics import TokenRates
 from synthehr.model.device import mixed_precision
@@ -18,7 +19,8 @@ from synthehr.timeline.vocab_arrays import END, SAME_INSTANT, VocabArrays
 
 # Each person's gradient is clipped as a whole, so more weight on one part leaves less signal for the others.
 _MAX_RARITY_WEIGHT = 25.0  # of a rare token, beside 1 for the commonest
-_GAP_WEIGHT = 2.0  # this and the next two are beside 1 for a code
+_GAP_WEIGHT = 2.0  # this and the next three are beside 1 for a code
+_REPEAT_WEIGHT = 1.0  # for pointing at a rare code, which all rare codes teach together
 _VALUE_WEIGHT = 0.3
 _DISCHARGE_WEIGHT = 60.0  # for the kind of discharge, the outcome most often asked about
 
@@ -64,10 +66,10 @@ class PersonLoss(nn.Module):
             return torch.as_tensor(array, dtype=torch.float32, device=model.device)
 
         self.model = model.requires_grad_()
-        self.is_discharge = torch.as_tensor(is_discharge, device=model.device)
+        self.is_discharge = torch.as_tensor(is_discharge[model.vocab.clusters.last_code], device=model.device)
 
         gap_rates = np.array(rates.gap)  # [stages, gaps]; row 0 is for whole records
-        code_rates = np.array(rates.code)
+        code_rates = rates.by_cluster(model.vocab)
         top_gap_rate = gap_rates[0].max()
         top_code_rate = code_rates[0].max()
         gap_rarity = tensor(_gap_rarity_weights(gap_rates[0], model.vocab))
@@ -83,20 +85,24 @@ class PersonLoss(nn.Module):
         with mixed_precision(self.model.device):
             forecast = self.model.forecast(windows)
         gap = windows.gap[:, TARGETS]
-        code = windows.step_state.code[:, TARGETS]
+        slot = forecast.code.slot
+        logits = forecast.code.logits
+        cluster = self.model.vocab_tensors.clusters.of_code[windows.step_state.code[:, TARGETS]]
         value_bin = windows.bin[:, TARGETS]
         repeat = windows.repeat[:, TARGETS]
         scored = windows.scored[:, TARGETS]
 
         value_loss = -forecast.value.log_probability(value_bin, repeat, self.model.vocab_tensors)
         value_loss = torch.where(forecast.value.is_banned(value_bin, repeat), 0, value_loss)
-        code_loss = _weighted_log_loss(forecast.code, code, self.code_weights)
-        event_loss = code_loss + _VALUE_WEIGHT * self.code_weights[code] * value_loss
+        memory_slots = logits.shape[-1] - len(self.code_weights)
+        slot_loss = _weighted_log_loss(logits, slot, F.pad(self.code_weights, (0, memory_slots), value=_REPEAT_WEIGHT))
+        member_loss = torch.where(forecast.code.is_banned, 0, forecast.code.member_loss)
+        event_loss = slot_loss + member_loss + _VALUE_WEIGHT * self.code_weights[cluster] * value_loss
         gap_loss = _weighted_log_loss(forecast.gap, gap, self.gap_weights)
         step_loss = gap_loss + torch.where(gap != END, event_loss, 0)
 
         # At a discharge, the choice among the kinds of discharge is scored again by itself, with no window weight.
-        discharge_logits = torch.where(self.is_discharge, forecast.code, BANNED)
-        discharge_loss = _weighted_log_loss(discharge_logits, code, _DISCHARGE_WEIGHT * self.is_discharge)
-        total = step_loss * window_weights[:, None] + discharge_loss * self.is_discharge[code]
+        discharge_logits = torch.where(self.is_discharge, logits[..., : len(self.is_discharge)], BANNED)
+        discharge_loss = _weighted_log_loss(discharge_logits, cluster, _DISCHARGE_WEIGHT * self.is_discharge)
+        total = step_loss * window_weights[:, None] + discharge_loss * self.is_discharge[cluster]
         return torch.where(scored, total, 0).sum()

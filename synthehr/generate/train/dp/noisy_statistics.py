@@ -95,6 +95,10 @@ class TokenRates:
     gap: list[list[float]]
     code: list[list[float]]
 
+    def by_cluster(self, vocab: VocabArrays[np.ndarray]) -> np.ndarray:
+        """Return the codes' rates added up within each cluster, as [length stages, clusters]."""
+        return np.array([np.bincount(vocab.clusters.of_code, weights=rates) for rates in self.code])
+
 
 def _timeline_batches(train: Timelines, person: np.ndarray) -> list[pl.DataFrame]:
     """Divide the timelines into tables of about BATCH_EVENTS steps, with all of a person's in one table."""
@@ -179,7 +183,7 @@ def _statistic_scales(vocab: VocabArrays[np.ndarray], rates: TokenRates, typical
     by a typical person's norm, with some headroom, so that clipping to 1 leaves most people unchanged.
     """
     layout = MomentLayout.of(vocab)
-    events_per_code = typical_steps * np.array(rates.code[0])  # expected in a typical record
+    events_per_code = typical_steps * rates.by_cluster(vocab)[0]  # expected in a typical record
     events_per_gap = typical_steps * np.array(rates.gap[0])
 
     scales = np.empty(len(layout))

@@ -21,6 +21,7 @@ class SGDPlan:
     mechanism: SampledGaussian  # the noise multiplier, the sampling rate and the steps
     windows: int  # read of each sampled person
     people: int  # a noisy count of the training set
+    cut_short_at: float | None = None  # the share of the usual gradients that a cap on time leaves, if not all
 
     @property
     def batch(self) -> float:

@@ -1,4 +1,7 @@
-"""Choose DP-SGD's sampling rate and number of steps, from timings that read no real record."""
+"""Choose DP-SGD's sampling rate and number of steps: from a noisy count of people, and any cap on time.
+
+The tuning loss cannot end a DP training, since ε does not cover it. Nor do the timings read a real record.
+"""
 
 import copy
 import math
@@ -12,7 +15,7 @@ from synthehr.generate.train.dp.loss import PersonLoss
 from synthehr.generate.train.dp.person_windows import PersonWindows
 from synthehr.model.corpus import build_corpus
 from synthehr.model.generator import Generator
-from synthehr.model.optimise import seconds_per_step
+from synthehr.model.training.optimise import seconds_per_step
 from synthehr.privacy.accounting import SampledGaussian
 from synthehr.privacy.clipping import DPGradients
 from synthehr.timeline.tokens import RECORD, STEP, Timelines
@@ -22,6 +25,7 @@ from synthehr.timeline.vocab_arrays import END, START
 # slower than made-up ones; more would learn more, and overrun more often.
 _PLANNED_TIME_SHARE = 0.8
 _MAX_EPOCHS = 100  # every further pass over the people needs more noise for the same ε
+_USUAL_GRADIENTS = 400_000  # without a cap; about what two cores compute in six minutes
 
 # G gradients are spread over this many times sqrt(G) steps. More steps make smaller batches, whose mean is noisier.
 _STEPS_PER_ROOT_GRADIENTS = 1.3
@@ -65,17 +69,31 @@ def _seconds_per_update(loss: PersonLoss) -> float:
     return seconds_per_step(model, noise_alone)
 
 
-def plan_schedule(loss: PersonLoss, windows: int, people: int, minutes: float) -> tuple[float, int]:
-    """Return the sampling rate and the number of steps that fit in `minutes`. `people` is a noisy count."""
-    seconds = _PLANNED_TIME_SHARE * 60 * minutes
+def plan_schedule(loss: PersonLoss, windows: int, people: int, seconds: float) -> tuple[float, int, float | None]:
+    """Return the sampling rate, the number of steps, and `SGDPlan.cut_short_at`. `people` is a noisy count.
+
+    A finite number of `seconds` is filled, with fewer gradients than usual or with more.
+    """
+    max_gradients = _MAX_EPOCHS * people
+    usual_gradients = min(_USUAL_GRADIENTS, max_gradients)
+    if seconds < math.inf:
+        gradients, steps = _fill_time(loss, windows, max_gradients, _PLANNED_TIME_SHARE * seconds)
+    else:
+        gradients, steps = usual_gradients, _steps_for(usual_gradients)
+    batch = max(gradients / steps, 1)
+    share = math.floor(100 * batch * steps / usual_gradients) / 100
+    return min(batch / people, 1), steps, share if gradients < usual_gradients else None
+
+
+def _steps_for(gradients: float, affordable_steps: float = math.inf) -> int:
+    wanted_steps = _STEPS_PER_ROOT_GRADIENTS * math.sqrt(gradients)
+    return int(np.clip(min(wanted_steps, affordable_steps), _MIN_STEPS, _MAX_STEPS))
+
+
+def _fill_time(loss: PersonLoss, windows: int, max_gradients: int, seconds: float) -> tuple[float, int]:
+    """Return the numbers of gradients and of steps that take about `seconds`."""
     per_gradient = _seconds_per_gradient(loss, windows)
     per_update = _seconds_per_update(loss)
-    max_gradients = _MAX_EPOCHS * people
-
-    wanted_steps = _STEPS_PER_ROOT_GRADIENTS * math.sqrt(min(seconds / per_gradient, max_gradients))
     affordable_steps = seconds / 2 / per_update  # at least half the time goes to the gradients
-    steps = int(np.clip(min(wanted_steps, affordable_steps), _MIN_STEPS, _MAX_STEPS))
-
-    gradients = min((seconds - steps * per_update) / per_gradient, max_gradients)
-    batch = max(gradients / steps, 1)
-    return min(batch / people, 1), steps
+    steps = _steps_for(min(seconds / per_gradient, max_gradients), affordable_steps)
+    return min((seconds - steps * per_update) / per_gradient, max_gradients), steps

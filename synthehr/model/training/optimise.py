@@ -1,4 +1,4 @@
-"""The one optimisation loop: Muon on the hidden matrices and AdamW on the rest, within a budget of steps and time.
+"""The one optimisation loop: Muon on the hidden matrices and AdamW on the rest, by the plan of `schedule`.
 
 The loop keeps a running average of the weights. At each of a few checks it validates that average, and it ends with
 the best one.
@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,17 +22,21 @@ from torch import Tensor, nn
 from synthehr.errors import InputError
 from synthehr.model.device import all_reduce_max, rank
 from synthehr.model.finite import all_finite
+from synthehr.model.training.muon import Muon
+from synthehr.model.training.schedule import (
+    TrainConfig,
+    TrainResult,
+    budget_used,
+    has_levelled_off,
+    is_check_due,
+    learning_rate_factor,
+    planned_steps,
+)
 from synthehr.progress import track
 from synthehr.storage import atomic_file
 from synthehr.torch_internals import lerp_each_
 
 log = logging.getLogger(__name__)
-
-# The learning rate rises over the first share of the budget and falls over the last.
-_WARM_UP_SHARE = 0.02
-_COOL_DOWN_SHARE = 0.7
-_FIRST_RATE_FACTOR = 0.02
-_LAST_RATE_FACTOR = 0.01
 
 _MAX_GRADIENT_NORM = 1.0
 _MIN_MUON_SIDE = 32  # a thinner matrix gains nothing from Muon
@@ -46,36 +50,11 @@ _TIMED_STEPS = 3
 _RESULT_KEY = "fitted"  # of the TrainResult, in a checkpoint's metadata
 
 
-@dataclass(frozen=True)
-class TrainConfig:
-    """The budget and the hyperparameters of a training, which ends when its steps or its seconds run out."""
-
-    steps: int
-    seconds: float = float("inf")
-    checks: int = 12  # validations, evenly spread over the budget
-    learning_rate: float = 0.008  # Muon's peak; AdamW's rates are derived from it
-    weight_decay: float = 0.1  # of the hidden matrices; the layers' other parameters get a tenth of it
-    embedding_weight_decay: float = 0.01  # of the parameters outside linear layers, which are mostly look-up tables
-    seed: int = 0
-
-
 class ValidationScore(NamedTuple):
     """What one check finds."""
 
     loss: float  # on patients that the model is not trained on
     memorising: bool = False  # ends the training, and these weights never replace earlier ones
-
-
-@dataclass
-class TrainResult:
-    """How far a training has come. The field names are stored in checkpoints and in the run's files."""
-
-    steps: int = 0
-    seconds: float = 0.0
-    checks: int = 0
-    best_check: int = 0  # counted from 1
-    best_loss: float | None = None
-    stopped_early: bool = False
 
 
 def fit(
@@ -141,7 +120,7 @@ def _run_steps(
     saved_at = result.seconds
     reserved_seconds = 0.0  # for the last check
     note = ""
-    progress = _budget_used(config, result.steps, result.seconds)
+    progress = budget_used(config, result, result.seconds)
     with track("Training", 1) as show_progress:
         while True:
             model.train()
@@ -149,12 +128,11 @@ def _run_steps(
             nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM, foreach=True)
             training.step(progress)
             result.seconds = time.monotonic() - began
-            progress = all_reduce_max(_budget_used(config, result.steps, result.seconds + reserved_seconds))
+            progress = all_reduce_max(budget_used(config, result, result.seconds + reserved_seconds))
             show_progress(progress, note)
 
             is_finished = progress >= 1
-            is_check_due = progress * config.checks >= result.checks + 1
-            if is_finished or is_check_due:
+            if is_finished or is_check_due(config, result, progress):
                 if all_reduce_max(training.has_diverged()):
                     return progress
                 score = training.validate_average(validate)
@@ -163,8 +141,12 @@ def _run_steps(
                 note = f"loss {score.loss:.3f}" if score.loss else ""
                 should_stop = score.memorising or result.checks - result.best_check >= _PATIENCE
                 result.stopped_early = bool(all_reduce_max(should_stop and not is_finished))
+                if is_finished and result.steps < planned_steps(config, result):
+                    result.cut_short_at = math.floor(100 * result.steps / planned_steps(config, result)) / 100
                 if is_finished or result.stopped_early:
                     return progress
+                if config.until_plateau and not result.plateau_step and all_reduce_max(has_levelled_off(result.curve)):
+                    result.plateau_step = result.steps
 
             is_save_due = result.seconds - saved_at > save_interval
             if checkpoint and rank() == 0 and is_save_due and not training.has_diverged():
@@ -172,20 +154,8 @@ def _run_steps(
                 saved_at = result.seconds
 
 
-def _budget_used(config: TrainConfig, steps: int, seconds: float) -> float:
-    """Return the larger of the shares of the steps and of the time that are spent, at most 1."""
-    return min(max(steps / config.steps, seconds / config.seconds), 1)
-
-
-def _learning_rate_factor(progress: float) -> float:
-    """Return the share of the peak learning rate at this share of the budget: a rise, a plateau, then a fall."""
-    warming_up = progress / _WARM_UP_SHARE + _FIRST_RATE_FACTOR
-    cooling_down = (1 - progress) / _COOL_DOWN_SHARE + _LAST_RATE_FACTOR
-    return min(warming_up, 1, cooling_down)
-
-
 def _build_optimisers(model: nn.Module, config: TrainConfig) -> list[torch.optim.Optimizer]:
-    """Return AdamW, and Muon (Jordan et al., 2024) if the model has hidden matrices for it.
+    """Return AdamW, and Muon if the model has hidden matrices for it.
 
     A hidden matrix is the weight of a linear layer that is not thin and has no bias; output layers have one. AdamW
     takes the layers' other parameters at a lower learning rate, and embeddings at a higher one.
@@ -211,7 +181,7 @@ def _build_optimisers(model: nn.Module, config: TrainConfig) -> list[torch.optim
         torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=config.weight_decay / 10, fused=True)
     ]
     if hidden_matrices:
-        optimisers.append(torch.optim.Muon(hidden_matrices, config.learning_rate, config.weight_decay))
+        optimisers.append(Muon(hidden_matrices, config.learning_rate, config.weight_decay))
     return optimisers
 
 
@@ -235,7 +205,7 @@ class _TrainingState:
 
     def step(self, progress: float) -> None:
         """Update the weights from their gradients, at the learning rate for this share of the budget."""
-        factor = _learning_rate_factor(progress)
+        factor = learning_rate_factor(self.config, self.result, progress)
         for group, peak_rate in zip(self._parameter_groups(), self.peak_rates, strict=True):
             group["lr"] = peak_rate * factor
         for optimiser in self.optimisers:
@@ -259,6 +229,7 @@ class _TrainingState:
 
         result = self.result
         result.checks += 1
+        result.curve.append((result.steps, score.loss if math.isfinite(score.loss) else None))
         is_best = result.best_loss is None or (score.loss <= result.best_loss and not score.memorising)
         if is_best and math.isfinite(score.loss):
             result.best_loss = score.loss
