@@ -129,7 +129,7 @@ def train_without_asking(context: PredictionContext, codes: np.ndarray, minutes:
     withheld = np.isin(np.arange(len(context.tokenizer.entries)), codes)
     with tempfile.TemporaryDirectory(prefix=".scratch-", dir=context.run.private) as scratch:
         train, tuning = ensure_corpora(context.run, context.checkpoint, Path(scratch) / "corpora")
-        model, _ = train_query_model(context.checkpoint, train, tuning, minutes, withheld=withheld)
+        model, _ = train_query_model(context.checkpoint, train, tuning, 60 * minutes, withheld=withheld)
     return model.eval()
 
 

@@ -1,6 +1,6 @@
-"""How realistic default cohorts are, beside the published preset at the same budget.
+"""How realistic default cohorts are, beside the published preset.
 
-python -m benchmarks.realism MEDS [--outcome CODE] [--minutes 10] [--seeds 3] [--presets default published]
+python -m benchmarks.realism MEDS [--outcome CODE] [--minutes M] [--seeds 3] [--presets default published]
 """
 
 import argparse
@@ -36,7 +36,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--outcome")
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, help="a cap on each training")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
     parser.add_argument("--device", default="auto")

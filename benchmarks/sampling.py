@@ -64,10 +64,11 @@ def time_synthehr(model, lengths, compiled):
 
 def time_transformers_generate(setup, tokens, device):
     """Time a Llama's `generate` at its best batch size and precision. Its rows have one length, so none is padded."""
+    hidden = setup.get("expansion", ModelConfig.expansion) * setup["width"]
     config = LlamaConfig(
         vocab_size=setup["vocabulary"],
         hidden_size=setup["width"],
-        intermediate_size=8 * setup["width"] // 3 // 16 * 16,  # three matrices with as many weights as our two
+        intermediate_size=hidden * 2 // 3 // 16 * 16,  # three matrices with as many weights as our two
         num_hidden_layers=setup["layers"],
         num_attention_heads=setup["heads"],
         num_key_value_heads=1,

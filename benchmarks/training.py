@@ -124,7 +124,7 @@ def main():
     our_seconds = args.seconds / 3
     model = Generator(vocab, config_of_size(MODEL_SIZE))
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    pretrain(model, build_corpus(train, vocab), lambda: ValidationScore(0.0), our_seconds / 60)
+    pretrain(model, build_corpus(train, vocab), lambda: ValidationScore(0.0), our_seconds)
     losses, steps = timeline_losses(model, build_corpus(tuning, vocab), np.arange(len(tuning)), max_windows=10**6)
 
     gpt2 = train_recipe(flat_tokens(train, vocab), parameters, args.seconds)

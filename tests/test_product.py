@@ -38,7 +38,8 @@ def test_a_model_overfitted_on_purpose_fails(hospital, tmp_path, monkeypatch):
 
     def by_heart(model, corpus, watch, *options, **more):
         watch()
-        return pretrain(model, corpus, lambda: ValidationScore(0.0), 10, epochs=250)
+        falling = (1 / check for check in range(1, 99))
+        return pretrain(model, corpus, lambda: ValidationScore(next(falling)), epochs=250)
 
     monkeypatch.setattr(train_and_calibrate, "pretrain", by_heart)
     monkeypatch.setattr(training, "default_dropout", lambda *options: 0.0)

@@ -68,7 +68,7 @@ def _load_verified(folder: Path, stored: dict[str, Any], device: torch.device) -
         if sha256(folder / name) != stored["sha256"][name]:
             raise ValueError(f"{name} does not match its hash")
     tokenizer = load_tokenizer(folder / TOKENIZER)
-    config = ModelConfig(**{name: stored[name] for name in ModelConfig.__annotations__})
+    config = ModelConfig(**{name: stored[name] for name in ModelConfig.__annotations__ if name in stored})
     weights = load_file(folder / WEIGHTS)
     clusters = weights.pop(_CLUSTERS_KEY).numpy() if _CLUSTERS_KEY in weights else None
     model = Generator(vocab_arrays_of(tokenizer).clustered(clusters), config)

@@ -193,9 +193,11 @@ class Generator(nn.Module):
 
         logits = torch.cat([of_clusters.logits, of_memory], -1)
         slot = torch.where(is_repeat, vocab.clusters.count + place_in_memory, of_clusters.slot)
-        # A cluster with no new member left gives a remembered one, so a repeat can come by that way too.
-        cluster_logit, slot_logit = logits.gather(-1, torch.stack([of_clusters.slot, slot], -1)).unbind(-1)
-        gain_by_cluster = F.softplus(cluster_logit - member_loss - slot_logit)
+        # A cluster with no new member left gives a remembered one, so a repeat can come by that way too. That counts
+        # in the likelihood, but is not worth learning.
+        both_ways = torch.stack([of_clusters.slot, slot], -1)
+        cluster_logit, slot_logit = logits.detach().gather(-1, both_ways).unbind(-1)
+        gain_by_cluster = F.softplus(cluster_logit - member_loss.detach() - slot_logit)
         return CodeForecast(logits, slot, torch.where(is_repeat, -gain_by_cluster, member_loss))
 
     def embed(self, windows: Windows) -> Embedded:

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-ACT = F.gelu
-EXP = 4
 linear = partial(nn.Linear, bias=False)
 
 
@@ -26,6 +24,7 @@ class ModelConfig:
     heads: int  # query heads
     context: int  # steps that attention can see
     dropout: float = 0.0
+    expansion: int = 4  # the width of a feed-forward network, over `width`. Format 1 stored none, and had this.
 
     @property
     def head_width(self) -> int:
@@ -62,7 +61,7 @@ class FeedForward(nn.Module):
         self.down = zero_init(linear(hidden, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(ACT(self.up(norm(x))))
+        return self.down(F.gelu(self.up(norm(x))))
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
@@ -86,7 +85,7 @@ class Block(nn.Module):
         self.config = config
         self.project = linear(config.width, config.width + 2 * config.head_width)  # to queries, a key and a value
         self.mix = zero_init(linear(config.width, config.width))  # attention's output projection
-        self.feed_forward = FeedForward(config.width, int(EXP * config.width))
+        self.feed_forward = FeedForward(config.width, config.expansion * config.width)
 
     def forward(self, x: Tensor, bias: Tensor) -> tuple[Tensor, KVCache]:
         """Read all the steps of `x` [rows, steps, width] at once. Return the outputs, and the keys and values."""

@@ -35,7 +35,7 @@ DECODE_STEPS = 16
 SHARD_STEPS = 1_000_000  # steps to buffer before a shard is yielded, which bounds the host's memory
 
 _MAX_GPU_BATCH = 16_384  # speed levels off here
-_CPU_BATCH_RANGE = (64, 2048)
+_CPU_BATCH_RANGE = (64, 1024)
 _CPU_LOGITS = 2**20  # rows times clusters: about what stays in a CPU's caches
 _MEMORY_HEADROOM = 3  # free memory must be this many times what the batch takes
 # For each row of the batch, how many prompt steps, and pairs of steps in attention, one prefill may hold at a time.

@@ -41,7 +41,8 @@ def config_of_size(size: int | str, dropout: float = 0.0) -> ModelConfig:
     head_width = 32 if layers < 7 else 64
     heads = 32 * (layers + 1) // head_width
     context = 64 if layers < 4 else 128
-    return ModelConfig(layers=layers, width=heads * head_width, heads=heads, context=context, dropout=dropout)
+    expansion = 2 if layers < 4 else 4  # on a CPU, the further steps that this leaves time for gain more
+    return ModelConfig(layers, heads * head_width, heads, context, dropout, expansion)
 
 
 def default_size(steps: int, minutes: float | None, device: torch.device) -> int:
@@ -73,4 +74,4 @@ def default_dp_config(people: int, device: torch.device) -> ModelConfig:
     """
     max_size = _DP_MAX_SIZE_ON_GPU if device.type == "cuda" else _DP_MAX_SIZE_ON_CPU
     size = int(np.clip(1 + math.log(people / _DP_BASE_PEOPLE, 4), 1, max_size))
-    return replace(config_of_size(size), context=32 if size == 1 else 64)
+    return replace(config_of_size(size), context=32 if size == 1 else 64, expansion=4)

@@ -20,16 +20,15 @@ from synthehr.model.windows import Windows, read_windows
 from synthehr.torch_internals import tree_map
 
 MAX_EPOCHS = 12
+LEARNING_RATE = 0.012
 
 # The share of windows that are read without their control tokens, as prediction reads them. More would help
 # prediction, and leave fewer windows to teach what the control tokens mean.
 CONDITION_DROPOUT = 0.15
 
-# Batches are sized for this many updates an epoch, within limits: small batches give more updates, and large ones use
-# the hardware better.
-_UPDATES_PER_EPOCH = 256
-_MIN_BATCH_STEPS = 2048
-_MAX_BATCH_STEPS_ON_CPU = 4096
+# Small batches give more updates, and large ones use a GPU better. There they are sized for this many updates an epoch.
+_BATCH_STEPS = 2048
+_UPDATES_PER_EPOCH_ON_GPU = 256
 _MAX_BATCH_STEPS_ON_GPU = 16384
 
 # A rare code's vectors would memorise its few patients, so the weight decay of embeddings is
@@ -76,9 +75,10 @@ def _gradient_setter(model: Generator) -> Callable[[Windows], object]:
 
 def _batch_windows(model: Generator, corpus_steps: int) -> int:
     """Return the number of windows in each rank's batch."""
-    max_steps = _MAX_BATCH_STEPS_ON_CPU if model.device.type == "cpu" else _MAX_BATCH_STEPS_ON_GPU
-    batch_steps = int(np.clip(corpus_steps // _UPDATES_PER_EPOCH, _MIN_BATCH_STEPS, max_steps))
-    return windows_per_batch(model, batch_steps)
+    if model.device.type == "cpu":
+        return windows_per_batch(model, _BATCH_STEPS)
+    batch_steps = np.clip(corpus_steps // _UPDATES_PER_EPOCH_ON_GPU, _BATCH_STEPS, _MAX_BATCH_STEPS_ON_GPU)
+    return windows_per_batch(model, int(batch_steps))
 
 
 def pretrain(
@@ -89,7 +89,7 @@ def pretrain(
     epochs: float = MAX_EPOCHS,
     seed: int = 0,
     resume_file: Path | None = None,
-    learning_rate: float = TrainConfig.learning_rate,
+    learning_rate: float = LEARNING_RATE,
 ) -> TrainResult:
     """Train until the tuning loss levels off, within `seconds` and `epochs`. Leave the best weights in `model`.
 
@@ -111,6 +111,7 @@ def pretrain(
         steps=max(1, int(epochs * corpus_steps / steps_per_update)),
         seconds=seconds,
         until_plateau=True,
+        batch=steps_per_update,
         learning_rate=learning_rate,
         embedding_weight_decay=min(_EMBEDDING_DECAY_STEPS / corpus_steps, _MAX_EMBEDDING_DECAY),
         seed=seed,

@@ -14,12 +14,12 @@ from synthehr.generate.sample.cells import cell_shares, cells_of
 from synthehr.generate.train.calibration import DEFAULT_TIME_SHARE, calibrate, calibration_seconds
 from synthehr.generate.train.early_stopping import early_stopping_limits
 from synthehr.generate.train.moments import TargetMoments, measure_moments
-from synthehr.generate.train.next_event import pretrain
+from synthehr.generate.train.next_event import LEARNING_RATE, pretrain
 from synthehr.model.corpus import Corpus
 from synthehr.model.device import on_rank_zero
 from synthehr.model.generator import Generator
 from synthehr.model.likelihood import MemorisationWatch
-from synthehr.model.training.schedule import TrainConfig, TrainResult
+from synthehr.model.training.schedule import TrainResult
 from synthehr.timeline.tokenizer import Tokenizer
 
 # In the folder of an unfinished training:
@@ -27,7 +27,7 @@ RESUME_FILE = "checkpoint.safetensors"  # the optimiser's state
 REFERENCE_FILE = "reference.safetensors"  # the weights at the first check
 
 # For a warm start. The full rate would undo what the model has learned from other patients.
-_WARM_START_LEARNING_RATE = TrainConfig.learning_rate / 4
+_WARM_START_LEARNING_RATE = LEARNING_RATE / 6
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def fit_generator(
     reference_file = work / REFERENCE_FILE if work else None
     resume_file = work / RESUME_FILE if work else None
     watch = MemorisationWatch(model, data.train, data.tuning, reference_file, limits.gain_auc)
-    learning_rate = _WARM_START_LEARNING_RATE if continued else TrainConfig.learning_rate
+    learning_rate = _WARM_START_LEARNING_RATE if continued else LEARNING_RATE
 
     def train(train_seconds: float) -> TrainResult:
         return pretrain(model, data.all_training, watch, train_seconds, limits.epochs, seed, resume_file, learning_rate)

@@ -212,6 +212,7 @@ class _TrainingState:
             optimiser.step()
             optimiser.zero_grad()
         self.result.steps += 1
+        self.result.examples += self.config.batch
         # Averaging does the work of a cool-down, so weights from mid-schedule are as good as cooled ones.
         lerp_each_(self.average, self.weights, min(1, _AVERAGING_SPEED / self.result.steps))
 

@@ -33,6 +33,7 @@ class TrainConfig:
     steps: int  # at most
     seconds: float = math.inf  # at most
     until_plateau: bool = False  # end sooner if the tuning loss levels off
+    batch: int = 1  # examples in a step, which is only reported
     checks: int = 12  # validations, evenly spread over `steps`
     learning_rate: float = 0.008  # Muon's peak; AdamW's rates are derived from it
     weight_decay: float = 0.1  # of the hidden matrices; the layers' other parameters get a tenth of it
@@ -45,6 +46,7 @@ class TrainResult:
     """How far a training has come. The field names are stored in checkpoints and in the run's files."""
 
     steps: int = 0
+    examples: int = 0  # read in those steps; for a generator, events
     seconds: float = 0.0
     checks: int = 0
     best_check: int = 0  # counted from 1

@@ -112,7 +112,9 @@ def test_a_transformer_starts_from_a_generator(trained_run):
     plan, start = plan_from_files(None, trained_run, task, Federation(network="transformer"), 3)
     model = plan.build_classifier(start)
     assert all(map(torch.equal, model.sequence.parameters(), generator.transformer.parameters()))
-    assert torch.equal(model.embed.weight[:, 7], generator.embedding.code_vectors(generator.vocab_tensors)[7])
+    assert torch.equal(
+        model.embed.weight[:, 7], generator.embedding.code_vectors(torch.tensor(7), generator.vocab_tensors)
+    )
     private, _ = plan_from_files(None, trained_run, task, Federation(network="transformer", epsilon=3), 3)
     assert all(p.requires_grad for p in model.sequence.parameters())
     assert not any(p.requires_grad for p in private.build_classifier().sequence.parameters())

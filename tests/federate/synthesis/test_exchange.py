@@ -18,7 +18,7 @@ from synthehr.federate.synthesis.site_verdict import SiteVerdictMessage
 from synthehr.generate.pack import read_label, read_pack
 from synthehr.generate.settings import Training
 from synthehr.generate.train import train_and_calibrate
-from synthehr.generate.train.warm_start import resize_embeddings
+from synthehr.generate.train.initial_model import continued_generator
 from synthehr.messages import read_message, write_message
 from synthehr.model.corpus import build_corpus
 from synthehr.model.training.optimise import ValidationScore
@@ -34,6 +34,7 @@ from synthehr.pipeline.generate import train_generator
 from synthehr.run.folder import Run
 from synthehr.run.manifest import Manifest
 from synthehr.timeline.encode import encode
+from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.shared_vocabulary import extend_with_site
 from synthehr.timeline.tokenizer import load_tokenizer
 
@@ -214,13 +215,14 @@ def test_adding_local_codes_changes_no_forecast_and_rare_codes_stay_out(exchange
 
     events = kept.filter(CODE.is_in([*start.tokenizer.names, "MEDS_BIRTH"])).filter(ID == ID.max())
     forecasts = []
+    train = build_corpus(encode(kept, extension.tokenizer), vocab_arrays_of(extension.tokenizer))
     for model, tokenizer in (
         (start.model, start.tokenizer),
-        (resize_embeddings(start, extension.tokenizer), extension.tokenizer),
+        (continued_generator(start, extension.tokenizer, train), extension.tokenizer),
     ):
         corpus = build_corpus(encode(events, tokenizer), model.vocab)
         windows = read_windows(corpus, np.array([0]), corpus.offsets[1:] - 1, np.array([False]), model.vocab, CPU)
-        logits = model.eval().forecast(windows).code
+        logits = model.eval().forecast(windows).code.logits
         forecasts.append(logits[..., [tokenizer.index[key] for key in start.tokenizer.index]].clamp(min=-99))
     assert torch.allclose(*forecasts, atol=1e-3)
 

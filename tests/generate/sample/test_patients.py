@@ -1,4 +1,4 @@
-"""Rejecting, redrawing and capping timelines, with generators that are rigged to end at once or never."""
+"""Closing, rejecting and capping timelines, with generators that are rigged to end at once or never."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample import patients
 from synthehr.generate.sample.engine import Continuations
+from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.sample.patients import SamplingCounts, _is_rejected, sample_patients
 from synthehr.generate.sample.quotas import CohortPlan
 from synthehr.generate.sample.rows import CAPPED, ENDED
@@ -17,7 +18,7 @@ from synthehr.model.transformer import ModelConfig
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokens import RECORD, STEP, Timelines, concatenate
-from synthehr.timeline.vocab_arrays import END
+from synthehr.timeline.vocab_arrays import END, SAME_INSTANT
 from tests.records import frame, tokenizer_of
 
 PATIENTS = 5
@@ -32,24 +33,22 @@ def blank_timeline(steps, length=np.nan, age=np.nan):
 
 
 @pytest.mark.parametrize(
-    ("events", "length", "age", "state", "status", "strictly", "leniently"),
+    ("events", "length", "age", "state", "status", "rejected"),
     [
-        pytest.param(20, 24, 50, 0b011, ENDED, False, False, id="as its header said"),
-        pytest.param(20, 24, 50, OWED, ENDED, True, True, id="owes an event"),
-        pytest.param(0, 4, 50, 0, ENDED, True, True, id="an age but no event"),
-        pytest.param(0, 4, np.nan, 0, ENDED, False, False, id="no age and no event"),
-        pytest.param(60, 24, 50, 0, CAPPED, True, False, id="too long"),
-        pytest.param(20, 61, 50, 0, ENDED, True, False, id="too short"),  # (4 + 20 + 16) * 1.5 = 60
-        pytest.param(20, 60, 50, 0, ENDED, False, False, id="just long enough"),
+        pytest.param(20, 24, 50, 0b011, ENDED, False, id="as its header said"),
+        pytest.param(20, 24, 50, OWED, ENDED, True, id="owes an event"),
+        pytest.param(0, 4, 50, 0, ENDED, True, id="an age but no event"),
+        pytest.param(0, 4, np.nan, 0, ENDED, False, id="no age and no event"),
+        pytest.param(60, 24, 50, 0, CAPPED, False, id="long"),
+        pytest.param(20, 610, 50, 0, ENDED, False, id="short"),
     ],
 )
-def test_a_timeline_is_rejected_if_it_does_not_do_what_its_header_says(
-    events, length, age, state, status, strictly, leniently
+def test_a_timeline_is_rejected_for_a_broken_promise_and_never_for_its_length(
+    events, length, age, state, status, rejected
 ):
     shard = Continuations(blank_timeline(events), np.array([status]), np.array([state]), np.empty((events, 0)))
     with_header = blank_timeline(4, length, age).followed_by(shard.timelines)
-    assert _is_rejected(with_header, shard, OWED, enforce_length=True).tolist() == [strictly]
-    assert _is_rejected(with_header, shard, OWED, enforce_length=False).tolist() == [leniently]
+    assert _is_rejected(with_header, shard, OWED).tolist() == [rejected]
 
 
 @pytest.fixture(scope="module")
@@ -79,23 +78,34 @@ def sample_rigged(tokenizer):
     return sample
 
 
-def test_a_timeline_that_never_ends_is_redrawn_three_times_and_then_cut_at_the_doubled_cap(sample_rigged):
+def test_a_timeline_that_is_unlikely_to_end_is_closed_soon_after_its_stated_length(sample_rigged):
+    events, totals = sample_rigged(end_bias=-9, header_length=200)
+    assert 200 < np.median(events) < max(events) < 1.6 * 200
+    assert (totals.redrawn, totals.capped) == (0, 0)
+
+
+def test_a_timeline_that_never_ends_is_cut_at_the_cap_and_kept(sample_rigged):
     events, totals = sample_rigged(end_bias=-100, header_length=4)
     assert events == [(4 + 16) * 3] * PATIENTS
-    assert (totals.patients, totals.redrawn, totals.capped) == (PATIENTS, 3 * PATIENTS, PATIENTS)
+    assert (totals.patients, totals.redrawn, totals.capped) == (PATIENTS, 0, PATIENTS)
 
 
-def test_without_the_grammar_it_is_cut_at_the_first_cap_and_kept(sample_rigged):
-    events, totals = sample_rigged(end_bias=-100, header_length=4, grammar=False)
-    assert events == [(4 + 16) * 1.5] * PATIENTS
-    assert (totals.redrawn, totals.capped) == (0, PATIENTS)
-
-
-@pytest.mark.parametrize(("header_length", "redrawn"), [(10, 0), (200, 3 * PATIENTS)])
-def test_a_timeline_that_ends_at_once_is_redrawn_only_if_its_header_is_long(sample_rigged, header_length, redrawn):
-    events, totals = sample_rigged(end_bias=100, header_length=header_length)
-    assert max(events) <= 1
-    assert (totals.redrawn, totals.capped) == (redrawn, 0)
+def test_an_unlikely_death_that_the_header_promises_comes_soon_after_the_stated_length(tmp_path):
+    dies = [*RECORD_OF_VISITS, (5, "MEDS_DEATH")]
+    tokenizer = tokenizer_of(frame(*[RECORD_OF_VISITS, dies] * 20), tmp_path)
+    death = tokenizer.index["event", "MEDS_DEATH"]
+    model = Generator(vocab_arrays_of(tokenizer), ModelConfig(1, 32, 1, 8)).eval()
+    with torch.no_grad():
+        model.code_head.recency[death] = -12
+        model.gap_head.out.bias[SAME_INSTANT] = -20
+    whole = encode(frame(dies), tokenizer)
+    header_steps = whole.steps[whole.steps["code"] < model.vocab.first_event]
+    header = Timelines(header_steps, blank_timeline(len(header_steps), 100).records)
+    (shard,) = patients.sample_from_headers(
+        model, header, [np.zeros(20, int)], SamplingParams(), np.random.default_rng(0)
+    )
+    assert shard.kept.steps["code"][shard.kept.offsets[1:] - 1].tolist() == [death] * 20
+    assert 100 < shard.kept.records["steps"].min() and shard.kept.records["steps"].max() < 200
 
 
 def test_sampling_gives_up_on_a_model_whose_every_timeline_is_rejected(sample_rigged, monkeypatch):

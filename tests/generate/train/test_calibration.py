@@ -12,7 +12,7 @@ from synthehr.cohort.hospital import write_hospital
 from synthehr.generate.checkpoint import load_checkpoint
 from synthehr.generate.settings import Training
 from synthehr.generate.train import calibration, corrections, moments
-from synthehr.generate.train.calibration import calibrate, calibration_minutes
+from synthehr.generate.train.calibration import calibrate, calibration_seconds
 from synthehr.generate.train.corrections import estimate_corrections
 from synthehr.generate.train.moments import MomentLayout, measure_moments, statistics_by_person
 from synthehr.model.corpus import build_corpus
@@ -52,9 +52,9 @@ def test_a_small_cohort_is_not_calibrated(checkpoint):
     assert not is_calibrated(checkpoint.model)
 
 
-@pytest.mark.parametrize(("minutes", "expected"), [(0.8, 0), (1.5, 0.5), (5, 1), (100, 12)])
-def test_calibration_gets_a_share_of_the_time_or_none_if_that_is_too_little(minutes, expected):
-    assert calibration_minutes(minutes) == pytest.approx(expected)
+@pytest.mark.parametrize(("seconds", "expected"), [(48, 0), (60, 20), (200, 30), (6000, 720)])
+def test_calibration_gets_a_share_of_the_time_or_none_if_that_is_too_little(seconds, expected):
+    assert calibration_seconds(seconds) == pytest.approx(expected)
 
 
 def test_a_sample_with_the_datas_own_moments_asks_for_no_correction(checkpoint, timelines, target):
@@ -68,12 +68,6 @@ def test_making_the_highest_code_rarer_ends_the_instant_sooner_after_the_others(
     """The mean change is -1/4 over all three codes, -1/3 over the last two, and -1 for the last."""
     changes = corrections._continuation_changes(np.array([[0.0, 0.0, -1.0]]), np.array([10.0, 20.0, 10.0]))
     assert changes[0] == pytest.approx([-1 / 3 + 1 / 4, -1 + 1 / 4])
-
-
-def test_kept_timelines_stand_in_for_the_failed_ones_of_their_length():
-    requested = np.repeat([10.0, 20.0, 30.0], [2, 3, 8])
-    weights = calibration._redraw_weights(requested, kept_lengths=np.array([20.0, 10.0, 30.0, 10.0, 20.0]))
-    assert weights.tolist() == [1.5, 1, 5, 1, 1.5]  # the third would be 8, but for the cap
 
 
 @pytest.mark.parametrize("rounds_in_time", [0, 2])

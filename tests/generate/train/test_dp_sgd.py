@@ -2,6 +2,7 @@
 
 import time
 from itertools import count
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from synthehr.generate.sample.engine import Prompts, sample_all
 from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.train.dp import loss as dp_loss
 from synthehr.generate.train.dp import person_windows, schedule
-from synthehr.generate.train.dp.dp_sgd import sum_clipped_gradients, train_by_dp_sgd
+from synthehr.generate.train.dp.dp_sgd import per_person_gradients, sum_clipped_gradients, train_by_dp_sgd
 from synthehr.generate.train.dp.loss import PersonLoss
 from synthehr.generate.train.dp.noisy_statistics import TokenRates
 from synthehr.generate.train.dp.person_windows import PersonWindows
@@ -30,8 +31,8 @@ def random_rates(vocab):
     return TokenRates(*(rng.dirichlet(np.ones(size), LENGTH_STAGES).tolist() for size in (vocab.gaps, vocab.codes)))
 
 
-def toy_loss():
-    model = toy_generator(ModelConfig(1, 32, 1, 8), codes=6, bins=3)
+def toy_loss(clusters=None):
+    model = toy_generator(ModelConfig(1, 32, 1, 8), codes=6, bins=3, clusters=clusters)
     return PersonLoss(model, random_rates(model.vocab), np.zeros(model.vocab.codes, bool))
 
 
@@ -123,7 +124,7 @@ def test_with_the_same_noise_a_slow_training_gives_the_weights_of_a_fast_one(tmp
 
 
 def test_a_schedule_stops_at_a_hundred_epochs_however_long_the_time():
-    rate, steps = schedule.plan_schedule(toy_loss(), windows=3, people=1000, minutes=10**6)
+    rate, steps, _ = schedule.plan_schedule(toy_loss(), windows=3, people=1000, seconds=10**8)
     assert rate * steps == pytest.approx(100) and 0 < rate < 1
 
 
@@ -131,5 +132,30 @@ def test_a_schedule_stops_at_a_hundred_epochs_however_long_the_time():
 def test_a_schedule_fits_its_time_even_if_updating_the_weights_is_slow(monkeypatch, per_gradient, per_update):
     monkeypatch.setattr(schedule, "_seconds_per_gradient", lambda *given: per_gradient)
     monkeypatch.setattr(schedule, "_seconds_per_update", lambda *given: per_update)
-    rate, steps = schedule.plan_schedule(toy_loss(), windows=3, people=10_000, minutes=5)
+    rate, steps, _ = schedule.plan_schedule(toy_loss(), windows=3, people=10_000, seconds=300)
     assert 200 < steps * (per_update + rate * 10_000 * per_gradient) < 300
+
+
+def test_without_a_cap_the_schedule_is_the_same_on_any_machine(monkeypatch):
+    monkeypatch.delattr(schedule, "_seconds_per_gradient")
+    rate, steps, cut_short_at = schedule.plan_schedule(toy_loss(), windows=3, people=10_000, seconds=np.inf)
+    assert rate * steps == pytest.approx(40) and cut_short_at is None
+
+
+def test_a_cap_that_allows_fewer_gradients_than_usual_is_reported(monkeypatch):
+    monkeypatch.setattr(schedule, "_seconds_per_gradient", lambda *given: 0.001)
+    monkeypatch.setattr(schedule, "_seconds_per_update", lambda *given: 1e-9)
+    assert schedule.plan_schedule(toy_loss(), windows=3, people=10_000, seconds=126)[2] == 0.25
+
+
+def test_each_persons_gradient_is_their_own_with_rare_codes_too(monkeypatch):
+    monkeypatch.setattr(dp_loss, "mixed_precision", lambda device: torch.autocast("cpu", enabled=False))
+    loss = toy_loss(clusters=[0, 1, 2, 2, 3, 3])
+    timelines = sample_all(loss.model, Prompts(toy_prompts(3)), SamplingParams(max_steps=30), seed=0)
+    windows, weights = seeded_people(loss, timelines, np.arange(3)).draw(np.arange(3))
+    together = per_person_gradients(loss, windows, weights)
+    for person in range(3):
+        own_loss = loss(tree_map(itemgetter(person), windows), weights[person])
+        expected = torch.autograd.grad(own_loss, list(loss.parameters()), materialize_grads=True)
+        own = flattened([gradient[person] for gradient in together])
+        torch.testing.assert_close(own, flattened(expected), atol=1e-3, rtol=1e-3)

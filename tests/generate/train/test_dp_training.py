@@ -48,7 +48,7 @@ def dp_run(tmp_path_factory, hospital):
     with pytest.MonkeyPatch.context() as patch:
         for module in (clipping, counts, person_windows):
             patch.setattr(module, "secret_rng", lambda: seeds.spawn(1)[0])
-        patch.setattr(dp_training, "plan_schedule", lambda *given: (0.02, 20))
+        patch.setattr(dp_training, "plan_schedule", lambda *given: (0.02, 20, None))
         patch.setattr(calibration, "_ROUNDS_RANGE", (1, 1))
         patch.setattr(DPGradients, "__call__", counted_step)
         patch.setattr(optimise, "_SECONDS_BETWEEN_SAVES", -1)
