@@ -57,7 +57,7 @@ def run(trained_run, tmp_path_factory):
 @pytest.fixture(scope="session")
 def query_run(run):
     """The same run with a query model, trained for a number of steps and not of seconds."""
-    brief = {"_TIMES_PER_PATIENT": 0, "_MIN_STEPS": 60, "_MAX_BATCH_SIZE": 128, "_TUNING_BATCHES": 1}
+    brief = {"_TIMES_PER_PATIENT": 0, "_MIN_STEPS": 60, "_BATCH_SIZE": 128, "_TUNING_BATCHES": 1}
     with mock.patch.multiple(pretrain, **brief):
         embed_codes(run, train_minutes=30)
     return run

@@ -9,7 +9,7 @@ from synthehr.cohort.read import open_cohort
 from synthehr.cohort.write import write_cohort
 from synthehr.errors import InputError
 from synthehr.generate.prepare.resolve_options import options_for_new_model, resolve_training
-from synthehr.generate.settings import DEFAULT_MINUTES, Training
+from synthehr.generate.settings import Training
 from synthehr.run.folder import Run, open_run
 from synthehr.run.manifest import Attempt, ModelEntry, Privacy
 from tests.records import frame
@@ -64,7 +64,7 @@ def with_stored_options(run, **options):
 def test_a_first_training_ingests_the_data_and_fills_in_the_defaults(unfinished):
     entry = unfinished.manifest().training
     assert (entry.seed, entry.options.size, entry.options.min_people) == (7, "3", 20)
-    assert (entry.options.train_minutes, entry.options.delta) == (DEFAULT_MINUTES, None)
+    assert (entry.options.train_minutes, entry.options.delta) == (None, None)
     assert len(open_cohort(unfinished.real)) == 100
 
 
