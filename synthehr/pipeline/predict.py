@@ -36,6 +36,7 @@ from synthehr.predict.task_selection import (
 )
 from synthehr.report.predict import write_prediction_page
 from synthehr.run.folder import Run
+from synthehr.run.shortfall import shortfall_notes
 from synthehr.storage import write_json
 from synthehr.timeline.tokenizer import Tokenizer
 
@@ -193,6 +194,7 @@ def predict_outcomes(
         if method == "query":
             used_estimator = None
             query_model = ensure_query_model(context.run, context.checkpoint, train_minutes, seed, retrain)
+            notes += shortfall_notes(query_model.cut_short_at, "query model")
             predictor = query_predictor(query_model, tokenizer)
         else:
             used_estimator = simulation.estimator_for(tasks)

@@ -29,7 +29,7 @@ _LAST_DAY = np.datetime64(f"{MADE_UP_YEARS[1]}-12-30").astype(np.int64)
 
 _HEADERS_PER_GROUP = 16_384  # drawn and handed to the engine at a time, which bounds memory
 
-_LENGTH_CAP_FACTOR = 3  # times its header's length, a timeline is cut. The closing bias ends nearly all long before.
+_LENGTH_CAP_FACTOR = 3  # times its header's length, a timeline is cut. The length bias ends nearly all long before.
 
 _MIN_ROUNDS = 30  # before sampling may give up
 _MAX_REJECTIONS_IN_A_ROW = 200  # after those rounds. Fewer would give up on a stratum that is only hard to fill.

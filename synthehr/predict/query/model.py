@@ -107,6 +107,7 @@ class QueryModel(nn.Module):
     def __init__(self, checkpoint: Checkpoint, config: QueryModelConfig) -> None:
         super().__init__()
         self.config = config
+        self.cut_short_at: float | None = None  # the share of its planned steps at which a cap ended its training
         self.encoder = copy.deepcopy(checkpoint.model)
         for head in [name for name, _ in self.encoder.named_children() if name.endswith("_head")]:
             delattr(self.encoder, head)

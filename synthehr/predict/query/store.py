@@ -18,6 +18,7 @@ from synthehr.model.corpus import Corpus, open_corpus, write_corpus
 from synthehr.predict.query.model import QueryModel, QueryModelConfig
 from synthehr.predict.query.pretrain import train_query_model
 from synthehr.run.folder import Run
+from synthehr.run.shortfall import shortfall_notes
 from synthehr.storage import atomic_folder, read_versioned, sha256, write_json
 from synthehr.timeline.encode import encode
 
@@ -65,8 +66,8 @@ def _train_and_save(run: Run, checkpoint: Checkpoint, folder: Path, minutes: flo
         write_json(temporary / CONFIG, stored)
     shutil.rmtree(scratch)
     log.info(f"Trained for {result.seconds:.0f} s. Loss on tuning patients: {result.best_loss:.4f} a query.")
-    if result.cut_short_at is not None:
-        log.warning(f"--train-minutes cut that short, at {result.cut_short_at:.0%} of its planned steps.")
+    for note in shortfall_notes(result.cut_short_at, "query model"):
+        log.warning(note)
 
 
 def _load(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float | None) -> QueryModel:
@@ -82,6 +83,7 @@ def _load(run: Run, checkpoint: Checkpoint, folder: Path, minutes: float | None)
             raise ValueError(WEIGHTS)
         model = QueryModel(checkpoint, QueryModelConfig(**stored["design"]))
         model.load_state_dict(load_file(folder / WEIGHTS))
+        model.cut_short_at = stored["fitted"].get("cut_short_at")
     except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"The query model in {folder} is damaged; train it again with --retrain.") from error
     return model.eval()

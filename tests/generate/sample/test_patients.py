@@ -7,14 +7,17 @@ import torch
 from synthehr.errors import InputError
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample import patients
+from synthehr.generate.sample.constraints import Constraints
 from synthehr.generate.sample.engine import Continuations
 from synthehr.generate.sample.params import SamplingParams
 from synthehr.generate.sample.patients import SamplingCounts, _is_rejected, sample_patients
 from synthehr.generate.sample.quotas import CohortPlan
 from synthehr.generate.sample.rows import CAPPED, ENDED
 from synthehr.generate.settings import Request
+from synthehr.model.corpus import build_corpus
 from synthehr.model.generator import Generator
 from synthehr.model.transformer import ModelConfig
+from synthehr.model.windows import StepState, read_windows
 from synthehr.timeline.encode import encode
 from synthehr.timeline.grammar import vocab_arrays_of
 from synthehr.timeline.tokens import RECORD, STEP, Timelines, concatenate
@@ -82,6 +85,25 @@ def test_a_timeline_that_is_unlikely_to_end_is_closed_soon_after_its_stated_leng
     events, totals = sample_rigged(end_bias=-9, header_length=200)
     assert 200 < np.median(events) < max(events) < 1.6 * 200
     assert (totals.redrawn, totals.capped) == (0, 0)
+
+
+def test_only_the_end_of_an_inner_stay_is_held_back_early_and_every_promised_event_is_favoured_late(tmp_path):
+    names = ["HOSPITAL_ADMISSION", "ICU_ADMISSION", "LAB", "ICU_DISCHARGE", "HOSPITAL_DISCHARGE//HOME"]
+    stay = list(enumerate(names))
+    tokenizer = tokenizer_of(frame(*[stay] * 400), tmp_path)
+    model = Generator(vocab_arrays_of(tokenizer), ModelConfig(1, 32, 1, 8))
+    corpus = build_corpus(encode(frame(stay), tokenizer), model.vocab)
+    lab = np.flatnonzero(corpus.steps["code"] == tokenizer.index["event", "LAB"])
+    in_icu = read_windows(corpus, lab, lab + 1, np.array([False]), model.vocab, model.device).step_state
+    constraints = Constraints(model, grammar=True)
+    classes = constraints.class_of_code[[tokenizer.index["event", name] for name in names[2:]]]
+
+    def signs_at(position):
+        now = StepState(*(field[:, 1] for field in in_icu))
+        now = now._replace(position=torch.tensor([position]), length=torch.tensor([100.0]))
+        return constraints.code_bias(now, now.clock)[0, classes].sign().tolist()
+
+    assert [signs_at(position) for position in (20, 90, 112, 150)] == [[0, -1, 0], [0, 0, 0], [0, 0, 0], [0, 1, 1]]
 
 
 def test_a_timeline_that_never_ends_is_cut_at_the_cap_and_kept(sample_rigged):
