@@ -30,6 +30,7 @@ class Checkpoint:
     tokenizer: Tokenizer
     patients: int  # how many it was trained on; a pack rounds this down, and under DP it is a noisy count
     cells: dict[int, float]  # each cell's share of the training set. A cell is a sex, decade, conditions and outcome.
+    cut_short_at: float | None = None  # see `TrainResult`
 
     def save(self, folder: Path) -> str:
         """Write the three files into `folder`, and return the model's id: the SHA-256 of its weights."""
@@ -47,6 +48,7 @@ class Checkpoint:
             "vocab_size": self.tokenizer.size,
             "patients": self.patients,
             "cells": self.cells,
+            "cut_short_at": self.cut_short_at,
             "sha256": hashes,
         }
         write_json(folder / CONFIG, stored)
@@ -74,4 +76,5 @@ def _load_verified(folder: Path, stored: dict[str, Any], device: torch.device) -
     model = Generator(vocab_arrays_of(tokenizer).clustered(clusters), config)
     model.load_state_dict(weights)
     cells = {int(cell): float(share) for cell, share in stored["cells"].items()}
-    return Checkpoint(model.to_device(device).eval(), tokenizer, int(stored["patients"]), cells)
+    cut_short_at = None if stored.get("cut_short_at") is None else float(stored["cut_short_at"])
+    return Checkpoint(model.to_device(device).eval(), tokenizer, int(stored["patients"]), cells, cut_short_at)

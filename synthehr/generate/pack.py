@@ -77,7 +77,7 @@ def write_pack(out: Path, checkpoint: Checkpoint, label: PackLabel) -> None:
     tokenizer = replace(checkpoint.tokenizer, descriptions={})
     contributions = [_without_exact_counts(contribution, step) for contribution in label.contributions]
     with atomic_folder(out) as folder:
-        Checkpoint(checkpoint.model, tokenizer, patients, cells).save(folder)
+        replace(checkpoint, tokenizer=tokenizer, patients=patients, cells=cells).save(folder)
         files = {name: sha256(folder / name) for name in CHECKPOINT_FILES}
         write_message(folder / LABEL_FILE, replace(label, contributions=contributions, files=files))
 

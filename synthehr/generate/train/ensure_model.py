@@ -69,12 +69,11 @@ def _finish_training(run: Run, answers_folder: Path, began: float, device: torch
     assert entry  # `resolve_training` has written it
     if run.training.exists():
         log.info("Resuming the unfinished training.")
-    cap = TimeCap(entry.options.train_minutes, began)
     if entry.options.generator:
         on_rank_zero(lambda: adopt_pack(run, device))
     elif entry.options.epsilon is not None:
-        train_dp_model(run, entry, answers_folder, cap, device)
+        train_dp_model(run, entry, answers_folder, device)
     else:
-        train_model(run, entry, cap, device)
+        train_model(run, entry, TimeCap(entry.options.train_minutes, began), device)
     for note in shortfall_notes(run.manifest().cut_short_at):
         log.warning(note)

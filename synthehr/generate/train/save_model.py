@@ -29,6 +29,7 @@ def adopt_pack(run: Run, device: torch.device) -> None:
     """Make the `--generator` pack the run's model, with no training. The data is still screened, for the audit."""
     run.record(screening=screen_identifiers(run))
     external = ExternalInputs(run)
+    pack = read_pack(external.base, device)
     with atomic_folder(run.model) as folder:
-        model_id = read_pack(external.base, device).save(folder)
-    run.record(model=ModelEntry(id=model_id), sources=external.sources())
+        model_id = pack.save(folder)
+    run.record(model=ModelEntry(id=model_id, cut_short_at=pack.cut_short_at), sources=external.sources())

@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import dataclass, field
 
+from synthehr.model.device import all_reduce_max
+
 _SAVING_SHARE = 0.02  # of the cap, kept for writing the model
 # Reading and tokenizing cannot be cut short. If they alone use up the cap, fitting still gets this share of it.
 _MIN_FITTING_SHARE = 0.25
@@ -19,7 +21,8 @@ class TimeCap:
         if not self.minutes:
             return math.inf
         seconds = 60 * self.minutes
-        left = (1 - _SAVING_SHARE) * seconds - (time.monotonic() - self.began)
+        spent = all_reduce_max(time.monotonic() - self.began)  # so that every rank plans alike
+        left = (1 - _SAVING_SHARE) * seconds - spent
         return max(left, _MIN_FITTING_SHARE * seconds)
 
     def describe(self) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from synthehr.generate.checkpoint import Checkpoint
 from synthehr.generate.sample.cells import cell_shares, cells_of
-from synthehr.generate.train.calibration import DEFAULT_TIME_SHARE, calibrate, calibration_seconds
+from synthehr.generate.train.calibration import calibrate, calibration_seconds
 from synthehr.generate.train.early_stopping import early_stopping_limits
 from synthehr.generate.train.moments import TargetMoments, measure_moments
 from synthehr.generate.train.next_event import LEARNING_RATE, pretrain
@@ -49,27 +49,19 @@ class FittedGenerator(NamedTuple):
     result: TrainResult
 
 
-def train_then_calibrate(
-    checkpoint: Checkpoint,
-    train: Callable[[float], TrainResult],
-    target_moments: Callable[[], TargetMoments],
-    seconds: float,
-    calibration_share: float = DEFAULT_TIME_SHARE,
-) -> TrainResult:
-    """Run the two phases on the checkpoint's model, within `seconds`, which may be infinite. The result times both.
+def calibrate_trained(
+    checkpoint: Checkpoint, result: TrainResult, target_moments: Callable[[], TargetMoments], seconds: float
+) -> tuple[Checkpoint, TrainResult]:
+    """Calibrate the checkpoint's trained model within `seconds`, if there are any, and add the time to `result`.
 
-    `train` fits the weights within the seconds that it is given. `target_moments` is called only if there is time to
-    calibrate, and only on the first rank, which alone ends up with the biases.
+    `target_moments` is called only on the first rank, which alone ends up with the biases.
     """
-    is_capped = seconds < math.inf
-    reserved = calibration_seconds(seconds, calibration_share)
-    result = train(seconds - reserved if is_capped else seconds)
     checkpoint.model.eval()
     began = time.monotonic()
-    if reserved:
-        deadline = began + seconds - result.seconds
-        on_rank_zero(lambda: calibrate(checkpoint, target_moments(), deadline))
-    return replace(result, seconds=result.seconds + time.monotonic() - began)
+    if seconds:
+        on_rank_zero(lambda: calibrate(checkpoint, target_moments(), began + seconds))
+    result = replace(result, seconds=result.seconds + time.monotonic() - began)
+    return replace(checkpoint, cut_short_at=result.cut_short_at), result
 
 
 def fit_generator(
@@ -94,13 +86,15 @@ def fit_generator(
     watch = MemorisationWatch(model, data.train, data.tuning, reference_file, limits.gain_auc)
     learning_rate = _WARM_START_LEARNING_RATE if continued else LEARNING_RATE
 
-    def train(train_seconds: float) -> TrainResult:
-        return pretrain(model, data.all_training, watch, train_seconds, limits.epochs, seed, resume_file, learning_rate)
+    reserved = calibration_seconds(seconds)
+    train_seconds = seconds - reserved if seconds < math.inf else seconds
+    result = pretrain(model, data.all_training, watch, train_seconds, limits.epochs, seed, resume_file, learning_rate)
 
     def target_moments() -> TargetMoments:
         return measure_moments(data.train, data.person, model.vocab, data.mixed, tokenizer.min_people)
 
     cells = cell_shares(cells_of(data.train, model.vocab), data.person, tokenizer.min_people)
     checkpoint = Checkpoint(model, tokenizer, len(data.train), cells)
-    result = train_then_calibrate(checkpoint, train, target_moments, seconds)
+    time_left = max(seconds - result.seconds, reserved / 2) if reserved else 0
+    checkpoint, result = calibrate_trained(checkpoint, result, target_moments, time_left)
     return FittedGenerator(checkpoint, watch.reference, result)

@@ -139,13 +139,13 @@ def test_a_schedule_fits_its_time_even_if_updating_the_weights_is_slow(monkeypat
 def test_without_a_cap_the_schedule_is_the_same_on_any_machine(monkeypatch):
     monkeypatch.delattr(schedule, "_seconds_per_gradient")
     rate, steps, cut_short_at = schedule.plan_schedule(toy_loss(), windows=3, people=10_000, seconds=np.inf)
-    assert rate * steps == pytest.approx(40) and cut_short_at is None
+    assert rate * steps == pytest.approx(15) and cut_short_at is None
 
 
 def test_a_cap_that_allows_fewer_gradients_than_usual_is_reported(monkeypatch):
     monkeypatch.setattr(schedule, "_seconds_per_gradient", lambda *given: 0.001)
     monkeypatch.setattr(schedule, "_seconds_per_update", lambda *given: 1e-9)
-    assert schedule.plan_schedule(toy_loss(), windows=3, people=10_000, seconds=126)[2] == 0.25
+    assert schedule.plan_schedule(toy_loss(), windows=3, people=10_000, seconds=95)[2] == 0.5
 
 
 def test_each_persons_gradient_is_their_own_with_rare_codes_too(monkeypatch):

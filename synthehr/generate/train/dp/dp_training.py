@@ -38,18 +38,16 @@ from synthehr.generate.train.initial_model import load_vocab, save_clusters
 from synthehr.generate.train.model_size import config_of_size, default_dp_config
 from synthehr.generate.train.moments import TargetMoments
 from synthehr.generate.train.save_model import save_model
-from synthehr.generate.train.time_cap import TimeCap
 from synthehr.generate.train.train_and_calibrate import (
     REFERENCE_FILE,
     RESUME_FILE,
     FittedGenerator,
-    train_then_calibrate,
+    calibrate_trained,
 )
 from synthehr.model.corpus import open_corpus
 from synthehr.model.device import world_size
 from synthehr.model.generator import Generator
 from synthehr.model.rare.clusters import choose_clusters
-from synthehr.model.training.schedule import TrainResult
 from synthehr.model.transformer import ModelConfig
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.run.folder import Run
@@ -65,7 +63,7 @@ _CALIBRATION_TIME_SHARE = 0.3
 _MAX_DELTA_TIMES_PEOPLE = 0.2  # δ should be well below 1 / people; over this, the user is warned
 
 
-def train_dp_model(run: Run, entry: TrainingEntry, answers_folder: Path, cap: TimeCap, device: torch.device) -> None:
+def train_dp_model(run: Run, entry: TrainingEntry, answers_folder: Path, device: torch.device) -> None:
     """Train the run's generator within the ε and δ of its options, and save it with its guarantee.
 
     `answers_folder` keeps the answer to every noisy query from one try at training to the next, and `run.training`
@@ -85,7 +83,7 @@ def train_dp_model(run: Run, entry: TrainingEntry, answers_folder: Path, cap: Ti
         f"{plan.sgd.mechanism.steps:,} steps of about {plan.sgd.batch:,.0f} people."
     )
     torch.manual_seed(entry.seed)  # of the initial weights, which are no secret
-    fitted = _fit_to_plan(run.training, run.cohort(), plan, cap.seconds_to_fit(), device)
+    fitted = _fit_to_plan(run.training, run.cohort(), plan, options, device)
     log.info(f"Trained for {fitted.result.seconds:.0f} s.")
     save_model(run, fitted, privacy=privacy)
 
@@ -115,17 +113,22 @@ def _query_and_plan(run: Run, options: Options, answers_folder: Path, device: to
 
         windows = windows_per_person(typical_length(tokenizer), config.context)
         loss = _new_model_with_loss(work, tokenizer, config, rates, device)  # only to be timed
-        sampling_rate, steps, cut_short_at = plan_schedule(loss, windows, people, _planned_sgd_seconds(options))
+        sgd_seconds, _ = _divide_time(options)
+        sampling_rate, steps, cut_short_at = plan_schedule(loss, windows, people, sgd_seconds)
         sgd = SGDPlan(budget.sgd_mechanism(sampling_rate, steps, statistics), windows, people, cut_short_at)
         save_plan(work, DPPlan(config, cells, rates, statistics, sgd, budget.abandoned_delta), moments)
 
 
-def _planned_sgd_seconds(options: Options) -> float:
-    """Return the time to plan steps for. The time taken so far is ignored, since it depends on the real records."""
+def _divide_time(options: Options) -> tuple[float, float]:
+    """Return the seconds for DP-SGD and for calibration, which are infinite without a cap.
+
+    The time that has been taken so far is ignored. It depends on the real records, so it must not shape the model.
+    """
     if not options.train_minutes:
-        return math.inf
+        return math.inf, math.inf
     seconds = 60 * options.train_minutes
-    return seconds - calibration_seconds(seconds, _CALIBRATION_TIME_SHARE)
+    to_calibrate = calibration_seconds(seconds, _CALIBRATION_TIME_SHARE)
+    return seconds - to_calibrate, to_calibrate
 
 
 def _query_timelines(
@@ -156,18 +159,17 @@ def _new_model_with_loss(
     return PersonLoss(model, rates, is_discharge)
 
 
-def _fit_to_plan(work: Path, real: Cohort, plan: DPPlan, seconds: float, device: torch.device) -> FittedGenerator:
+def _fit_to_plan(work: Path, real: Cohort, plan: DPPlan, options: Options, device: torch.device) -> FittedGenerator:
     """Train a new generator by the planned steps of DP-SGD, then calibrate it to the noisy moments."""
     tokenizer = load_tokenizer(work / TOKENIZER)
     corpus = open_corpus(work / TRAIN)
     person = person_of_timelines(corpus, real)
     loss = _new_model_with_loss(work, tokenizer, plan.config, plan.rates, device)
 
-    def train(sgd_seconds: float) -> TrainResult:
-        return train_by_dp_sgd(loss, corpus, person, plan.sgd, sgd_seconds, work / REFERENCE_FILE, work / RESUME_FILE)
-
+    sgd_seconds, to_calibrate = _divide_time(options)
+    result = train_by_dp_sgd(loss, corpus, person, plan.sgd, sgd_seconds, work / REFERENCE_FILE, work / RESUME_FILE)
     checkpoint = Checkpoint(loss.model, tokenizer, plan.sgd.people, plan.cells)
-    result = train_then_calibrate(checkpoint, train, lambda: load_moments(work), seconds, _CALIBRATION_TIME_SHARE)
+    checkpoint, result = calibrate_trained(checkpoint, result, lambda: load_moments(work), to_calibrate)
     reference = copy.deepcopy(loss.model)
     reference.load_state_dict(load_file(work / REFERENCE_FILE))
     return FittedGenerator(checkpoint, reference, result)

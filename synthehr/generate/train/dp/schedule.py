@@ -25,7 +25,7 @@ from synthehr.timeline.vocab_arrays import END, START
 # slower than made-up ones; more would learn more, and overrun more often.
 _PLANNED_TIME_SHARE = 0.8
 _MAX_EPOCHS = 100  # every further pass over the people needs more noise for the same ε
-_USUAL_GRADIENTS = 400_000  # without a cap; about what two cores compute in six minutes
+_USUAL_GRADIENTS = 150_000  # without a cap; about six minutes on two cores, with a small vocabulary
 
 # G gradients are spread over this many times sqrt(G) steps. More steps make smaller batches, whose mean is noisier.
 _STEPS_PER_ROOT_GRADIENTS = 1.3
