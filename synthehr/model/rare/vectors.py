@@ -23,7 +23,7 @@ class ShortVectors(nn.Module):
         parents, parent_of_code = np.unique(nearest_ancestor, return_inverse=True)
         self.register_buffer("parent_of_code", torch.as_tensor(parent_of_code), persistent=False)
 
-        self.own = nn.Parameter(torch.randn(vocab.codes, RANK) * 0.2)
+        self.own = nn.Parameter(torch.randn(vocab.codes, RANK) * 0.05)
         self.parent = nn.Parameter(torch.randn(len(parents), RANK) * 0.5)
         self.cluster = nn.Parameter(torch.randn(vocab.clusters.count, RANK) * 0.2)
         self.to_width = linear(RANK, width)

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from synthehr.errors import InputError
 from synthehr.model.device import all_reduce_max, rank
 from synthehr.model.finite import all_finite
+from synthehr.model.rare.vectors import ShortVectors
 from synthehr.model.training.muon import Muon
 from synthehr.model.training.schedule import (
     TrainConfig,
@@ -40,6 +41,9 @@ log = logging.getLogger(__name__)
 
 _MAX_GRADIENT_NORM = 1.0
 _MIN_MUON_SIDE = 32  # a thinner matrix gains nothing from Muon
+# Adam takes a full step for any gradient, however seldom it comes, so a rare code would memorise its few patients.
+# For gradients below this epsilon the steps are proportional instead, and weight decay then shrinks the rarest most.
+_SHORT_VECTOR_EPSILON = 5e-4
 _AVERAGING_SPEED = 20  # step n has a weight of this over n in the average; more follows the weights, and their noise
 _PATIENCE = 3  # checks without better weights, before training stops
 _CHECK_TIME_MARGIN = 1.5  # the time kept back for the last check, as a multiple of what the latest one took
@@ -162,14 +166,18 @@ def _build_optimisers(model: nn.Module, config: TrainConfig) -> list[torch.optim
     """
     in_layers: set[Tensor] = set()
     hidden: set[Tensor] = set()
+    short: set[Tensor] = set()
     for layer in model.modules():
+        if isinstance(layer, ShortVectors):
+            short.update(layer.parameters(recurse=False))
         if isinstance(layer, nn.Linear | nn.RNNBase):
             in_layers.update(layer.parameters())
         if isinstance(layer, nn.Linear) and layer.bias is None and min(layer.weight.shape) >= _MIN_MUON_SIDE:
             hidden.add(layer.weight)
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    embeddings = [parameter for parameter in trained if parameter not in in_layers]
+    embeddings = [parameter for parameter in trained if parameter not in in_layers and parameter not in short]
+    short_vectors = [parameter for parameter in trained if parameter in short]
     hidden_matrices = [parameter for parameter in trained if parameter in hidden]
     rest_of_layers = [parameter for parameter in trained if parameter in in_layers and parameter not in hidden]
 
@@ -177,6 +185,8 @@ def _build_optimisers(model: nn.Module, config: TrainConfig) -> list[torch.optim
         {"params": embeddings, "lr": 2 * config.learning_rate, "weight_decay": config.embedding_weight_decay},
         {"params": rest_of_layers, "lr": config.learning_rate / 2},
     ]
+    if short_vectors:
+        groups.append(groups[0] | {"params": short_vectors, "eps": _SHORT_VECTOR_EPSILON})
     optimisers: list[torch.optim.Optimizer] = [
         torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=config.weight_decay / 10, fused=True)
     ]
