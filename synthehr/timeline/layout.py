@@ -10,9 +10,9 @@ from synthehr.conventions import DAY, MINUTE
 from synthehr.timeline.clock import HOURLY_PHASE, MAX_CLOCK, PERIODS, SINCE_START, hourly_phases
 from synthehr.timeline.published import INTERVAL_SECONDS
 from synthehr.timeline.records import TidyEvents
-from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
+from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import RECORD, sort_into_series
-from synthehr.timeline.vocab_arrays import START
+from synthehr.timeline.vocab_arrays import LENGTH_BASE, START
 
 WITHHELD = -1  # the code of an event that the vocabulary has no place for
 

@@ -19,7 +19,6 @@ from synthehr.timeline.vocab_arrays import END, NO_BIN
 
 FORMAT_VERSION = 1
 DEATH = "MEDS_DEATH"  # the name of the condition that every tokenizer with deaths has
-LENGTH_BASE = 1.3  # the length token gives a record's number of steps to within this factor
 
 Scheme = Literal["fitted", "published"]
 Kind = Literal[

@@ -34,6 +34,7 @@ END = 1
 # The bin of a step that has no value.
 NO_BIN = 0
 
+LENGTH_BASE = 1.3  # the length token gives a record's number of steps to within this factor
 BIASES_PER_CODE = 5  # the biases that calibration fits for each cluster; model.generator lists them
 LOGISTIC_SPREAD = 1.8  # about the standard deviation of the standard logistic distribution, pi / sqrt(3)
 

@@ -3,9 +3,11 @@
 The header's length token is the one thing that decides a timeline's length. The model reads it, and mostly obeys. The
 length bias makes up for the rest, and is 0 at any length that a real record with that token can have.
 
-Past that range it favours the events that the header still promises, and then the end. It grows with every step, so a
-timeline ends at the first point where an end is at all plausible. Before that range it holds back only the end of a
-stay within a record's one hospital stay. Holding back the end itself would add events after a window of observation.
+Past that range it favours closing any open stay, the events that the header still promises, and then the end. It grows
+with every step, so a timeline ends at the first point where an end is at all plausible.
+
+Before that range it holds back only the end of a stay within a record's one hospital stay. Holding back the end itself
+would add events after a window of observation.
 """
 
 import math
@@ -19,8 +21,7 @@ from synthehr.model.embedding import current_age
 from synthehr.model.generator import Generator
 from synthehr.model.heads import BANNED
 from synthehr.model.windows import StepState
-from synthehr.timeline.tokenizer import LENGTH_BASE
-from synthehr.timeline.vocab_arrays import AGE_BIT, END, ENDING_BIT, SAME_INSTANT, SEX_BIT
+from synthehr.timeline.vocab_arrays import AGE_BIT, END, ENDING_BIT, LENGTH_BASE, SAME_INSTANT, SEX_BIT
 
 SLACK_STEPS = 16  # added to a timeline's steps and to its stated length before they are compared
 _LOG_TOLERANCE = math.log(LENGTH_BASE) / 2  # a real record may be so much longer or shorter than its token states
@@ -37,7 +38,7 @@ class Constraints:
         self.end_banned_by = vocab.end_banned_by if grammar else 0
         self.wait_banned_by = vocab.wait_banned_by if grammar else 0
         code_banned_by = vocab.banned_by if grammar else np.zeros_like(vocab.banned_by)
-        code_settles = (vocab.clears | vocab.lowers) & self.end_banned_by  # the bits of what is owed, that a code meets
+        code_settles = vocab.lowers | (vocab.clears & self.end_banned_by)  # the bits of open stays and promises
 
         def tensor(array: np.ndarray) -> Tensor:
             return torch.as_tensor(array, device=model.device)
@@ -84,7 +85,7 @@ class Constraints:
         return ((now.state | decade_bit)[:, None] & self.class_banned_by) == 0
 
     def _settles_a_debt(self, now: StepState) -> Tensor:
-        """Return [rows, classes]: which classes close a stay or meet a promise that keeps the row from ending."""
+        """Return [rows, classes]: which classes close an open stay, or meet a promise of the header."""
         return (now.state[:, None] & self.class_settles) != 0
 
 

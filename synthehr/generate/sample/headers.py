@@ -9,9 +9,9 @@ from synthehr.conventions import MINUTE
 from synthehr.generate.sample.engine import Prompts, sample_all
 from synthehr.generate.sample.params import SamplingParams
 from synthehr.model.generator import Generator
-from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
+from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import RECORD, STEP, Timelines
-from synthehr.timeline.vocab_arrays import END, NO_BIN
+from synthehr.timeline.vocab_arrays import END, LENGTH_BASE, NO_BIN
 
 
 def _empty_timelines(count: int) -> Timelines:

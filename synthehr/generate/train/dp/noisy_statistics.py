@@ -21,9 +21,9 @@ from synthehr.model.heads import LENGTH_STAGES, length_stage
 from synthehr.privacy.counts import GaussianMechanism
 from synthehr.timeline.summary.merge import tokenizer_from_summaries
 from synthehr.timeline.summary.summarise import summarise
-from synthehr.timeline.tokenizer import LENGTH_BASE, Tokenizer
+from synthehr.timeline.tokenizer import Tokenizer
 from synthehr.timeline.tokens import Timelines, concatenated_ranges, take_rows
-from synthehr.timeline.vocab_arrays import LOGISTIC_SPREAD, VocabArrays
+from synthehr.timeline.vocab_arrays import LENGTH_BASE, LOGISTIC_SPREAD, VocabArrays
 
 log = logging.getLogger(__name__)
 
