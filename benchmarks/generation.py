@@ -3,7 +3,7 @@
     python -m benchmarks.generation [MEDS ...] [--codes 50 16000 64000] [--before ce07632] [--minutes 0.85]
 
 Each version trains a model of its own, of one --size, and samples from it. Sampling is timed from the loaded model to
-MEDS on disk. transformers writes tokens to memory, from a Llama of our model's shape with random weights.
+MEDS on disk. transformers writes tokens to memory, from a model of our model's shape with random weights.
 """
 
 import argparse
@@ -20,8 +20,8 @@ from benchmarks.sampling import time_transformers_generate
 from benchmarks.vocabularies import write_vocabulary_cohort
 
 ROOT = Path(__file__).parents[1]
-BATCHES = [256, 1024]  # that transformers is tried at
-LARGE_VOCABULARY = 4000  # tokens, above which only the first of those is tried
+BATCHES = [256, 512]  # that transformers is tried at
+LARGE_VOCABULARY = 4000  # tokens, above which its logits take nearly all the time, and a short trial is enough
 # Versions that do not ask torch which instructions it may use are told, so that they act as on a CPU without bfloat16.
 COMMAND = """
 import sys, torch
@@ -58,8 +58,10 @@ def time_version(source, data, run, args):
     except subprocess.TimeoutExpired as error:
         return {"unfinished": f"`{error.cmd[3]}` after {args.timeout} s"}
     model = json.loads((run / "private/manifest.json").read_text())["model"]
+    stepping_seconds = model["seconds"] - model.get("check_seconds", 0)
     return {
-        "trained_events_per_second": round(model["examples"] / model["seconds"]) if "examples" in model else None,
+        "trained_events_per_second": round(model["examples"] / stepping_seconds) if "examples" in model else None,
+        "vocabulary": json.loads((run / "private/model/config.json").read_text())["vocab_size"],
         "tuning_loss": round(model["best_loss"], 3),
         "events_per_second": round(sampled["events"] / sampled["sample_seconds"]),
         "tokens_per_second": round(sampled["tokens"] / sampled["sample_seconds"]),
@@ -67,11 +69,12 @@ def time_version(source, data, run, args):
 
 
 def time_transformers(run, tokens_an_event):
-    """Time a Llama of the run's shape. It writes only as many events as our attention sees, which is to its gain."""
+    """Time a model of the run's shape, whose attention reaches over as many events as ours."""
     config = json.loads((run / "private/model/config.json").read_text())
-    batches = BATCHES if config["vocab_size"] < LARGE_VOCABULARY else BATCHES[:1]
-    setup = config | {"vocabulary": config["vocab_size"], "batches": batches}
-    best = time_transformers_generate(setup, round(config["context"] * tokens_an_event), torch.device("cpu"))
+    window = round(config["context"] * tokens_an_event)
+    is_small = config["vocab_size"] < LARGE_VOCABULARY
+    setup = config | {"vocabulary": config["vocab_size"], "window": window, "batches": BATCHES if is_small else [64]}
+    best = time_transformers_generate(setup, 2 * window if is_small else window, torch.device("cpu"))
     tokens = best["tokens_per_second"]
     return {"events_per_second": round(tokens / tokens_an_event), "tokens_per_second": round(tokens)}
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, MistralConfig, MistralForCausalLM
 
 from benchmarks.toy import GAPS, toy_generator, toy_prompts
 from synthehr.generate.sample.engine import Prompts, batch_size, sample
@@ -63,9 +63,12 @@ def time_synthehr(model, lengths, compiled):
 
 
 def time_transformers_generate(setup, tokens, device):
-    """Time a Llama's `generate` at its best batch size and precision. Its rows have one length, so none is padded."""
+    """Time `generate` at its best batch size and precision. Its rows have one length, so none is padded.
+
+    A Mistral is a Llama whose attention can be held to a `window` of tokens, as ours is.
+    """
     hidden = setup.get("expansion", ModelConfig.expansion) * setup["width"]
-    config = LlamaConfig(
+    config = MistralConfig(
         vocab_size=setup["vocabulary"],
         hidden_size=setup["width"],
         intermediate_size=hidden * 2 // 3 // 16 * 16,  # three matrices with as many weights as our two
@@ -73,6 +76,7 @@ def time_transformers_generate(setup, tokens, device):
         num_attention_heads=setup["heads"],
         num_key_value_heads=1,
         max_position_embeddings=tokens + 1,
+        sliding_window=setup.get("window"),
         eos_token_id=None,
     )
     dtypes = []
@@ -82,7 +86,7 @@ def time_transformers_generate(setup, tokens, device):
         dtypes.append(torch.float32)
     trials = []
     for dtype in dtypes:
-        model = LlamaForCausalLM(config).to(device, dtype).eval()
+        model = MistralForCausalLM(config).to(device, dtype).eval()
         for batch in setup["batches"]:
             start = torch.ones(batch, 1, dtype=torch.long, device=device)
             generate = partial(model.generate, start, attention_mask=start, do_sample=True, top_k=0, pad_token_id=0)

@@ -5,9 +5,9 @@ import polars as pl
 
 from synthehr.cohort.write import write_cohort
 
-PATIENTS = 12_000
+PATIENTS = 16_000
 EVENTS = 200  # for each patient
-OWN_CODES = 120  # that a patient's events are drawn from, with repeats
+OWN_CODES = 200  # that a patient's events are drawn from, with repeats
 EVEN_SHARE = 0.85  # of those are spread evenly, so that every code has enough people; the rest follow Zipf's law
 CODES_PER_FAMILY = 10
 EVENTS_PER_VISIT = 5

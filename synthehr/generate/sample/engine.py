@@ -223,7 +223,12 @@ def _multi_step_decoder(step: Callable[[Rows], StepOutput], rows: Rows) -> Calla
     """
 
     def decode() -> StepOutput:
-        outputs = [step(rows) for _ in range(DECODE_STEPS)]
+        outputs = [step(rows)]
+        # A CPU can afford to look, and skips the steps that no row needs. Headers are finished after a few.
+        while len(outputs) < DECODE_STEPS and (rows.gap.is_cuda or (rows.status == RUNNING).any()):
+            outputs.append(step(rows))
+        skipped = outputs[0]._replace(live=torch.zeros_like(outputs[0].live))
+        outputs += [skipped] * (DECODE_STEPS - len(outputs))
         return StepOutput(*(torch.stack(column, 1) for column in zip(*outputs, strict=True)))
 
     if not rows.gap.is_cuda:

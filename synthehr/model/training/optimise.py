@@ -141,6 +141,7 @@ def _run_steps(
                     return progress
                 score = training.validate_average(validate)
                 check_seconds = time.monotonic() - began - result.seconds
+                result.check_seconds += check_seconds
                 reserved_seconds = _CHECK_TIME_MARGIN * check_seconds
                 note = f"loss {score.loss:.3f}" if score.loss else ""
                 should_stop = score.memorising or result.checks - result.best_check >= _PATIENCE

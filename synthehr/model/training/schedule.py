@@ -49,6 +49,7 @@ class TrainResult:
     examples: int = 0  # read in those steps; for a generator, events
     seconds: float = 0.0
     checks: int = 0
+    check_seconds: float = 0.0  # of `seconds`
     best_check: int = 0  # counted from 1
     best_loss: float | None = None
     stopped_early: bool = False  # by memorisation, or by a tuning loss that got worse
