@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=0.85, help="of training; under 0.9, none goes to calibration")
     parser.add_argument("--size", default="3")
     parser.add_argument("--patients", type=int, default=2500, help="to sample")
-    parser.add_argument("--timeout", type=int, default=240, help="seconds for one command")
+    parser.add_argument("--timeout", type=int, default=130, help="seconds for one command")
     args = parser.parse_args()
 
     with TemporaryDirectory() as name:
@@ -106,6 +106,8 @@ def main():
                 results["transformers"] = time_transformers(run, ours["tokens_per_second"] / ours["events_per_second"])
             if before:
                 results[args.before] = time_version(before, data, scratch / f"before-{number}", args)
+                if "unfinished" in results[args.before] and title.endswith(" codes"):
+                    before = None  # a larger vocabulary would only take longer
             for system, figures in results.items():
                 print(f"{title:20} {system:13} {json.dumps(figures)}", flush=True)
 
