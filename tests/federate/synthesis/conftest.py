@@ -61,13 +61,14 @@ class Party:
 def write_site(folder, seed, extra_codes):
     """Write a site of 700 training people, and give each of `extra_codes` to its number of patients.
 
-    Held-out people are many, so that no attack fails a sound generator by luck. Uncommon treatments are left out:
-    a generator that trains for seconds gives them to patients of the wrong age, and the audit rightly fails that.
+    Held-out people are many, so that no attack fails a sound generator by luck. Uncommon treatments and
+    emergency visits are left out. A generator that trains for seconds gives the first to patients of the wrong age,
+    and often leaves the second open, and the audit rightly fails both.
     """
     events = simulate(1700, seed).filter(pl.int_range(pl.len()).over(ID) < 48)
     is_treatment = CODE.str.contains("^(DRG|PROCEDURE|MEDICATION)//")
     is_uncommon = ID.n_unique().over(CODE) < 150
-    events = events.filter(~(is_treatment & is_uncommon))
+    events = events.filter(~(is_treatment & is_uncommon), ~CODE.str.starts_with("ED_"))
     last_events = events.drop_nulls("time").unique("subject_id", keep="last", maintain_order=True)
     added = [
         last_events.head(patients).with_columns(code=pl.lit(code), numeric_value=None)
